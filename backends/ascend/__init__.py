@@ -1,0 +1,1 @@
+"""The simulated Ascend toolchain: ATC, pyACL and backend."""

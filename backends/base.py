@@ -1,0 +1,110 @@
+"""The interface that every backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+from npubench.findings import Finding
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Array, Tensors
+from npubench.models.model import Model
+
+Facts = dict[str, JsonValue]
+
+
+class Options(BaseModel):
+    """A backend's settings. Users give them as `--set BACKEND.KEY=VALUE`, and the result records them all."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def files(self) -> list[Path]:
+        """The files that compiling reads, so that the cache notices when one changes."""
+        return [value for _, value in self if isinstance(value, Path)]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled model. The cache moves the folder, so the files in it refer to each other by name only.
+
+    `files` are the ones that would be deployed. `facts` and `findings` go into the result.
+    """
+
+    folder: Path
+    files: tuple[str, ...]
+    facts: Facts = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+
+
+class Session(ABC):
+    """A loaded artifact."""
+
+    #: Inputs that this session decodes and preprocesses itself. Where a sample has a picture file for one,
+    #: `run` gets the file's bytes as a flat uint8 array.
+    decodes: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        """One whole inference, in the model's own names, shapes and types. The caller owns the outputs."""
+
+    def stage_ms(self) -> dict[str, float]:
+        """How the last run's time divides, for a session that has stages."""
+        return {}
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """`tensors` holds the outputs and the taps, as real values. `overflows` counts, for each layer in graph
+    order that had any, the values that did not fit the number format."""
+
+    tensors: Tensors
+    overflows: dict[str, int] = field(default_factory=dict)
+
+
+class Inspector(ABC):
+    """An untimed view inside a model, which no vendor's API offers. Its outputs equal the session's."""
+
+    @abstractmethod
+    def run(self, feeds: Mapping[str, Array]) -> Inspection: ...
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class Backend(ABC, Generic[OptionsT]):
+    name: ClassVar[str]
+    options_type: type[OptionsT]
+    #: "simulator" is this host's time for the simulation, and says nothing about the chip.
+    latency_kind: ClassVar[Literal["measured", "simulator"]]
+    #: `compile` reads the calibration data.
+    calibrates: ClassVar[bool] = False
+    #: Values can overflow unseen, so the harness runs each sample through `inspect` as well.
+    hides_overflow: ClassVar[bool] = False
+
+    def __init__(self, options: OptionsT, threads: int) -> None:
+        self.options = options
+        self.threads = threads
+
+    @abstractmethod
+    def probe(self) -> Facts:
+        """Describe the runtime (`device`, and its libraries' versions), or raise `UnavailableError`."""
+
+    @abstractmethod
+    def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
+        """Write the compiled model into the empty `folder`, or raise `UnsupportedError`."""
+
+    @abstractmethod
+    def load(self, artifact: Artifact) -> Session: ...
+
+    def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector | None:
+        """Load a view that also gives those tensors in `taps` that the backend stores.
+
+        A tap on an input gives it as the first layer sees it, after any preprocessing.
+        """
+        return None

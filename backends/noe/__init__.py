@@ -1,0 +1,1 @@
+"""The simulated Cix NOE toolchain: compiler, runtime and backend."""

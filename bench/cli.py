@@ -1,0 +1,40 @@
+"""The `bench` command."""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+import click
+
+from npubench.bench import commands
+from npubench.errors import NpubenchError
+
+
+class _Commands(click.Group):
+    """Each module of `commands` defines `command`, and imports what is heavy only when it runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NpubenchError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(error.exit_code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """See how an ONNX model will behave on Ascend and Cix NPUs and on ncnn.
+
+    \b
+    Example:
+      bench run model.onnx --input photos/ --backend all
+    """

@@ -1,0 +1,45 @@
+"""A workload with its files opened and checked: all that the harness needs."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from npubench.findings import Finding
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Array
+from npubench.models.model import Model
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the outputs mean, which decides the task metrics and the picture that each backend writes.
+
+    `output` holds the scores, the picture or the alpha matte. A picture spans `value_range`. A matte is
+    composited with the output `foreground`, if there is one.
+    """
+
+    kind: Literal["classification", "picture", "matting"]
+    output: str
+    foreground: str | None = None
+    value_range: tuple[float, float] = (0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class PreparedWorkload:
+    """`reference` is the float model to score against, usually `model` itself.
+
+    `state` maps an input to the output that feeds it on the next frame; `evaluation` gives those inputs'
+    starting values with every sample, and `calibration` already has the state rolled forward. `labels` has
+    one entry (a class, a matte or a picture) for each evaluation sample, and may be memory-mapped. `options`
+    holds each backend's settings, not yet validated.
+    """
+
+    name: str
+    model: Model
+    reference: Model
+    evaluation: Dataset
+    calibration: Dataset
+    state: dict[str, str] = field(default_factory=dict)
+    task: Task | None = None
+    labels: Array | None = None
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()

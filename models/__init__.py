@@ -1,0 +1,1 @@
+"""Loading ONNX models and the data that feeds them."""

@@ -1,0 +1,83 @@
+"""Writing a graph node by node."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import helper
+
+from npubench.models.graph import Array, Graph, Node, TensorSpec
+
+# A tensor's name, or a value that becomes a constant.
+Operand = str | Array | np.generic
+
+_AXES_BECAME_AN_INPUT = {"ReduceSum": 13}
+
+
+class GraphBuilder:
+    """Generated names avoid `reserved`, so that nodes copied from another graph can keep theirs."""
+
+    def __init__(self, opset: int = 13, reserved: Iterable[str] = ()) -> None:
+        self.graph = Graph(nodes=[], inputs=[], outputs=[], constants={}, specs={}, opset=opset)
+        self._reserved = set(reserved)
+        self._serial = count()
+
+    def fresh(self, stem: str) -> str:
+        return next(name for index in self._serial if (name := f"{stem}_{index}") not in self._reserved)
+
+    def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float32) -> str:
+        self.graph.inputs.append(name)
+        self.graph.specs[name] = TensorSpec(name, tuple(shape), np.dtype(dtype))
+        return name
+
+    def constant(self, value: Array | np.generic, name: str | None = None) -> str:
+        name = name or self.fresh("constant")
+        self.graph.constants[name] = np.asarray(value)
+        return name
+
+    def add(
+        self,
+        op: str,
+        *operands: Operand,
+        name: str | None = None,
+        output: str | None = None,
+        domain: str = "",
+        **attributes: Any,
+    ) -> str:
+        """Append a node with one output, and return that output's name."""
+        name = name or self.fresh(op)
+        output = output or self.fresh(op.lower())
+        self.graph.nodes.append(Node(name, op, self._names(operands), [output], attributes, domain))
+        return output
+
+    def copy(
+        self, node: Node, operands: Sequence[Operand], outputs: Sequence[str] | None = None
+    ) -> list[str]:
+        """Append `node` again, reading `operands`. Its outputs get new names unless given."""
+        if outputs is None:
+            outputs = [name and self.fresh(node.op.lower()) for name in node.outputs]
+        self.graph.nodes.append(
+            replace(node, name=self.fresh(node.op), inputs=self._names(operands), outputs=list(outputs))
+        )
+        return list(outputs)
+
+    def cast(self, operand: Operand, dtype: DTypeLike) -> str:
+        return self.add("Cast", operand, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, operand: Operand, shape: Sequence[int]) -> str:
+        return self.add("Reshape", operand, np.array(shape, np.int64))
+
+    def reduce(self, op: str, operand: Operand, axes: Sequence[int], keepdims: bool = True) -> str:
+        if self.graph.opset >= _AXES_BECAME_AN_INPUT.get(op, 18):
+            return self.add(op, operand, np.array(axes, np.int64), keepdims=int(keepdims))
+        return self.add(op, operand, axes=list(axes), keepdims=int(keepdims))
+
+    def finish(self, outputs: Iterable[str]) -> Graph:
+        """The nodes that `outputs` need. `serde.infer_specs` adds the shapes, where they are wanted."""
+        return self.graph.computing(outputs)
+
+    def _names(self, operands: Iterable[Operand]) -> list[str]:
+        return [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]

@@ -1,0 +1,1 @@
+"""Datasets, streamed from the files that users save."""

@@ -1,0 +1,39 @@
+"""What every source of samples offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npubench.models.graph import Tensors
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One inference's inputs: C-contiguous, finite, and of the model's own shapes and types.
+
+    `pictures` gives the image file behind each input that was read from one.
+    """
+
+    feeds: Tensors
+    pictures: dict[str, Path] = field(default_factory=dict)
+
+
+class Dataset(ABC):
+    """Samples in a fixed order. A dataset holds no data, so it is cheap to send to a worker."""
+
+    #: Where the data came from, in words for a report.
+    origin: str
+    #: Made-up data, whose accuracy figures say little.
+    synthetic: bool = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Sample]:
+        """Read the samples one at a time, from the start."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the contents and of every setting that changes them."""

@@ -1,0 +1,46 @@
+"""Running an ONNX graph on ONNX Runtime's CPU provider."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnxruntime
+import psutil
+
+from npubench.models.graph import Array, Graph, Tensors
+
+_LOG_FATAL_ONLY = 4
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use."""
+    process = psutil.Process()
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
+
+
+class Executor:
+    """One loaded graph. `run` may be called from several threads."""
+
+    def __init__(
+        self,
+        graph: Graph | bytes | Path,
+        threads: int | None = None,
+        disabled_optimizers: Sequence[str] = (),
+    ) -> None:
+        if isinstance(graph, Graph):
+            # Running a stored graph does not need the onnx package.
+            from npubench.models.serde import to_proto
+
+            graph = to_proto(graph).SerializeToString()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or default_threads()
+        options.log_severity_level = _LOG_FATAL_ONLY
+        # Threads that spin between runs would take cores from whatever is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(
+            graph, options, ["CPUExecutionProvider"], disabled_optimizers=list(disabled_optimizers)
+        )
+        self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))

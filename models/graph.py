@@ -1,0 +1,86 @@
+"""A static graph as plain data: quick to walk, edit and send to a worker, with no protobuf in the way."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+
+@dataclass
+class Node:
+    """An omitted optional input is "". `captures` are the outer tensors that the node's subgraphs read."""
+
+    name: str
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    domain: str = ""
+    captures: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (*self.inputs, *self.captures) if name]
+
+    def input(self, index: int) -> str:
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+
+@dataclass
+class Graph:
+    """Nodes are in execution order. `specs` lacks only tensors whose shape depends on the data."""
+
+    nodes: list[Node]
+    inputs: list[str]
+    outputs: list[str]
+    constants: Tensors
+    specs: dict[str, TensorSpec]
+    opset: int
+
+    @property
+    def input_specs(self) -> list[TensorSpec]:
+        return [self.specs[name] for name in self.inputs]
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def consumers(self) -> defaultdict[str, list[Node]]:
+        readers: defaultdict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads):
+                readers[name].append(node)
+        return readers
+
+    def computing(self, outputs: Iterable[str]) -> "Graph":
+        """The part of this graph that `outputs` need. Nodes and arrays are shared, and all inputs stay."""
+        outputs = list(outputs)
+        needed = set(outputs)
+        nodes = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.reads)
+        constants = {name: value for name, value in self.constants.items() if name in needed}
+        return replace(self, nodes=nodes[::-1], outputs=outputs, constants=constants)

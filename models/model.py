@@ -1,0 +1,26 @@
+"""A user's model, normalised once for every backend."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from npubench.findings import Finding
+from npubench.models.graph import Graph
+
+
+@dataclass(frozen=True)
+class Model:
+    """`graph` has static shapes, opset 13 or newer, float32 for float16, uniquely named nodes, and constants
+    and BatchNorms folded. Its inputs and outputs keep the file's names and order. Treat it as read-only.
+
+    `digest` covers the file, its side files and every choice made on loading. `source_opset` and
+    `source_operators` (each type with the name of its first node) describe the file, which is what a vendor's
+    converter would see.
+    """
+
+    name: str
+    path: Path
+    digest: str
+    graph: Graph
+    source_opset: int
+    source_operators: dict[str, str]
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,120 @@
+"""Conversion between `Graph` and ONNX protobufs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from npubench.models.graph import Graph, Node, TensorSpec
+
+# Shape inference reads the values of shapes, axes and scales, which are all short.
+_LARGEST_SHAPE_OPERAND = 64
+# The first IR version that does not need weights to be listed as inputs.
+_OLDEST_IR_VERSION = 4
+
+
+def from_proto(model: onnx.ModelProto) -> Graph:
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    specs = _static_specs(model.graph)
+    specs |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in constants.items()}
+    return Graph(
+        nodes=[_read_node(node) for node in model.graph.node],
+        inputs=[value.name for value in model.graph.input if value.name not in constants],
+        outputs=[value.name for value in model.graph.output],
+        constants=constants,
+        specs=specs,
+        opset=next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")),
+    )
+
+
+def to_proto(graph: Graph) -> onnx.ModelProto:
+    standard = helper.make_opsetid("", graph.opset)
+    domains = sorted({node.domain for node in graph.nodes} - {""})
+    model = onnx.ModelProto(
+        ir_version=max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for([standard])),
+        opset_import=[standard, *(helper.make_opsetid(domain, 1) for domain in domains)],
+        producer_name="npubench",
+    )
+    model.graph.name = "main"
+    model.graph.node.extend(_write_node(node) for node in graph.nodes)
+    model.graph.input.extend(_value_info(graph, name) for name in graph.inputs)
+    model.graph.output.extend(_value_info(graph, name) for name in graph.outputs)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(value, name) for name, value in graph.constants.items()
+    )
+    return model
+
+
+def infer_specs(graph: Graph) -> Graph:
+    """`graph` with a spec for every tensor whose shape follows from the inputs' shapes."""
+    known = {name: graph.specs[name] for name in graph.inputs}
+    known |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in graph.constants.items()}
+    short = {name: value for name, value in graph.constants.items() if value.size <= _LARGEST_SHAPE_OPERAND}
+    weightless = replace(
+        graph, inputs=[name for name in known if name not in short], constants=short, specs=known
+    )
+    inferred = onnx.shape_inference.infer_shapes(to_proto(weightless), data_prop=True)
+    return replace(graph, specs=_static_specs(inferred.graph) | known)
+
+
+def _static_specs(graph: onnx.GraphProto) -> dict[str, TensorSpec]:
+    specs = {}
+    for value in (*graph.value_info, *graph.output, *graph.input):
+        tensor = value.type.tensor_type
+        shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
+        if tensor.elem_type and tensor.HasField("shape") and min(shape, default=0) >= 0:
+            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+            specs[value.name] = TensorSpec(value.name, shape, dtype)
+    return specs
+
+
+def _value_info(graph: Graph, name: str) -> onnx.ValueInfoProto:
+    spec = graph.specs.get(name)
+    if spec is None:
+        return helper.make_empty_tensor_value_info(name)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)
+
+
+def _read_node(node: onnx.NodeProto) -> Node:
+    return Node(
+        name=node.name,
+        op=node.op_type,
+        inputs=list(node.input),
+        outputs=list(node.output),
+        attributes={attribute.name: _read_attribute(attribute) for attribute in node.attribute},
+        domain="" if node.domain == "ai.onnx" else node.domain,
+        captures=tuple(dict.fromkeys(_captured_names(node))),
+    )
+
+
+def _read_attribute(attribute: onnx.AttributeProto) -> Any:
+    if attribute.type == onnx.AttributeProto.STRING:
+        return attribute.s.decode(errors="replace")
+    if attribute.type == onnx.AttributeProto.TENSOR:
+        return numpy_helper.to_array(attribute.t)
+    return helper.get_attribute_value(attribute)
+
+
+def _captured_names(node: onnx.NodeProto) -> Iterator[str]:
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        local = {"", *(value.name for value in body.input), *(tensor.name for tensor in body.initializer)}
+        for inner in body.node:
+            yield from (name for name in (*inner.input, *_captured_names(inner)) if name not in local)
+            local.update(inner.output)
+        yield from (value.name for value in body.output if value.name not in local)
+
+
+def _write_node(node: Node) -> onnx.NodeProto:
+    proto = onnx.NodeProto(
+        name=node.name, op_type=node.op, domain=node.domain, input=node.inputs, output=node.outputs
+    )
+    for key, value in node.attributes.items():
+        if isinstance(value, np.ndarray):
+            value = numpy_helper.from_array(value)
+        # An empty list has no element to take the type from.
+        kind = onnx.AttributeProto.INTS if isinstance(value, list | tuple) and not value else None
+        proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
+    return proto

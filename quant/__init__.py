@@ -1,0 +1,1 @@
+"""Reduced-precision arithmetic: calibration, plans, lowering and error metrics."""

@@ -1,0 +1,1 @@
+"""The fp16 arithmetic of Ascend chips."""

@@ -1,0 +1,1 @@
+"""The integer arithmetic of the Cix NOE (Arm China Compass) toolchain."""

@@ -1,0 +1,3 @@
+from npubench.bench.cli import main
+
+main()
