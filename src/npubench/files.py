@@ -1,10 +1,13 @@
 """File handling that every folder shares."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import platformdirs
 
 
 @contextmanager
@@ -22,3 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("NPUBENCH_CACHE_DIR") or platformdirs.user_cache_dir("npubench")).absolute()
