@@ -1,0 +1,40 @@
+"""Made-up samples, for a model that comes without data."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.graph import Array, TensorSpec
+
+_SAMPLES = 8
+
+
+class RandomDataset(Dataset):
+    """Floats are uniform in 0..1. Integers are 0 or 1, which is valid as an index, a token or a mask."""
+
+    origin = "random values"
+    synthetic = True
+
+    def __init__(self, specs: Sequence[TensorSpec], seed: int = 0) -> None:
+        self._specs = list(specs)
+        self._seed = seed
+
+    def __len__(self) -> int:
+        return _SAMPLES
+
+    def __iter__(self) -> Iterator[Sample]:
+        generator = np.random.default_rng(self._seed)
+        for _ in range(_SAMPLES):
+            yield Sample({spec.name: _draw(generator, spec) for spec in self._specs})
+
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self._specs, self._seed, _SAMPLES)).encode()).hexdigest()
+
+
+def _draw(generator: np.random.Generator, spec: TensorSpec) -> Array:
+    if spec.is_float:
+        return np.asarray(generator.random(spec.shape, np.float32), spec.dtype)
+    is_picture = spec.dtype == np.uint8 and len(spec.shape) >= 3
+    return np.asarray(generator.integers(0, 256 if is_picture else 2, spec.shape), spec.dtype)
