@@ -1,0 +1,41 @@
+"""Whether a CANN release would convert a model, judged on the user's own file."""
+
+from npubench.backends.ascend.atc.errors import AtcError
+from npubench.models.model import Model
+from npubench.quant.targets.ascend.soc import Soc
+
+_WITHOUT_KERNEL = ("String", "RegexFullMatch", "TfIdfVectorizer", "ImageDecoder", "Optional")
+
+
+def opset_refusal(model: Model, soc: Soc) -> AtcError | None:
+    """Exporting again cures these, so the simulation's figures still hold."""
+    opset, accepted = model.source_opset, soc.opsets
+    if opset not in accepted:
+        return AtcError(
+            "E19010",
+            f"No parser is registered for opset {opset}: ATC for {soc.name} takes opsets {accepted[0]} to "
+            f"{accepted[-1]}. Export the model again with opset_version={min(accepted[-1], 17)}.",
+        )
+    if opset == 10 and "Resize" in model.source_operators:
+        return AtcError(
+            "E19010",
+            f"No parser is registered for Op [{model.source_operators['Resize']}, optype "
+            "[ai.onnx::10::Resize]]. Export the model again with opset 11 or later.",
+        )
+    return None
+
+
+def operator_refusal(model: Model) -> AtcError | None:
+    for node in model.graph.nodes:
+        if node.domain:
+            return AtcError(
+                "E19010",
+                f"No parser is registered for Op [{node.name}, optype [{node.domain}::{node.op}]]. Export the "
+                "model with standard ONNX operators only.",
+            )
+        if node.op.startswith(_WITHOUT_KERNEL):
+            return AtcError(
+                "EZ3003",
+                f"No kernel is found for [{node.name}], optype [{node.op}]. Do that step on the host.",
+            )
+    return None

@@ -1,0 +1,68 @@
+"""From a loaded model to an `.om` file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from npubench.backends.ascend.atc.interface import input_ports, output_ports
+from npubench.backends.ascend.atc.precision import read_precision
+from npubench.backends.ascend.om import Gear, Header, OmWriter
+from npubench.backends.ascend.options import AscendOptions
+from npubench.findings import Finding, name_some
+from npubench.models.graph import Graph
+from npubench.models.serde import to_proto
+from npubench.quant.targets.ascend.lowering import lower
+from npubench.quant.targets.ascend.operators import selects
+from npubench.quant.targets.ascend.precision import Precision
+
+
+@dataclass(frozen=True)
+class Compiled:
+    header: Header
+    findings: tuple[Finding, ...]
+
+
+def compile_om(
+    graphs: Iterable[tuple[tuple[int, ...], Graph]], options: AscendOptions, path: Path
+) -> Compiled:
+    """`graphs` gives each gear's key and the model at that size; a static model has one, with the key ()."""
+    writer = OmWriter()
+    findings: dict[str, Finding] = {}
+    for key, graph in graphs:
+        inputs = input_ports(graph, options, sizes_vary=len(key) == 2)
+        gear = Gear(key, inputs, output_ports(graph, options.output_type))
+        precision = read_precision(options, graph)
+        lowered = lower(graph, precision)
+        writer.add(gear, to_proto(lowered.graph))
+        found = (_clipped_weights(lowered.clipped_weights), _missing_kernels(graph, precision))
+        findings |= {finding.code: finding for finding in found if finding}
+    return Compiled(writer.write(path, options.soc_version, options.overflow), tuple(findings.values()))
+
+
+def _clipped_weights(counts: dict[str, int]) -> Finding | None:
+    if not counts:
+        return None
+    message = (
+        f"{sum(counts.values())} constant values of {name_some(list(counts))} do not fit fp16, whose largest "
+        "value is 65504. Rescale them, or list those nodes in a keep_dtype file."
+    )
+    return Finding("weight-overflow", message, layers=tuple(counts))
+
+
+def _missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
+    plan = precision.plan(graph)
+    names = [
+        node.name
+        for node in graph.nodes
+        if not plan[node.name].reads_fp16
+        and precision.lacks_kernel(node)
+        and not selects(node)
+        and any(graph.specs[name].is_float for name in node.outputs if name in graph.specs)
+    ]
+    if not names:
+        return None
+    message = (
+        f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(names)}. They are simulated in "
+        "fp32, but ATC may move them to the much slower AI CPU, or refuse them."
+    )
+    return Finding("no-fp32-kernel", message, layers=tuple(names))

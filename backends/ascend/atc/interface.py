@@ -1,0 +1,103 @@
+"""The types of a compiled model's inputs and outputs, and the AIPP in front of them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from npubench.backends.ascend.atc.errors import AtcError
+from npubench.backends.ascend.om import Port
+from npubench.backends.ascend.options import AscendOptions
+from npubench.models.executor import Executor
+from npubench.models.graph import Graph
+from npubench.quant.targets.ascend.aipp import Aipp
+from npubench.quant.targets.ascend.aipp_config import AippSyntaxError, read_blocks
+from npubench.quant.targets.ascend.aipp_rules import AippError, fit_aipp
+from npubench.quant.targets.ascend.soc import Soc
+
+_OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "DOUBLE": "float64"} | {
+    f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
+}
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(";") if item.strip()]
+
+
+def input_ports(graph: Graph, options: AscendOptions, sizes_vary: bool) -> tuple[Port, ...]:
+    ports = {x.name: Port(x.name, x.shape, x.dtype.name, x.dtype.name) for x in graph.input_specs}
+    aipps = _aipps(options.insert_op_conf, graph, options.soc, sizes_vary) if options.insert_op_conf else {}
+    for name, aipp in aipps.items():
+        ports[name] = replace(ports[name], dtype="uint8", aipp=aipp)
+    for name in split_list(options.input_fp16_nodes):
+        check_is_input(name, graph.inputs, [node.name for node in graph.nodes], "input_fp16_nodes")
+        if name in aipps:
+            raise AtcError("E10034", f"{name} has AIPP, so it cannot also be in --input_fp16_nodes.")
+        if not graph.specs[name].is_float:
+            raise AtcError("E10001", f"{name} in --input_fp16_nodes holds {ports[name].dtype}, not floats.")
+        ports[name] = replace(ports[name], dtype="float16")
+    return tuple(ports.values())
+
+
+def check_is_input(name: str, inputs: list[str], nodes: list[str], flag: str) -> None:
+    if name not in inputs:
+        code, what = ("E10017", "not an input") if name in nodes else ("E10016", "not in the model")
+        raise AtcError(code, f"{name} in --{flag} is {what}. The inputs are {', '.join(inputs)}.")
+
+
+def output_ports(graph: Graph, output_type: str) -> tuple[Port, ...]:
+    forms = {x: (graph.specs[x].shape, graph.specs[x].dtype.name) for x in graph.outputs if x in graph.specs}
+    if unknown := [name for name in graph.outputs if name not in forms]:
+        zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in graph.input_specs}
+        results = Executor(graph.computing(unknown)).run(zeros)
+        forms |= {name: ((-1,) * value.ndim, value.dtype.name) for name, value in results.items()}
+    chosen = _output_types(graph, output_type)
+    return tuple(Port(name, *forms[name], chosen.get(name, forms[name][1])) for name in graph.outputs)
+
+
+def _output_types(graph: Graph, text: str) -> dict[str, str]:
+    spellings = {name: name for name in graph.outputs} | {
+        f"{node.name}:{index}": name
+        for node in graph.nodes
+        for index, name in enumerate(node.outputs)
+        if name in graph.outputs
+    }
+    chosen: dict[str, str] = {}
+    for item in split_list(text):
+        target, _, kind = item.rpartition(":")
+        if kind not in _OUTPUT_TYPES:
+            raise AtcError("E10001", f"{kind} in --output_type is not one of {', '.join(_OUTPUT_TYPES)}.")
+        if target and target not in spellings:
+            raise AtcError("E10016", f"{target} in --output_type is not one of {', '.join(spellings)}.")
+        chosen |= dict.fromkeys([spellings[target]] if target else graph.outputs, _OUTPUT_TYPES[kind])
+    return chosen
+
+
+def _aipps(path: Path, graph: Graph, soc: Soc, sizes_vary: bool) -> dict[str, Aipp]:
+    try:
+        blocks = read_blocks(path)
+    except OSError as error:
+        raise AtcError("E19001", f"Cannot open the AIPP file {path}: {error.strerror}.") from error
+    except AippSyntaxError as error:
+        raise AtcError("E19018", str(error)) from error
+    aipps = {}
+    try:
+        if not blocks:
+            raise AippError("It has no aipp_op block.")
+        for block in blocks:
+            rank = block.get("related_input_rank", 0)
+            if not 0 <= rank < len(graph.inputs):
+                raise AippError(
+                    f"related_input_rank is {rank}, but the model has {len(graph.inputs)} inputs."
+                )
+            spec = graph.input_specs[rank]
+            if spec.name in aipps:
+                raise AippError(f"Two blocks have related_input_rank {rank}.")
+            if sizes_vary and any(
+                map(block.get, ("src_image_size_w", "src_image_size_h", "crop", "padding"))
+            ):
+                raise AippError("With --dynamic_image_size, leave out src_image_size, crop and padding.")
+            aipps[spec.name] = fit_aipp(block, spec.shape, soc)
+    except AippError as error:
+        raise AtcError("E10052", f"The AIPP file {path} cannot be used. {error}") from error
+    return aipps

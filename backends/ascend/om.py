@@ -1,0 +1,114 @@
+"""The simulated `.om` file."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import onnx
+from pydantic import TypeAdapter, ValidationError
+
+from npubench.backends.container import Container
+from npubench.errors import InputError
+from npubench.quant.targets.ascend.aipp import Aipp
+from npubench.quant.targets.ascend.soc import Overflow
+
+OM = Container(".om", "ATC", version=1)
+
+#: The extra input of a model with gears.
+GEAR_INPUT = "ascend_mbatch_shape_data"
+
+_SMALLEST_SHARED_WEIGHT = 4096
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output in one gear. `shape` and `model_dtype` are the ONNX model's, and `dtype` is what
+    the buffer holds. An axis whose length depends on the data is -1."""
+
+    name: str
+    shape: tuple[int, ...]
+    model_dtype: str
+    dtype: str
+    aipp: Aipp | None = None
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.aipp.dims(self.shape[0]) if self.aipp else self.shape
+
+    @property
+    def stored_dims(self) -> tuple[int, ...]:
+        return self.aipp.stored_dims(self.shape[0]) if self.aipp else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if -1 in self.shape else prod(self.stored_dims) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Gear:
+    """The model at one size. `key` is (batch,), (height, width), or empty for a static model."""
+
+    key: tuple[int, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
+class Header:
+    """The largest gear is last."""
+
+    soc: str
+    overflow: Overflow
+    gears: tuple[Gear, ...]
+
+
+_HEADER = TypeAdapter(Header)
+
+
+class OmWriter:
+    """Gears share their weights, so a hundred of them take little more room than one."""
+
+    def __init__(self) -> None:
+        self._gears: list[Gear] = []
+        self._parts: dict[str, bytes] = {}
+
+    def add(self, gear: Gear, program: onnx.ModelProto) -> None:
+        for tensor in program.graph.initializer:
+            if len(data := tensor.raw_data) >= _SMALLEST_SHARED_WEIGHT:
+                tensor.doc_string = f"weights/{hashlib.sha256(data).hexdigest()}"
+                self._parts[tensor.doc_string] = data
+                tensor.ClearField("raw_data")
+        self._parts[_program_part(gear)] = program.SerializeToString()
+        self._gears.append(gear)
+
+    def write(self, path: Path, soc: str, overflow: Overflow) -> Header:
+        header = Header(soc, overflow, tuple(sorted(self._gears, key=lambda gear: prod(gear.key))))
+        OM.write(path, {"header.json": _HEADER.dump_json(header), **self._parts})
+        return header
+
+
+class OmFile:
+    def __init__(self, data: bytes, origin: str) -> None:
+        self._parts: Mapping[str, bytes] = OM.read(data, origin)
+        try:
+            self.header = _HEADER.validate_json(self._parts.get("header.json", b""))
+        except ValidationError as error:
+            raise InputError(f"{origin} is damaged; compile it again.") from error
+
+    @property
+    def gears(self) -> Sequence[Gear]:
+        return self.header.gears
+
+    def program(self, gear: Gear) -> onnx.ModelProto:
+        program = onnx.load_from_string(self._parts[_program_part(gear)])
+        for tensor in program.graph.initializer:
+            if tensor.doc_string:
+                tensor.raw_data = self._parts[tensor.doc_string]
+        return program
+
+
+def _program_part(gear: Gear) -> str:
+    return f"program{''.join(f'-{value}' for value in gear.key)}.onnx"

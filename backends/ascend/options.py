@@ -1,0 +1,50 @@
+"""The settings that `bench atc` and `bench run` share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from npubench.backends.base import Options
+from npubench.quant.targets.ascend.precision import Mode
+from npubench.quant.targets.ascend.soc import DEFAULT_SOC, SOCS, Overflow, Soc, find_soc
+
+V2_MODES = {
+    "fp16": "force_fp16",
+    "cube_fp16in_fp32out": "force_fp32",
+    "origin": "must_keep_origin_dtype",
+    "mixed_float16": "allow_mix_precision",
+}
+_MODE_SPELLINGS = V2_MODES | {"allow_mix_precision_fp16": "allow_mix_precision"}
+
+
+def _mode(value: Any) -> Any:
+    return _MODE_SPELLINGS.get(str(value), value)
+
+
+class AscendOptions(Options):
+    """All but the last three have ATC's names and spellings.
+
+    `dvpp_fit` and `dvpp_interpolation` say how a picture gets to AIPP's source size: stretched, cut to the
+    centre, or pasted whole on black.
+    """
+
+    soc_version: Annotated[str, BeforeValidator(lambda name: find_soc(str(name)).name)] = DEFAULT_SOC
+    precision_mode: Annotated[Mode, BeforeValidator(_mode)] = "force_fp16"
+    keep_dtype: Path | None = None
+    modify_mixlist: Path | None = None
+    insert_op_conf: Path | None = None
+    input_fp16_nodes: str = ""
+    output_type: Annotated[str, AfterValidator(str.strip)] = ""
+    is_weight_clip: bool = True
+    overflow_mode: Overflow | None = None
+    dvpp_fit: Literal["stretch", "crop", "pad"] = "stretch"
+    dvpp_interpolation: int = 0
+
+    @property
+    def soc(self) -> Soc:
+        return SOCS[self.soc_version]
+
+    @property
+    def overflow(self) -> Overflow:
+        return self.overflow_mode or self.soc.overflow

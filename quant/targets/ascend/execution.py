@@ -1,0 +1,129 @@
+"""Running a lowered graph at nearly the speed of the float one.
+
+ONNX Runtime keeps tensors in a blocked layout from one convolution to the next, but leaves it at any Cast.
+Rounding works element by element and is right in any layout. So each rounding is swapped for a one-operand Sum,
+which the layout passes through, ONNX Runtime optimises the graph for this CPU, and the roundings are put back.
+"""
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import onnxruntime
+from onnx import helper
+
+from npubench.models.executor import Executor
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.serde import to_proto
+from npubench.quant.targets.ascend.lowering import lower
+from npubench.quant.targets.ascend.precision import Precision
+
+_LOG_FATAL_ONLY = 4
+
+
+class Simulation:
+    """A float graph run in fp16, with a view inside. Its outputs equal those of the compiled model."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        precision: Precision,
+        taps: Sequence[str] = (),
+        count_overflows: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        lowered = lower(graph, precision, taps, count_overflows)
+        self._tensors, self._counters = lowered.tensors, lowered.counters
+        self._executor = load_lowered(to_proto(lowered.graph), threads)
+
+    def run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, dict[str, int]]:
+        """The outputs and taps, and the overflow count of each layer that had any."""
+        results = self._executor.run(feeds)
+        counts = {layer: int(results[name]) for layer, name in self._counters.items() if results[name]}
+        return {name: results[lowered] for name, lowered in self._tensors.items()}, counts
+
+
+def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor:
+    """This edits `model`."""
+    if any(node.op_type == "Conv" for node in model.graph.node):
+        roundings, limits = _hide_roundings(model.graph)
+        model = _optimised(model)
+        _restore_roundings(model.graph, roundings, limits)
+    return Executor(model.SerializeToString(), threads)
+
+
+def _hide_roundings(
+    graph: onnx.GraphProto,
+) -> tuple[dict[str, list[onnx.NodeProto]], list[onnx.TensorProto]]:
+    """Return the nodes behind each stand-in, and the constants that they read."""
+    nodes = list(graph.node)
+    producers = {name: node for node in nodes for name in node.output}
+    readers = Counter(name for node in nodes for name in node.input)
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+
+    def source(node: onnx.NodeProto, op: str) -> onnx.NodeProto | None:
+        before = producers.get(node.input[0])
+        return before if before and before.op_type == op and readers[node.input[0]] == 1 else None
+
+    roundings: dict[str, list[onnx.NodeProto]] = {}
+    limits = []
+    for node in nodes:
+        narrowing = source(node, "Cast") if node.op_type == "Cast" else None
+        if not narrowing or (_target(narrowing), _target(node)) != ("FLOAT16", "FLOAT"):
+            continue
+        chain = [narrowing, node]
+        clamp = source(narrowing, "Clip")
+        # A Clip straight after a convolution runs inside it, which is better still.
+        if clamp and not source(clamp, "Conv") and all(name in constants for name in clamp.input[1:]):
+            chain.insert(0, clamp)
+            limits += [constants[name] for name in clamp.input[1:]]
+        roundings[node.name] = chain
+    hidden = {node.name for chain in roundings.values() for node in chain[:-1]}
+    _set_nodes(
+        graph,
+        [
+            helper.make_node("Sum", roundings[node.name][0].input[:1], node.output, node.name)
+            if node.name in roundings
+            else node
+            for node in nodes
+            if node.name not in hidden
+        ],
+    )
+    return roundings, limits
+
+
+def _restore_roundings(
+    graph: onnx.GraphProto, roundings: Mapping[str, list[onnx.NodeProto]], limits: list[onnx.TensorProto]
+) -> None:
+    nodes = []
+    for node in graph.node:
+        chain = roundings.get(node.name, [node])
+        if node.name in roundings:
+            chain[0].input[0], chain[-1].output[0] = node.input[0], node.output[0]
+        nodes += chain
+    _set_nodes(graph, nodes)
+    present = {tensor.name for tensor in graph.initializer}
+    graph.initializer.extend({x.name: x for x in limits if x.name not in present}.values())
+
+
+def _optimised(model: onnx.ModelProto) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory(prefix="npubench-") as folder:
+        path = Path(folder) / "optimised.onnx"
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = _LOG_FATAL_ONLY
+        options.optimized_model_filepath = str(path)
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnx.load(path)
+
+
+def _target(cast: onnx.NodeProto) -> str:
+    return onnx.TensorProto.DataType.Name(helper.get_node_attr_value(cast, "to"))
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    graph.ClearField("node")
+    graph.node.extend(nodes)

@@ -1,0 +1,212 @@
+"""Turning a float graph into an ordinary ONNX graph that computes what Ascend's fp16 kernels would."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import inf
+
+import numpy as np
+
+from npubench.models.builder import GraphBuilder
+from npubench.models.graph import Graph, Node
+from npubench.quant.fusion import Layer
+from npubench.quant.targets.ascend import rounding, subgraphs
+from npubench.quant.targets.ascend.bounds import magnitude
+from npubench.quant.targets.ascend.layers import fused_layers
+from npubench.quant.targets.ascend.operators import NAN_FREE, SETTINGS, selects
+from npubench.quant.targets.ascend.precision import Formats, Precision
+from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW
+
+# A constant at or below this stands for minus infinity in a mask, which -65504 does just as well.
+_MASK_VALUE = -1e6
+_MASK_CARRIERS = ("Add", "Mul", "Cast")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`graph` has the source's inputs. `tensors` gives its output for each source output and tap, in that
+    order, and `counters` its output for each layer's overflow count. `clipped_weights` counts, by node, the
+    constant values that were too large for fp16."""
+
+    graph: Graph
+    tensors: dict[str, str]
+    counters: dict[str, str]
+    clipped_weights: dict[str, int]
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A tensor of the lowered graph. It is float32 even where `is_fp16` says that its values all fit fp16."""
+
+    name: str
+    is_fp16: bool = False
+    bound: float = inf
+    is_mask: bool = False
+
+
+def lower(
+    graph: Graph, precision: Precision, taps: Sequence[str] = (), count_overflows: bool = False
+) -> Lowered:
+    """Taps inside a fused layer are left out, since the chip never stores them."""
+    names, floats = subgraphs.survey(graph)
+    builder = GraphBuilder(graph.opset, names)
+    for spec in graph.input_specs:
+        builder.input(spec.name, spec.shape, spec.dtype)
+    lowering = _Lowering(graph, precision, builder, floats, count_overflows)
+    lowering.run({name: _Value(name) for name in graph.inputs})
+    stored = [name for name in taps if name in lowering.values]
+    tensors = {name: lowering.export(name) for name in dict.fromkeys((*graph.outputs, *stored))}
+    counters = {layer: _total(builder, counts) for layer, counts in lowering.counts.items()}
+    finished = builder.finish([*tensors.values(), *counters.values()])
+    return Lowered(finished, tensors, counters, dict(lowering.clipped_weights))
+
+
+def _total(builder: GraphBuilder, counts: Sequence[str]) -> str:
+    return reduce(lambda a, b: builder.add("Add", a, b), counts, builder.add("Identity", np.int64(0)))
+
+
+class _Lowering:
+    def __init__(
+        self, source: Graph, precision: Precision, builder: GraphBuilder, floats: set[str], counting: bool
+    ) -> None:
+        self.source, self.precision, self.builder = source, precision, builder
+        self.floats, self.counting = floats, counting
+        self.saturates = precision.overflow == "saturate"
+        self.values: dict[str, _Value] = {}
+        self.rounded: dict[str, _Value] = {}
+        self.counts: defaultdict[str, list[str]] = defaultdict(list)
+        self.clipped_weights: defaultdict[str, int] = defaultdict(int)
+
+    def run(self, given: Mapping[str, _Value]) -> None:
+        self.values.update(given)
+        plan = self.precision.plan(self.source)
+        for layer in fused_layers(self.source, plan):
+            if subgraphs.bodies(layer.head):
+                self._control_flow(layer.head)
+            else:
+                self._layer(layer, plan[layer.name])
+
+    def export(self, name: str) -> str:
+        # A tap on an input shows it as an fp16 layer reads it.
+        is_tapped_input = name in self.source.inputs and name not in self.source.outputs
+        value = self.rounded.get(name) if is_tapped_input else None
+        return self.builder.add("Identity", (value or self._exact(name)).name)
+
+    def _layer(self, layer: Layer, formats: Formats) -> None:
+        inner: dict[str, _Value] = {}
+        nan_free = True
+        for node in layer.nodes:
+            operands = [
+                inner.get(name) or self._operand(layer, node, index, formats.reads_fp16)
+                for index, name in enumerate(node.inputs)
+            ]
+            data = [x for x, name in zip(operands, node.inputs, strict=True) if name in self.floats]
+            exact = selects(node) and all(
+                x.is_fp16 or index in SETTINGS.get(node.op, ()) or node.inputs[index] not in self.floats
+                for index, x in enumerate(operands)
+            )
+            nan_free &= node.op in NAN_FREE and (self.saturates or all(x.bound < inf for x in data))
+            bounds = [
+                x.bound if name in self.floats else 0 for x, name in zip(operands, node.inputs, strict=True)
+            ]
+            bound = magnitude(node, bounds, self.source.constants)
+            is_mask = (node.op in _MASK_CARRIERS or selects(node)) and any(x.is_mask for x in data)
+            results = self._emit(node, [x.name for x in operands])
+            for name, result in zip(node.outputs, results, strict=True):
+                inner[name] = _Value(result, exact, bound, is_mask)
+        for name in layer.outputs:
+            rounds = formats.writes_fp16 and name in self.floats
+            self.values[name] = self._round(inner[name], layer.name, nan_free) if rounds else inner[name]
+
+    def _emit(self, node: Node, operands: list[str]) -> list[str]:
+        if node.op == "HardSwish":
+            # This spelling is valid in every opset.
+            gate = self.builder.add("HardSigmoid", operands[0], alpha=1 / 6, beta=0.5)
+            return [self.builder.add("Mul", operands[0], gate)]
+        return self.builder.copy(node, operands)
+
+    def _operand(self, layer: Layer, node: Node, index: int, as_fp16: bool) -> _Value:
+        name = node.inputs[index]
+        if not name:
+            return _Value("")
+        if not as_fp16 or name not in self.floats or index in SETTINGS.get(node.op, ()):
+            return self._exact(name)
+        if name not in self.rounded:
+            if name in self.source.constants:
+                self.rounded[name] = self._weight(name, node)
+            else:
+                self.rounded[name] = self._round(self.values[name], layer.name, nan_free=False)
+        return self.rounded[name]
+
+    def _exact(self, name: str) -> _Value:
+        if name not in self.values:
+            self.values[name] = _Value(self.builder.constant(self.source.constants[name]))
+        return self.values[name]
+
+    def _weight(self, name: str, node: Node) -> _Value:
+        values = self.source.constants[name]
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        bound, is_mask = max(-low, high), low <= _MASK_VALUE and high < FP16_OVERFLOW
+        is_mask &= node.op in _MASK_CARRIERS or selects(node)
+        saturate = self.saturates or self.precision.clip_weights
+        if not bound < FP16_OVERFLOW:
+            bound = FP16_MAX if saturate else inf
+            # An open end of a Clip is often written as the largest float.
+            if not is_mask and node.op != "Clip":
+                self.clipped_weights[node.name] += int(np.count_nonzero(~(np.abs(values) < FP16_OVERFLOW)))
+        stored = self.builder.cast(rounding.to_fp16(values, saturate), np.float32)
+        return _Value(stored, True, float(np.float16(bound)), is_mask)
+
+    def _round(self, value: _Value, layer: str, nan_free: bool) -> _Value:
+        if value.is_fp16:
+            return value
+        builder, x = self.builder, value.name
+        fits = value.bound < FP16_OVERFLOW
+        if self.counting and not (fits and nan_free):
+            self.counts[layer].append(rounding.emit_overflow_count(builder, x, positive_only=value.is_mask))
+        if self.saturates and not nan_free:
+            x = rounding.emit_nan_to_zero(builder, x)
+        if self.saturates and not fits:
+            last = builder.graph.nodes[-1] if builder.graph.nodes else None
+            if last and (last.op, last.outputs) == ("Relu", [x]):
+                # One Clip does the work of both, and ONNX Runtime runs it inside the convolution.
+                x = rounding.emit_clamp(builder, last.inputs[0], low=0)
+            else:
+                x = rounding.emit_clamp(builder, x)
+        bound = float(np.float16(value.bound)) if fits else FP16_MAX if self.saturates else inf
+        return _Value(rounding.emit_round(builder, x), True, bound, value.is_mask)
+
+    def _control_flow(self, node: Node) -> None:
+        """Lower each body. Its overflow count leaves as one more output, which a loop stacks."""
+        builder, outer = self.builder, self.builder.graph
+        operands = [name and self._exact(name).name for name in node.inputs]
+        captured = {name: self._exact(name) for name in node.captures}
+        precision = self.precision
+        if node.name in precision.keep:
+            precision = replace(precision, mode="must_keep_origin_dtype")
+        attributes = dict(node.attributes)
+        for key, proto in subgraphs.bodies(node).items():
+            source = subgraphs.read_body(proto, self.source.opset)
+            # One builder keeps names unique across scopes.
+            builder.graph = replace(outer, nodes=[], inputs=[], constants={}, specs={})
+            body = _Lowering(source, precision, builder, self.floats, self.counting)
+            body.run(captured | {name: _Value(name) for name in source.inputs})
+            outputs = [body.export(name) for name in source.outputs]
+            if self.counting:
+                outputs.append(_total(builder, [x for counts in body.counts.values() for x in counts]))
+            attributes[key] = subgraphs.write_body(builder.graph.computing(outputs), proto.input)
+            if body.clipped_weights:
+                self.clipped_weights[node.name] += sum(body.clipped_weights.values())
+        builder.graph = outer
+        outputs = list(node.outputs)
+        if self.counting:
+            outputs.append("count")
+            for key in {"scan_output_axes", "scan_output_directions"} & attributes.keys():
+                attributes[key] = [*attributes[key], 0]
+        captures = tuple(value.name for value in captured.values())
+        lowered = replace(node, outputs=outputs, attributes=attributes, captures=captures)
+        results = builder.copy(lowered, operands)
+        self.values.update(zip(node.outputs, map(_Value, results), strict=False))
+        if self.counting:
+            self.counts[node.name].append(builder.add("ReduceSum", results[-1], keepdims=0))
