@@ -77,7 +77,7 @@ def _classifier(name: str, title: str, crop_fraction: float) -> BuiltIn:
 BUILT_INS = {
     built_in.name: built_in
     for built_in in (
-        BuiltIn(DEFAULT, "Small recurrent video matting, 128x128", False, _MATTING, has_labels=True),
+        BuiltIn(DEFAULT, "Small recurrent video matting, 128x128", True, _MATTING, has_labels=True),
         BuiltIn("rvm-resnet50", "Robust Video Matting on ResNet-50, 512x512", False, _MATTING),
         BuiltIn("stargan", "StarGAN's generator, 128x128", False, _STARGAN),
         _classifier("resnet18", "ResNet-18", 0.95),

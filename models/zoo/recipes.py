@@ -19,7 +19,7 @@ from npubench.models.zoo.weights import SeededWeights, StoredWeights
 MATTING_WEIGHTS = Path(__file__).with_name("matting.npz")
 
 GRAPHS: dict[str, Callable[[], Graph]] = {
-    "matting": lambda: rvm(RVM_SMALL, SeededWeights()),
+    "matting": lambda: rvm(RVM_SMALL, StoredWeights(np.load(MATTING_WEIGHTS))),
     "rvm-resnet50": lambda: rvm(RVM_RESNET50, SeededWeights()),
     "stargan": lambda: stargan(SeededWeights()),
     "resnet18": lambda: resnet(RESNET18, download_weights("timm/resnet18.a1_in1k")),
