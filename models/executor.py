@@ -26,6 +26,7 @@ class Executor:
         graph: Graph | bytes | Path,
         threads: int | None = None,
         disabled_optimizers: Sequence[str] = (),
+        optimise: bool = True,
     ) -> None:
         if isinstance(graph, Graph):
             # Running a stored graph does not need the onnx package.
@@ -35,6 +36,8 @@ class Executor:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = _LOG_FATAL_ONLY
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Threads that spin between runs would take cores from whatever is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(

@@ -58,6 +58,8 @@ class Graph:
     constants: Tensors
     specs: dict[str, TensorSpec]
     opset: int
+    #: The version of each other operator set that the nodes use; 1 where none is given.
+    domains: dict[str, int] = field(default_factory=dict)
 
     @property
     def input_specs(self) -> list[TensorSpec]:

@@ -1,16 +1,225 @@
 """Reading an ONNX file into a `Model`."""
 
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from onnx import inliner
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
-from npubench.files import digest_file
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.models.data.dataset import Sample
+from npubench.models.data.fitting import convert
+from npubench.models.data.synthetic import RandomDataset
+from npubench.models.executor import Executor
+from npubench.models.folding import RANDOM_OPS
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec
+from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
 from npubench.models.model import Model
 from npubench.models.normalise import normalise
-from npubench.models.serde import from_proto
+from npubench.models.onnx_file import declared_inputs, graphs, lift_half_precision, read_onnx
+from npubench.models.parity import first_difference
+from npubench.models.serde import from_proto, to_proto, without_weights
+from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
+
+_FUNCTION_OVERLOADS_IR_VERSION = 10
+_RUNTIME_REFUSALS = (
+    runtime_errors.Fail,
+    runtime_errors.InvalidArgument,
+    runtime_errors.InvalidGraph,
+    runtime_errors.InvalidProtobuf,
+    runtime_errors.NotImplemented,
+    runtime_errors.RuntimeException,
+)
+_ONNX_REFUSALS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    onnx.version_converter.ConvertError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def load_model(path: Path) -> Model:
-    source = from_proto(onnx.load(path))
-    operators = {node.op: node.name for node in reversed(source.nodes)}
-    return Model(path.stem, path, digest_file(path), normalise(source), source.opset, operators)
+    """A model whose only dynamic dimension, if any, is the batch."""
+    return ModelFile(path).load()
+
+
+class ModelFile:
+    """A file that has been read, so that data can be matched with its `inputs` before they are fixed.
+
+    `outputs` selects and orders the tensors to compute, inner ones included. Inputs come in `input_order`,
+    and then in the file's.
+    """
+
+    def __init__(self, path: Path, outputs: Sequence[str] = (), input_order: Sequence[str] = ()) -> None:
+        self.path = path
+        with self._refusing():
+            proto, self._digest = read_onnx(path)
+            inputs = {spec.name: spec for spec in declared_inputs(proto)}
+            self._inlined = bool(proto.functions)
+            if self._inlined:
+                proto = inliner.inline_local_functions(proto, convert_version=True)
+            self._lifted = lift_half_precision(proto)
+            graph = from_proto(proto)
+        check_names("The input order", input_order, inputs, "input")
+        self.inputs = [inputs[name] for name in dict.fromkeys([*input_order, *inputs])]
+        self._cut = bool(outputs) and set(outputs) != set(graph.outputs)
+        self.outputs = list(dict.fromkeys(outputs or graph.outputs))
+        unproduced = set(outputs).difference(graph.producers())
+        check_names("The list of outputs", sorted(unproduced), graph.outputs, "output or inner tensor")
+        for value in proto.graph.output:
+            if value.name in self.outputs and value.type.WhichOneof("value") not in (None, "tensor_type"):
+                raise InputError(
+                    f"The output {value.name!r} of {path} is not a tensor. Export the model without it, or "
+                    "choose others with `outputs` in a workload file."
+                )
+        name_nodes(graph)
+        sort_nodes(graph)
+        self._graph = graph.computing(self.outputs)
+        self._operators = _operators(self._graph)
+        lift_constants(self._graph)
+
+    def load(
+        self,
+        shapes: Mapping[str, Shape] | None = None,
+        pins: Mapping[str, Any] | None = None,
+        examples: Iterable[Sample] = (),
+    ) -> Model:
+        """Fix the inputs and normalise. A rewrite is checked on the first of `examples`, or on random values."""
+        shapes, pins = shapes or {}, pins or {}
+        inputs = with_shapes(self.inputs, shapes)
+        pinned = self.pinned_values(shapes, pins)
+        specs = static_specs([spec for spec in inputs if spec.name not in pins])
+        source = replace(
+            self._graph,
+            inputs=[spec.name for spec in specs],
+            specs={spec.name: spec for spec in specs},
+            constants=self._graph.constants | pinned,
+        )
+        findings = []
+        if self._lifted:
+            message = (
+                f"{self.path.name} is stored in 16-bit floats. It was lifted to float32 for the reference."
+            )
+            findings.append(Finding("fp16-lifted", message, "note"))
+        with self._refusing({spec.name: spec.shape for spec in specs}):
+            # Without weights or optimisation this takes milliseconds, and it checks operators, types and shapes.
+            Executor(without_weights(source), threads=1, optimise=False)
+            graph, rewritten = normalise(source)
+            if rewritten or self._lifted or self._inlined:
+                feeds = next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
+                findings += self._check_parity(graph, feeds, pinned)
+        choices = (self._digest, specs, self.outputs, {name: each.tobytes() for name, each in pinned.items()})
+        digest = hashlib.sha256(repr(choices).encode()).hexdigest()
+        return Model(self.path.stem, self.path, digest, graph, source.opset, self._operators, tuple(findings))
+
+    def pinned_values(self, shapes: Mapping[str, Shape], pins: Mapping[str, Any]) -> Tensors:
+        inputs = {spec.name: spec for spec in with_shapes(self.inputs, shapes)}
+        check_names("--pin", pins, inputs, "input")
+        return {name: _pinned_value(inputs[name], np.asarray(value)) for name, value in pins.items()}
+
+    def run(self, feeds: Tensors) -> Tensors:
+        """Run the file as it is, with its dynamic shapes."""
+        with self._refusing({name: value.shape for name, value in feeds.items()}):
+            if self._cut:
+                # What was cut off may be the very part that ONNX Runtime lacks.
+                specs = {name: TensorSpec(name, value.shape, value.dtype) for name, value in feeds.items()}
+                return Executor(replace(self._graph, specs=specs), optimise=False).run(feeds)
+            proto, _ = read_onnx(self.path)
+            # onnx stamps files with an IR version that ONNX Runtime may not know yet, whatever they hold.
+            needed = to_proto(Graph([], [], [], {}, {}, self._graph.opset)).ir_version
+            proto.ir_version = min(proto.ir_version, max(needed, _FUNCTION_OVERLOADS_IR_VERSION))
+            content = proto.SerializeToString()
+            del proto
+            typed = {spec.name: np.asarray(feeds[spec.name], spec.file_dtype) for spec in self.inputs}
+            return Executor(content, optimise=False).run(typed)
+
+    def _check_parity(self, graph: Graph, feeds: Tensors, pinned: Tensors) -> list[Finding]:
+        rewritten = Executor(graph, optimise=False).run(feeds)
+        if any(node.op in RANDOM_OPS for node in graph.nodes):
+            return []
+        try:
+            difference = first_difference(self.run(feeds | pinned), rewritten)
+        except InputError:
+            if not self._lifted:
+                raise
+            message = f"ONNX Runtime cannot run {self.path.name} in 16-bit floats, so the lift is unchecked."
+            return [Finding("fp16-unchecked", message, "note")]
+        if difference is None:
+            return []
+        if self._lifted:
+            return [
+                Finding("fp16-differs", f"In float32, {self.path.name} gives other results: {difference}.")
+            ]
+        raise InputError(
+            f"{self.path} gives other results once it is static and at opset {graph.opset}: {difference}. "
+            "Export it with fixed shapes at opset 13 or newer."
+        )
+
+    @contextmanager
+    def _refusing(self, shapes: Mapping[str, Shape] | None = None) -> Iterator[None]:
+        try:
+            yield
+        except _RUNTIME_REFUSALS as error:
+            raise InputError(self._explain(str(error), shapes or {})) from error
+        except _ONNX_REFUSALS as error:
+            raise InputError(
+                f"{self.path} is not valid ONNX: {_brief(str(error))}. Export it again."
+            ) from error
+
+    def _explain(self, refusal: str, shapes: Mapping[str, Shape]) -> str:
+        if newest := re.search(r"official support for domain ai\.onnx is till opset (\d+)", refusal):
+            return (
+                f"{self.path} has opset {self._graph.opset}, but ONNX Runtime loads up to {newest[1]}. "
+                f"Export it at opset {newest[1]} or lower."
+            )
+        chosen = [
+            f"{spec.name}={show_shape(shapes[spec.name])}"
+            for spec in self.inputs
+            if shapes.get(spec.name, spec.shape) != spec.shape
+        ]
+        fix = (
+            f"Check that it takes the shape {', '.join(chosen)} (--shape), or export" if chosen else "Export"
+        )
+        return (
+            f"ONNX Runtime cannot run {self.path}: {_brief(refusal)}. {fix} it again with standard operators."
+        )
+
+
+def _brief(refusal: str) -> str:
+    """A library's message without its status codes and C++ source positions."""
+    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+:? (?:[^()]*\(.*?\)(?: const)? )?"
+    return " ".join(re.sub(noise, "", refusal).split())[:400].rstrip(".")
+
+
+def _operators(graph: Graph) -> dict[str, str]:
+    operators: dict[str, str] = {}
+    for node in graph.nodes:
+        operators.setdefault(node.op, node.name)
+        for body in node.attributes.values():
+            if isinstance(body, onnx.GraphProto):
+                for inner in (inner for each in graphs(body) for inner in each.node):
+                    operators.setdefault(inner.op_type, inner.name or node.name)
+    return operators
+
+
+def _pinned_value(spec: InputSpec, given: Array) -> Array:
+    """One number fills the input; a list gives all its values, or those of each row."""
+    shape = spec.default_shape
+    if shape is None:
+        shape = next((each for each in (given.shape, (1, *given.shape)) if spec.accepts(each)), None)
+    if shape is None:
+        shape = static_specs([spec])[0].shape
+    try:
+        values = given.reshape(shape) if given.size == np.prod(shape) else np.broadcast_to(given, shape)
+    except ValueError:
+        raise InputError(f"--pin gives {given.size} values for the input {spec}.") from None
+    return convert(values, spec.dtype, f"--pin {spec.name}")

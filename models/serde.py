@@ -14,6 +14,7 @@ from npubench.models.graph import Graph, Node, TensorSpec
 _LARGEST_SHAPE_OPERAND = 64
 # The first IR version that does not need weights to be listed as inputs.
 _OLDEST_IR_VERSION = 4
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def from_proto(model: onnx.ModelProto) -> Graph:
@@ -26,7 +27,8 @@ def from_proto(model: onnx.ModelProto) -> Graph:
         outputs=[value.name for value in model.graph.output],
         constants=constants,
         specs=specs,
-        opset=next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")),
+        opset=next(entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
+        domains={entry.domain: entry.version for entry in model.opset_import},
     )
 
 
@@ -35,7 +37,10 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
     domains = sorted({node.domain for node in graph.nodes} - {""})
     model = onnx.ModelProto(
         ir_version=max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for([standard])),
-        opset_import=[standard, *(helper.make_opsetid(domain, 1) for domain in domains)],
+        opset_import=[
+            standard,
+            *(helper.make_opsetid(domain, graph.domains.get(domain, 1)) for domain in domains),
+        ],
         producer_name="npubench",
     )
     model.graph.name = "main"
@@ -48,16 +53,19 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
     return model
 
 
-def infer_specs(graph: Graph) -> Graph:
-    """`graph` with a spec for every tensor whose shape follows from the inputs' shapes."""
+def without_weights(graph: Graph) -> Graph:
+    """`graph` with its long constants as inputs, so that it is cheap to serialise."""
     known = {name: graph.specs[name] for name in graph.inputs}
     known |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in graph.constants.items()}
     short = {name: value for name, value in graph.constants.items() if value.size <= _LARGEST_SHAPE_OPERAND}
-    weightless = replace(
-        graph, inputs=[name for name in known if name not in short], constants=short, specs=known
-    )
+    return replace(graph, inputs=[name for name in known if name not in short], constants=short, specs=known)
+
+
+def infer_specs(graph: Graph) -> Graph:
+    """`graph` with a spec for every tensor whose shape follows from the inputs' shapes."""
+    weightless = without_weights(graph)
     inferred = onnx.shape_inference.infer_shapes(to_proto(weightless), data_prop=True)
-    return replace(graph, specs=_static_specs(inferred.graph) | known)
+    return replace(graph, specs=_static_specs(inferred.graph) | weightless.specs)
 
 
 def _static_specs(graph: onnx.GraphProto) -> dict[str, TensorSpec]:

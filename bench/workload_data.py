@@ -1,0 +1,142 @@
+"""A workload's evaluation and calibration data, and the input shapes that they fix."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from npubench.bench.workload_schema import Workload
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.sequence import RolledState, WithStartingState
+from npubench.models.data.settings import Source
+from npubench.models.data.sources import StoredDataset, open_source
+from npubench.models.data.synthetic import RandomDataset
+from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
+from npubench.models.loading import ModelFile
+from npubench.models.model import Model
+
+
+class WorkloadData:
+    """`evaluation` and `calibration` are the user's data, or None where there is none."""
+
+    def __init__(self, workload: Workload, file: ModelFile) -> None:
+        self._workload, self._file = workload, file
+        self._check_names()
+        self.shapes: dict[str, Shape] = dict(workload.shape)
+        self.evaluation = self._open(workload.input or workload.calib)
+        self.calibration = (
+            self._open(workload.calib) if workload.input and workload.calib else self.evaluation
+        )
+        self.examples: Iterable[Sample] = self.evaluation or ()
+        self._fix_state_shapes()
+
+    @property
+    def findings(self) -> list[Finding]:
+        stored = [each for each in (self.evaluation, self.calibration) if each]
+        findings = [finding for each in stored for finding in each.findings]
+        normalises = self._workload.preprocess.model_fields_set & {"mean", "std", "scale", "channels"}
+        for each in stored:
+            if normalises and not each.preprocessed and not each.synthetic:
+                message = (
+                    f"{each.origin} holds input values, which were used as stored. Preprocessing applies only to "
+                    "images, video and uint8 arrays."
+                )
+                findings.append(Finding("preprocessing-unused", message, "note"))
+        return findings
+
+    def datasets(self, model: Model) -> tuple[Dataset, Dataset]:
+        """Whole samples for `model`: for evaluation, and for calibration."""
+        state, inputs = self._workload.state, model.graph.input_specs
+        free = [spec for spec in inputs if spec.name not in state]
+        evaluation = self.evaluation or RandomDataset(free)
+        calibration = self.calibration or RandomDataset(free, seed=1)
+        if not state:
+            return evaluation, calibration
+        _check_state(model, state)
+        calibration = WithStartingState(calibration, inputs)
+        if not self._has_recorded_state():
+            calibration = RolledState(calibration, model, state)
+        return WithStartingState(evaluation, inputs), calibration
+
+    def evaluates_on_calibration(self) -> bool:
+        first, second = self.evaluation, self.calibration
+        if first is None or second is None:
+            return False
+        if first is second or (first.files and first.files == second.files):
+            return True
+        return len(first) == len(second) and first.digest() == second.digest()
+
+    def _check_names(self) -> None:
+        workload, inputs = self._workload, [spec.name for spec in self._file.inputs]
+        for flag, names in (
+            ("--shape", workload.shape),
+            ("--pin", workload.pin),
+            ("--state", workload.state),
+        ):
+            check_names(flag, names, inputs, "input")
+        check_names("--state", workload.state.values(), self._file.outputs, "output")
+        for name in workload.state:
+            if name in workload.pin:
+                raise InputError(f"The input {name!r} is given to both --pin and --state. Choose one.")
+        if set(inputs) <= set(workload.pin):
+            raise InputError("The model has no input left to feed. Leave at least one input unpinned.")
+
+    def _inputs(self) -> list[InputSpec]:
+        # Exporters give a state's dimensions the frame's names, though their sizes differ.
+        inputs = [
+            replace(spec, symbols=()) if spec.name in self._workload.state else spec
+            for spec in self._file.inputs
+        ]
+        return [spec for spec in with_shapes(inputs, self.shapes) if spec.name not in self._workload.pin]
+
+    def _open(self, source: Source | None) -> StoredDataset | None:
+        if source is None:
+            return None
+        source = source.model_copy(update={"layout": source.layout or self._workload.data_layout})
+        dataset = open_source(source, self._inputs(), self._workload.preprocess, self._workload.state)
+        self.shapes |= dataset.shapes
+        return dataset
+
+    def _fix_state_shapes(self) -> None:
+        """A dynamic state takes the shape that the model returns for it from a start of size 1, as RVM's does."""
+        state, inputs = self._workload.state, self._inputs()
+        if not state:
+            return
+        fixed = static_specs(
+            [spec for spec in inputs if spec.name not in state or spec.default_shape is not None]
+        )
+        self.shapes |= {spec.name: spec.shape for spec in fixed}
+        dynamic = [spec for spec in inputs if spec.name not in self.shapes]
+        if not dynamic:
+            return
+        feeds = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in fixed}
+        feeds |= {
+            spec.name: np.zeros([size or 1 for size in spec.shape or ()], spec.dtype) for spec in dynamic
+        }
+        feeds |= self._file.pinned_values(self.shapes, self._workload.pin)
+        try:
+            outputs = self._file.run(feeds)
+        except InputError as error:
+            names = " and ".join(map(str, dynamic))
+            raise InputError(f"Give the state {names} a shape with --shape. At size 1: {error}") from error
+        self.shapes |= {spec.name: outputs[state[spec.name]].shape for spec in dynamic}
+
+    def _has_recorded_state(self) -> bool:
+        """The calibration data holds states from the middle of a sequence, which need no rolling."""
+        state = self._workload.state
+        if self.calibration is None or not self.calibration.shapes.keys() >= state.keys():
+            return False
+        feeds = next(iter(self.calibration)).feeds
+        return any(feeds[name].any() for name in state)
+
+
+def _check_state(model: Model, state: dict[str, str]) -> None:
+    for name, output in state.items():
+        taken, given = model.graph.specs[name], model.graph.specs.get(output)
+        if given and (given.shape, given.dtype) != (taken.shape, taken.dtype):
+            raise InputError(
+                f"--state cannot feed the output {output!r} ({given.dtype} {show_shape(given.shape)}) into the "
+                f"input {name!r} ({taken.dtype} {show_shape(taken.shape)}). They must have one shape and type."
+            )

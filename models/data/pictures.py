@@ -1,0 +1,156 @@
+"""The one path from a picture to an input, for files, video frames and uint8 arrays alike."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from npubench.errors import InputError
+from npubench.models import limits
+from npubench.models.data.fitting import PICTURE_CHANNELS, layout_of
+from npubench.models.data.settings import Preprocess
+from npubench.models.graph import Array
+from npubench.models.inputs import InputSpec
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
+
+
+def read_picture(path: Path) -> Image.Image:
+    """The picture upright. 16-bit grey comes as floats in 0..255."""
+    too_large = InputError(f"{path} is over the limit of {limits.PICTURE_PIXELS:,} pixels for a picture.")
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=_FORMATS) as picture,
+        ):
+            if picture.width * picture.height > limits.PICTURE_PIXELS:
+                raise too_large
+            picture.load()
+            ImageOps.exif_transpose(picture, in_place=True)
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"Cannot read the picture {path} ({error}). Repair or remove it.") from error
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
+        return Image.fromarray(np.asarray(picture, np.float32) / np.float32(257))
+    if picture.mode in ("I", "F"):
+        raise InputError(
+            f"{path} has 32-bit pixels, whose range is unknown. Save the input values as an npy."
+        )
+    return picture
+
+
+def from_pixels(pixels: Array) -> Image.Image:
+    """A picture from an HxWxC array of uint8."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+class Preprocessor:
+    """Makes one input's values from pictures. The first picture's size fixes a dynamic height or width."""
+
+    def __init__(self, spec: InputSpec, settings: Preprocess, first_size: tuple[int, int]) -> None:
+        declared = (1, 3, None, None) if spec.shape is None else spec.shape
+        if len(declared) not in (3, 4):
+            raise InputError(f"The input {spec} does not take pictures. Give its values as an npy or npz.")
+        self._settings = settings
+        self._dtype = spec.dtype
+        self._layout = layout_of(declared, settings.layout)
+        plane = declared[-3:]
+        channels, height, width = plane if self._layout == "nchw" else (plane[2], *plane[:2])
+        self._channels = channels or 3
+        if self._channels not in PICTURE_CHANNELS:
+            raise InputError(f"The input {spec} does not take pictures, which have 1, 3 or 4 channels.")
+        for key, values in (("mean", settings.mean), ("std", settings.std)):
+            if len(values) not in (1, self._channels):
+                raise InputError(
+                    f"--{key} has {len(values)} values, but {spec} has {self._channels} channels."
+                )
+        zoom = height / first_size[1] if height else width / first_size[0] if width else 1
+        #: Width and height.
+        self.size = (
+            width or max(1, round(first_size[0] * zoom)),
+            height or max(1, round(first_size[1] * zoom)),
+        )
+        #: The pictures in one sample.
+        self.batch = (declared[0] or 1) if len(declared) == 4 else 1
+        extent = self.size[::-1]
+        one = (self._channels, *extent) if self._layout == "nchw" else (*extent, self._channels)
+        self.shape = (self.batch, *one) if len(declared) == 4 else one
+        spec.fixed(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Preprocessor({self._settings!r})"
+
+    def __call__(self, pictures: Sequence[Image.Image], where: str) -> Array:
+        values = np.empty(self.shape, self._dtype)
+        rows = values.reshape(self.batch, *self.shape[-3:])
+        planes = rows if self._layout == "nchw" else rows.transpose(0, 3, 1, 2)
+        order = list(range(self._channels))
+        if self._settings.channels == "bgr":
+            order[:3] = order[:3][::-1]
+        for row, picture in zip(planes, pictures, strict=True):
+            pixels = self._pixels(picture, where)
+            for channel, source in enumerate(order):
+                row[channel] = self._normalise(pixels[..., source], channel)
+        return values
+
+    def _pixels(self, picture: Image.Image, where: str) -> Array:
+        if picture.mode == "F":
+            grey = np.asarray(self._resize(picture, where)).clip(0, 255)
+            return np.dstack([grey, grey, grey, np.full_like(grey, 255)])
+        if picture.mode == "P":
+            picture = picture.convert("RGBA")
+        return np.atleast_3d(np.asarray(self._resize(picture.convert(_MODES[self._channels]), where)))
+
+    def _normalise(self, plane: Array, channel: int) -> Array:
+        if self._dtype.kind != "f":
+            # An integer input takes the bytes themselves, moved down for int8 as TensorFlow Lite does.
+            return np.rint(plane.astype(np.float32)) - (128 if self._dtype == np.int8 else 0)
+        settings = self._settings
+        mean, std = (values[channel % len(values)] for values in (settings.mean, settings.std))
+        is_bytes = plane.dtype == np.uint8
+        levels = np.arange(256.0) if is_bytes else plane.astype(np.float64)
+        values: Array = ((levels * settings.scale / 255 - mean) / std).astype(self._dtype)
+        return values.take(plane) if is_bytes else values
+
+    def _resize(self, picture: Image.Image, where: str) -> Image.Image:
+        settings = self._settings
+        width, height = self.size
+        resampling = Image.Resampling[settings.interpolation.upper()]
+        match settings.resize:
+            case "none" if picture.size != self.size:
+                raise InputError(
+                    f"{where} is {picture.width}x{picture.height} but {width}x{height} is needed, and resize "
+                    "is none. Choose --resize stretch, crop or letterbox."
+                )
+            case "letterbox":
+                zoom = min(width / picture.width, height / picture.height)
+                inner = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
+                bars = (settings.pad, settings.pad, settings.pad, 255)[: len(picture.getbands())]
+                canvas = Image.new(picture.mode, self.size, bars if len(bars) > 1 else settings.pad)
+                canvas.paste(
+                    picture.resize(inner, resampling), ((width - inner[0]) // 2, (height - inner[1]) // 2)
+                )
+                return canvas
+            case "crop":
+                return _centre_crop(picture, self.size, settings.crop_fraction, resampling)
+        return picture if picture.size == self.size else picture.resize(self.size, resampling)
+
+
+def _centre_crop(
+    picture: Image.Image, size: tuple[int, int], fraction: float, resampling: Image.Resampling
+) -> Image.Image:
+    """Sizes round as in torchvision's Resize and CenterCrop, which published accuracies assume."""
+    width, height = (int(side / fraction) for side in size)
+    if picture.width * height > picture.height * width:
+        width = height * picture.width // picture.height
+    else:
+        height = width * picture.height // picture.width
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
+    # Only the kept part is resampled, since a thin strip would grow enormous.
+    across, down = picture.width / width, picture.height / height
+    box = (left * across, top * down, (left + size[0]) * across, (top + size[1]) * down)
+    return picture.resize(size, resampling, box)

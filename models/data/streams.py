@@ -1,0 +1,179 @@
+"""One input's values, sample after sample, from one kind of store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.models.data.arrays import AnyArray, StoredArray, check_numeric
+from npubench.models.data.fitting import PICTURE_CHANNELS, Fit, convert, fit_array, layout_of
+from npubench.models.data.settings import Preprocess, Source
+from npubench.models.graph import Array
+from npubench.models.inputs import InputSpec, Shape, show_shape, static_specs
+
+
+class Stream(ABC):
+    count: int
+    shape: Shape
+    #: The files or arrays that are read, and whatever else decides the values: what a digest covers.
+    contents: Sequence[Path | Array]
+    recipe: str
+    #: The picture file behind each sample, where each has exactly one.
+    pictures: Sequence[Path] = ()
+    preprocessed = False
+    findings: tuple[Finding, ...] = ()
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Array]: ...
+
+
+class ArrayStream(Stream):
+    def __init__(self, array: AnyArray, spec: InputSpec, fit: Fit) -> None:
+        self._array, self._spec, self._fit = array, spec, fit
+        self.count, self.shape = fit.count, fit.shape
+        self.contents = [array.path if isinstance(array, StoredArray) else array.values]
+        self.recipe = f"{fit} {array.member if isinstance(array, StoredArray) else array.dtype}"
+        if fit.layout:
+            message = (
+                f"The arrays for {spec.name!r} were transposed to {fit.layout.upper()}, the model's layout."
+            )
+            self.findings = (Finding("transposed-data", message, "note"),)
+
+    def __iter__(self) -> Iterator[Array]:
+        for index, piece in enumerate(self._array.pieces(self.count)):
+            where = f"Sample {index} (counting from 0) of {self._array}, for the input {self._spec.name!r},"
+            yield convert(self._fit.arrange(piece), self._spec.dtype, where)
+
+
+class PixelStream(ArrayStream):
+    """uint8 pictures in an array, which give what the same pictures would as files."""
+
+    preprocessed = True
+
+    def __init__(self, array: AnyArray, spec: InputSpec, fit: Fit, settings: Preprocess) -> None:
+        from npubench.models.data.pictures import Preprocessor
+
+        super().__init__(array, replace(spec, dtype=array.dtype), fit)
+        self._channels_first = layout_of(spec.shape or fit.shape, settings.layout) == "nchw"
+        height, width = fit.shape[2:] if self._channels_first else fit.shape[1:3]
+        self._preprocess = Preprocessor(spec, settings, (width, height))
+        self.shape = self._preprocess.shape
+        self.recipe += repr(self._preprocess)
+        message = (
+            f"The uint8 arrays for {spec.name!r} were taken as pictures, with pixels scaled to "
+            f"0..{settings.scale:g} before the mean and std. --scale sets that range."
+        )
+        self.findings += (
+            Finding("uint8-pictures", message, "note" if settings.model_fields_set else "warning"),
+        )
+
+    def __iter__(self) -> Iterator[Array]:
+        from npubench.models.data.pictures import from_pixels
+
+        for batch in super().__iter__():
+            rows = batch.transpose(0, 2, 3, 1) if self._channels_first else batch
+            yield self._preprocess([from_pixels(row) for row in rows], f"Each picture of {self._array}")
+
+
+class PictureStream(Stream):
+    preprocessed = True
+
+    def __init__(self, files: Sequence[Path], spec: InputSpec, settings: Preprocess) -> None:
+        from npubench.models.data.pictures import Preprocessor, read_picture
+
+        self._files = self.contents = files
+        self._preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
+        self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
+        self.count = _whole_batches(len(files), self._preprocess.batch, f"{files[0].parent} has", spec)
+        self.pictures = files if self._preprocess.batch == 1 else ()
+        if spec.default_shape is None:
+            message = (
+                f"The input {spec} was fixed at {show_shape(self.shape)} by the first picture, "
+                f"{files[0].name}. --shape chooses another size."
+            )
+            self.findings = (Finding("shape-from-picture", message, "note"),)
+
+    def __iter__(self) -> Iterator[Array]:
+        from npubench.models.data.pictures import read_picture
+
+        batch = self._preprocess.batch
+        for start in range(0, len(self._files), batch):
+            files = self._files[start : start + batch]
+            yield self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
+
+
+class VideoStream(Stream):
+    preprocessed = True
+
+    def __init__(self, path: Path, spec: InputSpec, settings: Preprocess) -> None:
+        from npubench.models.data.pictures import Preprocessor
+        from npubench.models.data.video import count_frames, read_frames
+
+        frames = count_frames(path)
+        height, width, _ = next(read_frames(path)).shape
+        self._path, self.contents = path, [path]
+        self._preprocess = Preprocessor(spec, settings, (width, height))
+        self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
+        self.count = _whole_batches(frames, self._preprocess.batch, f"{path} has", spec)
+
+    def __iter__(self) -> Iterator[Array]:
+        from npubench.models.data.pictures import from_pixels
+        from npubench.models.data.video import read_frames
+
+        frames = map(from_pixels, read_frames(self._path))
+        for _ in range(self.count):
+            yield self._preprocess(list(islice(frames, self._preprocess.batch)), str(self._path))
+
+
+def array_stream(array: AnyArray, spec: InputSpec, source: Source, settings: Preprocess) -> Stream:
+    check_numeric(array)
+    fit = fit_array(array, spec, source, settings.layout)
+    if array.dtype == np.uint8 and not source.as_stored and (any_size := _at_any_size(spec, settings)):
+        fit = fit or fit_array(array, any_size, source, layout_of(spec.shape or (), settings.layout))
+        if fit:
+            return PixelStream(array, spec, fit, settings)
+    if fit is None:
+        raise InputError(
+            f"{array} has shape {show_shape(array.shape)}, which is neither one sample for the input {spec} "
+            "nor a whole number of them along its first axis. All samples must have the model's one shape: "
+            "resize or pad them, or check that this is the right file."
+        )
+    return ArrayStream(array, spec, fit)
+
+
+def raw_stream(path: Path, spec: InputSpec) -> Stream:
+    """A bin file has no header, so it must be exactly one sample, in the type that the model's file declares."""
+    (static,) = static_specs([spec])
+    size, expected = path.stat().st_size, prod(static.shape) * spec.file_dtype.itemsize
+    if size != expected:
+        raise InputError(
+            f"{path} has {size:,} bytes, but one sample for the input {spec.name!r} ({spec.file_dtype} "
+            f"{show_shape(static.shape)}) has {expected:,}. A bin file holds one sample; an npy can hold any."
+        )
+    return ArrayStream(StoredArray(path, static.shape, spec.file_dtype), spec, Fit(1, static.shape))
+
+
+def _at_any_size(spec: InputSpec, settings: Preprocess) -> InputSpec | None:
+    """`spec` with its height and width open, if it is a float input that takes pictures."""
+    if spec.dtype.kind != "f" or spec.shape is None or len(spec.shape) != 4:
+        return None
+    channel_axis = 1 if layout_of(spec.shape, settings.layout) == "nchw" else 3
+    if spec.shape[channel_axis] not in PICTURE_CHANNELS:
+        return None
+    kept = (0, channel_axis)
+    return replace(spec, shape=tuple(size if axis in kept else None for axis, size in enumerate(spec.shape)))
+
+
+def _whole_batches(pictures: int, batch: int, holder: str, spec: InputSpec) -> int:
+    if pictures % batch:
+        raise InputError(
+            f"{holder} {pictures} pictures, but the input {spec} takes them {batch} at a time. Give a multiple "
+            f"of {batch}, or export the model with a batch of 1."
+        )
+    return pictures // batch

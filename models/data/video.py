@@ -1,0 +1,40 @@
+"""The frames of a video file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+
+from npubench.errors import InputError
+from npubench.models.graph import Array
+
+_FFMPEG_QUIET = "-8"
+
+
+def count_frames(path: Path) -> int:
+    """Counted by decoding, since a container's own figure is an estimate."""
+    with _opened(path) as capture:
+        count = sum(1 for _ in iter(capture.grab, False))
+    if not count:
+        raise InputError(f"Cannot decode the video {path}. Convert it to H.264, or to a folder of frames.")
+    return count
+
+
+def read_frames(path: Path) -> Iterator[Array]:
+    """Upright RGB frames."""
+    with _opened(path) as capture:
+        while capture.grab():
+            yield cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", _FFMPEG_QUIET)
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+    capture = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG)
+    try:
+        yield capture
+    finally:
+        capture.release()
