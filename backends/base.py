@@ -19,7 +19,7 @@ Facts = dict[str, JsonValue]
 class Options(BaseModel):
     """A backend's settings. Users give them as `--set BACKEND.KEY=VALUE`, and the result records them all."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     def files(self) -> list[Path]:
         """The files that compiling reads, so that the cache notices when one changes."""

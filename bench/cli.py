@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import pkgutil
+import signal
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +29,9 @@ class _Commands(click.Group):
         except NpubenchError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

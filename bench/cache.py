@@ -1,0 +1,166 @@
+"""Compiled artifacts, kept between runs and shared safely by runs at the same time.
+
+An entry appears and disappears by one rename. A run holds a shared lock on each entry that it uses, and
+removing one takes the exclusive lock.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from npubench.backends.base import Artifact
+from npubench.errors import InputError
+from npubench.files import cache_root
+
+LIMIT_VARIABLE = "NPUBENCH_CACHE_MB"
+_DEFAULT_LIMIT_MB = 4000
+_MANIFEST = "entry.json"
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`input_ranges` holds the lowest and highest calibration value of each input."""
+
+    artifact: Artifact
+    compile_ms: float
+    input_ranges: dict[str, tuple[float, float]]
+
+
+class _Manifest(BaseModel, ser_json_inf_nan="constants"):
+    compiled: Compiled
+    sizes: dict[str, int]
+
+
+def cache_key(*parts: object) -> str:
+    """A name for the work that `parts` describe, when done by this very source code."""
+    text = json.dumps([_source_digest(), sys.version, parts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for package in ("backends", "quant", "models", "bench"):
+        folder = Path(import_module(f"npubench.{package}").__path__[0])
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class ArtifactCache:
+    """Entries that `find` and `store` give stay in place until the cache is closed."""
+
+    def __init__(self) -> None:
+        self.folder = cache_root() / "artifacts"
+        limit = os.environ.get(LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MB)
+        if not limit.isdecimal():
+            raise InputError(f"{LIMIT_VARIABLE} is {limit!r}; set it to a whole number of megabytes.")
+        self.limit_bytes = int(limit) * 10**6
+        self._locks = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._locks.close()
+        self.shrink(self.limit_bytes)
+
+    def find(self, key: str) -> Compiled | None:
+        entry = self.folder / key
+        with ExitStack() as lock, suppress(OSError, ValueError):
+            file = lock.enter_context((entry / _MANIFEST).open("rb"))
+            fcntl.flock(file, fcntl.LOCK_SH)
+            manifest = _Manifest.model_validate_json(file.read())
+            # The entry may have been damaged, or removed while we waited for the lock.
+            same = os.path.samestat(os.fstat(file.fileno()), (entry / _MANIFEST).stat())
+            if same and _sizes(entry / "files") == manifest.sizes:
+                os.utime(entry)
+                self._locks.push(lock.pop_all())
+                return _moved(manifest.compiled, entry / "files")
+        return None
+
+    def store(self, key: str, compiled: Compiled) -> Compiled:
+        """Move the artifact in. If another run stored the same work first, that one is given."""
+        staging = self._unlisted()
+        try:
+            staging.mkdir(parents=True)
+            shutil.move(compiled.artifact.folder, staging / "files")
+            manifest = _Manifest(compiled=_moved(compiled, Path()), sizes=_sizes(staging / "files"))
+            (staging / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+            fcntl.flock(self._locks.enter_context((staging / _MANIFEST).open("rb")), fcntl.LOCK_SH)
+            if found := self.find(key):
+                return found
+            self._remove(self.folder / key)
+            try:
+                staging.rename(self.folder / key)
+            except OSError:
+                if found := self.find(key):
+                    return found
+                raise
+            return _moved(compiled, self.folder / key / "files")
+        except OSError as error:
+            raise InputError(
+                f"The cache {self.folder} cannot be written ({error.strerror}). Run `bench cache --clear`, "
+                "or set NPUBENCH_CACHE_DIR to another folder."
+            ) from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def entries(self) -> dict[Path, int]:
+        """Each entry's size in bytes, least recently used first."""
+        found = []
+        for entry in self.folder.glob("[0-9a-f]" * 32):
+            with suppress(OSError):
+                found.append((entry.stat().st_mtime, entry, sum(_sizes(entry).values())))
+        return {entry: size for _, entry, size in sorted(found)}
+
+    def shrink(self, limit_bytes: int) -> None:
+        """Remove the least recently used entries that no run holds, until the rest fit."""
+        entries = self.entries()
+        total = sum(entries.values())
+        for entry, size in entries.items():
+            if total > limit_bytes and self._remove(entry):
+                total -= size
+        for leftover in self.folder.glob(".unlisted-*"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    shutil.rmtree(leftover)
+
+    def _remove(self, entry: Path) -> bool:
+        trash = self._unlisted()
+        try:
+            with (entry / _MANIFEST).open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                entry.rename(trash)
+        except OSError:
+            return False
+        shutil.rmtree(trash, ignore_errors=True)
+        return True
+
+    def _unlisted(self) -> Path:
+        return self.folder / f".unlisted-{uuid.uuid4().hex}"
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {
+        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def _moved(compiled: Compiled, folder: Path) -> Compiled:
+    return replace(compiled, artifact=replace(compiled.artifact, folder=folder))

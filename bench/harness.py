@@ -1,0 +1,123 @@
+"""Taking one workload through several backends: compile, load, time, compare."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from npubench.backends.registry import REFERENCE
+from npubench.bench.cache import ArtifactCache
+from npubench.bench.evaluation import Evaluation
+from npubench.bench.lane import Lane
+from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.progress import Progress
+from npubench.bench.rounds import ROUNDS
+from npubench.bench.rows import describe_run, describe_workload
+from npubench.bench.settings import BackendOptions, RunSettings, merge_options
+from npubench.bench.workers.host import Host
+from npubench.errors import BackendError, InputError
+from npubench.reports.result import Run, Workload
+
+_LONG_WAIT_SECONDS = 120
+
+
+class Harness:
+    """Runs one workload. The workers start on entering, so they import while the workload is read."""
+
+    def __init__(self, settings: RunSettings, progress: Progress) -> None:
+        self._settings, self._progress = settings, progress
+        self._resources = ExitStack()
+        self._lanes: list[Lane] = []
+
+    def __enter__(self) -> Self:
+        with self._resources:
+            self._cache = self._resources.enter_context(ArtifactCache())
+            self._rows = [self._start(backend) for backend in self._settings.backends]
+            listed = [lane for lane in self._rows if lane.backend == REFERENCE]
+            self._reference = listed[0] if listed else self._start(REFERENCE)
+            self._resources = self._resources.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def run(
+        self, workload: PreparedWorkload, options: BackendOptions, folder: Path | None
+    ) -> tuple[Workload, list[Run]]:
+        """`options` override the workload's own. Pictures and saved outputs go into `folder`."""
+        if self._reference in self._rows and workload.reference.digest != workload.model.digest:
+            self._reference = self._start(REFERENCE)
+        first = next(iter(workload.evaluation))
+        self._build(workload, merge_options(workload.options, options))
+        self._each("Running", lambda lane: lane.first_run(first))
+        self._time(len(workload.evaluation))
+
+        evaluation = Evaluation(workload, self._reference, self._running_rows(), self._settings)
+        if folder and self._settings.save_outputs:
+            evaluation.save_outputs(folder, self._resources)
+        evaluation.run(self._progress)
+        self._each(None, lambda lane: lane.worker.call(Host.unload))
+
+        calibrated = any(lane.description and lane.description.calibrates for lane in self._rows)
+        summary = describe_workload(workload, calibrated)
+        return summary, [
+            describe_run(summary, lane, evaluation.entries.get(lane), lane is self._reference, folder)
+            for lane in self._rows
+        ]
+
+    def _start(self, backend: str) -> Lane:
+        lane = Lane(backend, self._settings.threads, self._settings.timeout)
+        self._resources.callback(lane.close)
+        self._lanes.append(lane)
+        return lane
+
+    def _running_rows(self) -> list[Lane]:
+        return [lane for lane in self._rows if lane.ok]
+
+    def _each(self, verb: str | None, step: Callable[[Lane], object], blames_input: bool = False) -> None:
+        """One lane at a time, so that none disturbs another's clock, and the reference first."""
+        for lane in sorted(self._lanes, key=lambda lane: lane is not self._reference):
+            if lane.ok:
+                if verb:
+                    self._progress.step(f"{verb} {lane.backend}")
+                with lane.attempt(blames_input):
+                    step(lane)
+            self._require_reference()
+
+    def _require_reference(self) -> None:
+        if not self._reference.ok:
+            error = InputError if self._reference.status == "unsupported" else BackendError
+            raise error(
+                "ONNX Runtime could not run the float model, so there is nothing to compare with. "
+                f"{self._reference.message}"
+            )
+
+    def _build(self, workload: PreparedWorkload, options: BackendOptions) -> None:
+        def compile_(lane: Lane) -> None:
+            model = workload.reference if lane is self._reference else workload.model
+            lane.compile(model, workload.calibration, self._cache)
+
+        self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})), blames_input=True)
+        self._each("Building for", compile_, blames_input=True)
+        self._progress.step("Loading")
+        self._each(None, Lane.renew)
+        self._each(None, Lane.ready)
+        self._each(None, Lane.load, blames_input=True)
+
+    def _time(self, samples: int) -> None:
+        budget = self._settings.time_budget
+        for index in range(ROUNDS):
+            self._progress.step("Timing", index, ROUNDS)
+            # Reversing the order keeps any backend from always following the same one.
+            for lane in self._running_rows()[:: -1 if index % 2 else 1]:
+                if lane.timings.wants_turn(index, budget):
+                    with lane.attempt():
+                        lane.take_turn(min(budget / ROUNDS, self._settings.timeout / 2))
+        self._require_reference()
+        for lane in self._running_rows():
+            seconds = lane.timings.median_ms / 1e3 * self._settings.sample_limit(lane.backend, samples)
+            if seconds > _LONG_WAIT_SECONDS:
+                self._progress.say(
+                    f"{lane.backend} will take about {seconds / 60:.0f} minutes. "
+                    f"--max-samples {lane.backend}=N holds it to N samples."
+                )

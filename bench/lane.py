@@ -1,0 +1,137 @@
+"""One backend's way through a run. Its failure ends its own lane and no other."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from npubench.bench.cache import ArtifactCache, Compiled, cache_key
+from npubench.bench.rounds import Timings
+from npubench.bench.workers.host import Description, Host, Loaded
+from npubench.bench.workers.worker import Worker, WorkerTimeoutError
+from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
+from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.graph import Tensors
+from npubench.models.model import Model
+from npubench.reports.result import Cost, Status
+
+_STATUS: dict[type[NpubenchError], Status] = {
+    UnavailableError: "unavailable",
+    UnsupportedError: "unsupported",
+    WorkerTimeoutError: "timeout",
+}
+_COMPILING_LIBRARIES = ("numpy", "onnx", "onnxruntime", "onnxscript")
+
+
+class Lane:
+    """Call `probe`, `compile`, `renew` and `load` in that order, each inside `attempt`."""
+
+    description: Description | None = None
+    compiled: Compiled | None = None
+    loaded: Loaded
+    _model: Model
+
+    def __init__(self, backend: str, threads: int, timeout: float) -> None:
+        self.backend = backend
+        self.status: Status = "ok"
+        self.message: str | None = None
+        self.log: str | None = None
+        self.timings = Timings()
+        self.worker = Worker(backend, timeout)
+        self._threads, self._timeout = threads, timeout
+        self._options: Mapping[str, Any] = {}
+        self._cached = True
+        self._first_run_ms = 0.0
+        self._peak_memory_bytes = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @contextmanager
+    def attempt(self, blames_input: bool = False) -> Iterator[None]:
+        """Turn a failure into this lane's status. With `blames_input`, bad input ends the whole run."""
+        try:
+            yield
+        except NpubenchError as error:
+            if blames_input and isinstance(error, InputError):
+                raise InputError(f"{self.backend}: {error}") from None
+            self.status, self.message = _STATUS.get(type(error), "failed"), str(error)
+            self.log = self.worker.log() or None
+            self.close()
+
+    def probe(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self.description = self.worker.call(Host.probe, options, self._threads)
+
+    def compile(self, model: Model, calibration: Dataset, cache: ArtifactCache) -> None:
+        assert self.description
+        self._model = model
+        key = cache_key(
+            self.backend,
+            self._threads,
+            repr(self.description),
+            [version(library) for library in _COMPILING_LIBRARIES],
+            (model.name, model.digest),
+            self.description.calibrates and calibration.digest(),
+        )
+        self.compiled = cache.find(key)
+        if self.compiled is None:
+            self._cached = False
+            self.compiled = cache.store(key, self.worker.call(Host.compile, model, calibration))
+
+    def renew(self) -> None:
+        """Leave a process that compiled, so that memory and load time are the same from a cold cache."""
+        if not self._cached:
+            self.worker.close()
+            self.worker = Worker(self.backend, self._timeout)
+
+    def ready(self) -> None:
+        """Wait for a renewed worker."""
+        if not self._cached:
+            self.probe(self._options)
+
+    def load(self) -> None:
+        assert self.compiled
+        self.loaded = self.worker.call(Host.load, self.compiled.artifact)
+
+    def feeds(self, sample: Sample) -> Tensors:
+        """The sample as this backend takes it: with a picture's own bytes where it decodes them."""
+        decoded = self.loaded.decodes & sample.pictures.keys()
+        return sample.feeds | {name: np.fromfile(sample.pictures[name], np.uint8) for name in decoded}
+
+    def first_run(self, sample: Sample) -> None:
+        self._first_run_ms = self.worker.call(Host.first_run, self.feeds(sample))
+        self._peak_memory_bytes = self.worker.call(Host.peak_memory_bytes)
+
+    def take_turn(self, seconds: float) -> None:
+        self.timings.add(self.worker.call(Host.time, seconds))
+        self._peak_memory_bytes = self.worker.call(Host.peak_memory_bytes)
+
+    def run(self, feeds: Tensors) -> Tensors:
+        outputs, graph = self.worker.call(Host.run, feeds), self._model.graph
+        for name in graph.outputs:
+            value, spec = outputs.get(name), graph.specs.get(name)
+            if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+                raise BackendError(f"The output {name} is missing, or is not a tensor of numbers.")
+            if spec and value.shape != spec.shape:
+                raise BackendError(f"The output {name} has shape {value.shape}; the model's is {spec.shape}.")
+        return outputs
+
+    def cost(self) -> Cost:
+        assert self.compiled
+        artifact = self.compiled.artifact
+        return Cost(
+            compile_ms=self.compiled.compile_ms,
+            cached=self._cached,
+            load_ms=self.loaded.load_ms,
+            first_run_ms=self._first_run_ms,
+            peak_memory_bytes=self._peak_memory_bytes,
+            idle_memory_bytes=self.loaded.idle_memory_bytes,
+            artifact_bytes=sum((artifact.folder / name).stat().st_size for name in artifact.files),
+        )
+
+    def close(self) -> None:
+        self.worker.close()

@@ -1,0 +1,66 @@
+"""Telling the user what a run is doing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from npubench.reports.text import plain
+
+
+class Progress:
+    """Shows nothing."""
+
+    def step(self, description: str, done: int = 0, total: int | None = None) -> None:
+        pass
+
+    def say(self, message: str) -> None:
+        pass
+
+
+class _Lines(Progress):
+    """One line a step, for logs."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._description = ""
+
+    def step(self, description: str, done: int = 0, total: int | None = None) -> None:
+        if description != self._description:
+            self._description = description
+            self.say(description)
+
+    def say(self, message: str) -> None:
+        self._console.print(plain(message))
+
+
+class _Bar(_Lines):
+    def __init__(self, bar: bars.Progress) -> None:
+        super().__init__(bar.console)
+        self._bar = bar
+
+    def step(self, description: str, done: int = 0, total: int | None = None) -> None:
+        if description != self._description:
+            self._description = description
+            for task in self._bar.task_ids:
+                self._bar.remove_task(task)
+            self._bar.add_task(description, total=total)
+        self._bar.update(self._bar.task_ids[0], completed=done, refresh=True)
+
+
+@contextmanager
+def terminal_progress() -> Iterator[Progress]:
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield _Lines(console)
+        return
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    # A thread that redraws would compete with whatever is being timed.
+    with bars.Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
+        yield _Bar(bar)

@@ -1,0 +1,63 @@
+"""Writing up a finished run as the records of a result."""
+
+from pathlib import Path
+
+from npubench.bench.evaluation import Entry
+from npubench.bench.lane import Lane
+from npubench.bench.prepared import PreparedWorkload
+from npubench.models.data.dataset import Dataset
+from npubench.models.model import Model
+from npubench.quant.verdicts import verdict
+from npubench.reports.result import Data, ModelFile, Run, Workload
+
+
+def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
+    findings = (*workload.findings, *workload.model.findings)
+    return Workload(
+        name=workload.name,
+        model=_model_file(workload.model),
+        reference=_model_file(workload.reference),
+        inputs={spec.name: list(spec.shape) for spec in workload.model.graph.input_specs},
+        evaluation=_data(workload.evaluation),
+        calibration=_data(workload.calibration) if calibrated else None,
+        state=workload.state,
+        task=workload.task.kind if workload.task else None,
+        findings=list(dict.fromkeys(findings)),
+    )
+
+
+def _model_file(model: Model) -> ModelFile:
+    return ModelFile(path=str(model.path), digest=model.digest)
+
+
+def _data(data: Dataset) -> Data:
+    return Data(origin=data.origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
+
+
+def describe_run(
+    workload: Workload, lane: Lane, entry: Entry | None, is_reference: bool, folder: Path | None
+) -> Run:
+    run = Run(
+        workload=workload.name, backend=lane.backend, status=lane.status, message=lane.message, log=lane.log
+    )
+    if lane.description:
+        run.options, run.runtime = lane.description.options, lane.description.facts
+    compiler_findings = lane.compiled.artifact.findings if lane.compiled else ()
+    run.artifact = lane.compiled.artifact.facts if lane.compiled else {}
+    run.findings = [*workload.findings, *compiler_findings]
+    if not (lane.ok and entry and lane.description):
+        return run
+
+    card = entry.card
+    run.samples, run.cost = card.samples, lane.cost()
+    run.latency = lane.timings.latency(lane.description.latency_kind)
+    run.outputs, run.task_metrics, run.overflows = card.outputs(), card.task.metrics(), card.overflows()
+    run.files = entry.write_files(folder) if folder else {}
+    observed = [*card.findings(), *lane.timings.findings(run.latency)]
+    run.findings += [*observed, *entry.context_findings()]
+    # A compiler's warning names a risk, and the outputs show whether it did harm.
+    observed += [finding for finding in compiler_findings if finding.severity == "error"]
+    run.verdict = verdict((meter.total.sqnr_db for meter in card.judged()), observed)
+    if is_reference and run.verdict == "match":
+        run.verdict = "reference"
+    return run

@@ -1,0 +1,97 @@
+"""How to run a workload: on which backends, with which settings, and for how long."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from npubench.backends.registry import backend_names, backend_type, parse_options
+from npubench.errors import InputError, UnavailableError
+
+ALL = "all"
+Seconds = Annotated[float, Field(gt=0, le=10**6, allow_inf_nan=False)]
+BackendOptions = Mapping[str, Mapping[str, Any]]
+
+
+class RunSettings(BaseModel):
+    """`max_samples` is keyed by backend, by family (`ncnn`) or by `all`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backends: list[str]
+    threads: Annotated[int, Field(gt=0, le=1024)]
+    time_budget: Seconds
+    timeout: Seconds
+    max_samples: dict[str, PositiveInt]
+    save_outputs: bool
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        try:
+            settings = cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            flag = str(problem["loc"][0]).replace("_", "-")
+            raise InputError(f"--{flag} cannot be {problem['input']!r}: {problem['msg']}.") from None
+        for name in settings.max_samples:
+            members(name)
+        return settings
+
+    def sample_limit(self, backend: str, available: int) -> int:
+        for name in (backend, _family(backend), ALL):
+            if name in self.max_samples:
+                return min(available, self.max_samples[name])
+        return available
+
+
+def _family(backend: str) -> str:
+    return backend.partition("-")[0]
+
+
+def members(name: str) -> list[str]:
+    """The backends that a name stands for: itself, its family, or all."""
+    known = backend_names()
+    if name in known:
+        return [name]
+    if found := [backend for backend in known if name in (ALL, _family(backend))]:
+        return found
+    guess = "".join(f" Did you mean {near}?" for near in get_close_matches(name.lower(), known, n=1))
+    raise InputError(f"There is no backend {name!r}. Choose from {', '.join(known)} or {ALL}.{guess}")
+
+
+def split_names(backends: str | Sequence[str]) -> list[str]:
+    texts = [backends] if isinstance(backends, str) else backends
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def select_backends(backends: str | Sequence[str]) -> list[str]:
+    """Expand names such as `noe,ncnn`, keeping their order."""
+    return list(dict.fromkeys(member for name in split_names(backends) or [""] for member in members(name)))
+
+
+def merge_options(*sources: BackendOptions) -> dict[str, dict[str, Any]]:
+    """Each backend's settings, checked. A later source wins; within one, a backend beats its family."""
+    merged: dict[str, dict[str, Any]] = {}
+    for source in sources:
+        for name in sorted(source, key=lambda name: name in backend_names()):
+            for key, value in source[name].items():
+                group = members(name)
+                for backend in [member for member in group if _takes(member, key)] or group:
+                    merged.setdefault(backend, {})[key] = value
+    for backend, values in merged.items():
+        if _importable(backend):
+            parse_options(backend, values)
+    return merged
+
+
+def _takes(backend: str, key: str) -> bool:
+    return _importable(backend) and key in backend_type(backend).options_type.model_fields
+
+
+def _importable(backend: str) -> bool:
+    try:
+        backend_type(backend)
+    except UnavailableError:
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""The clock around a session."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from math import inf
+from time import perf_counter
+
+import numpy as np
+
+from npubench.backends.base import Session
+from npubench.models.graph import Array, Tensors
+
+# Long enough to refill the caches, and for the last backend's threads to stop spinning.
+_WARM_UP_SECONDS = 0.025
+_FIRST_WARM_UP_RUNS = 3
+# The first run is warm-up enough for a backend this slow.
+_SLOW_SECONDS = 0.25
+_MOST_RUNS_IN_A_TURN = 20_000
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`instability` is the largest change in an output since the first run, as a share of its peak."""
+
+    run_ms: list[float]
+    stage_ms: dict[str, float]
+    instability: float
+
+
+class Stopwatch:
+    """Repeats one input. Outputs are checked outside the timed loop, which that would slow."""
+
+    def __init__(self, session: Session, feeds: Mapping[str, Array]) -> None:
+        self._session, self._feeds = session, feeds
+        start = perf_counter()
+        outputs = session.run(feeds)
+        self._last_seconds = perf_counter() - start
+        self.first_run_ms = self._last_seconds * 1e3
+        self._first_outputs = deepcopy(outputs)
+        self._warm_up_runs = _FIRST_WARM_UP_RUNS
+
+    def take_turn(self, seconds: float) -> Turn:
+        """Warm up, then time runs for `seconds`, and at least one."""
+        instability = self._warm_up(min(seconds, _WARM_UP_SECONDS))
+        run, feeds = self._session.run, self._feeds
+        run_ms = []
+        deadline = perf_counter() + seconds
+        for _ in range(_MOST_RUNS_IN_A_TURN):
+            start = perf_counter()
+            outputs = run(feeds)
+            end = perf_counter()
+            run_ms.append((end - start) * 1e3)
+            if end >= deadline:
+                break
+        self._last_seconds = end - start
+        return Turn(run_ms, self._session.stage_ms(), max(instability, self._change(outputs)))
+
+    def _warm_up(self, seconds: float) -> float:
+        if self._last_seconds > _SLOW_SECONDS:
+            return 0.0
+        instability, deadline = 0.0, perf_counter() + seconds
+        while self._warm_up_runs > 0 or perf_counter() + self._last_seconds < deadline:
+            instability = max(instability, self._change(self._session.run(self._feeds)))
+            self._warm_up_runs -= 1
+        self._warm_up_runs = int(self._last_seconds < _WARM_UP_SECONDS)
+        return instability
+
+    def _change(self, outputs: Tensors) -> float:
+        return max(_relative_change(first, outputs[name]) for name, first in self._first_outputs.items())
+
+
+def _relative_change(first: Array, again: Array) -> float:
+    if np.array_equal(first, again) or np.array_equal(first, again, equal_nan=True):
+        return 0.0
+    if first.shape != again.shape:
+        return inf
+    with np.errstate(all="ignore"):
+        first = first.astype(np.float64)
+        return float(np.nan_to_num(np.abs(first - again).max() / np.abs(first).max(), nan=inf, posinf=inf))

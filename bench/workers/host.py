@@ -1,0 +1,172 @@
+"""What runs inside a worker: one backend, and the clock around it."""
+
+import pickle
+import resource
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Literal
+
+from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
+from npubench.backends.registry import backend_type, parse_options
+from npubench.bench.cache import Compiled
+from npubench.bench.timing import Stopwatch, Turn
+from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
+from npubench.files import digest_file
+from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.graph import Array, Tensors
+from npubench.models.model import Model
+from npubench.quant.input_ranges import InputRanges
+
+#: A reply that only says that the call is making progress, which restarts its time limit.
+BUSY = "busy"
+
+
+@dataclass(frozen=True)
+class Description:
+    """`sources` holds the hashes of the backend's module and of the files that its settings name."""
+
+    facts: Facts
+    options: Facts
+    sources: list[str]
+    latency_kind: Literal["measured", "simulator"]
+    calibrates: bool
+    hides_overflow: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    load_ms: float
+    decodes: frozenset[str]
+    idle_memory_bytes: int
+
+
+class Host:
+    """The harness calls these methods through `Worker.call`, starting with `probe`."""
+
+    backend: Backend[Any]
+    artifact: Artifact
+    session: Session
+    _stopwatch: Stopwatch
+
+    def __init__(self, name: str, still_busy: Callable[[], None]) -> None:
+        self._name = name
+        self._still_busy = still_busy
+        self._inspectors: dict[tuple[str, ...], Inspector | None] = {}
+
+    def probe(self, settings: Mapping[str, Any], threads: int) -> Description:
+        kind, options = backend_type(self._name), parse_options(self._name, settings)
+        self.backend = kind(options, threads)
+        module = Path(str(sys.modules[kind.__module__].__file__))
+        return Description(
+            facts=self.backend.probe(),
+            options=options.model_dump(mode="json"),
+            sources=[digest_file(path) for path in (module, *options.files())],
+            latency_kind=kind.latency_kind,
+            calibrates=kind.calibrates,
+            hides_overflow=kind.hides_overflow,
+        )
+
+    def compile(self, model: Model, calibration: Dataset) -> Compiled:
+        """The artifact's folder lasts as long as this worker."""
+        watched = _Watched(calibration, self._still_busy)
+        start = perf_counter()
+        artifact = self.backend.compile(model, watched, Path(tempfile.mkdtemp()))
+        return Compiled(artifact, (perf_counter() - start) * 1e3, watched.ranges.bounds)
+
+    def load(self, artifact: Artifact) -> Loaded:
+        idle = self.peak_memory_bytes()
+        start = perf_counter()
+        self.artifact, self.session = artifact, self.backend.load(artifact)
+        return Loaded((perf_counter() - start) * 1e3, self.session.decodes, idle)
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        return self.session.run(feeds)
+
+    def inspect(self, feeds: Mapping[str, Array], taps: Sequence[str] = ()) -> Inspection | None:
+        """The taps and overflow counts, without the outputs, which `run` gives."""
+        key = tuple(taps)
+        if key not in self._inspectors:
+            self._inspectors[key] = self.backend.inspect(self.artifact, key)
+        if (inspector := self._inspectors[key]) is None:
+            return None
+        seen = inspector.run(feeds)
+        return Inspection({name: seen.tensors[name] for name in key if name in seen.tensors}, seen.overflows)
+
+    def first_run(self, feeds: Mapping[str, Array]) -> float:
+        """Choose the input that `time` repeats, and give the milliseconds of the first run on it."""
+        self._stopwatch = Stopwatch(self.session, feeds)
+        return self._stopwatch.first_run_ms
+
+    def time(self, seconds: float) -> Turn:
+        return self._stopwatch.take_turn(seconds)
+
+    def peak_memory_bytes(self) -> int:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+    def unload(self) -> None:
+        self._inspectors.clear()
+        self.session.close()
+
+
+class _Watched(Dataset):
+    """Notes the range of the calibration data as the compiler reads it, which saves reading it twice."""
+
+    def __init__(self, data: Dataset, on_sample: Callable[[], None]) -> None:
+        self._data, self._on_sample = data, on_sample
+        self.origin, self.synthetic = data.origin, data.synthetic
+        self.ranges = InputRanges()
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for sample in self._data:
+            self.ranges.add(sample.feeds)
+            self._on_sample()
+            yield sample
+
+    def digest(self) -> str:
+        return self._data.digest()
+
+
+def serve(channel: socket.socket, backend: str) -> None:
+    """Answer the harness's calls until it hangs up."""
+    stream, sending = channel.makefile("rwb"), threading.Lock()
+
+    def reply(kind: str, value: object = None) -> None:
+        with sending:
+            pickle.dump((kind, value), stream, pickle.HIGHEST_PROTOCOL)
+            stream.flush()
+
+    host = Host(backend, lambda: reply(BUSY))
+    # Importing now overlaps with the harness reading the model. `probe` reports a failure.
+    with suppress(Exception):
+        backend_type(backend)
+    while stream.peek(1):  # type: ignore[attr-defined]
+        function, args, kwargs = pickle.load(stream)
+        try:
+            value = function(host, *args, **kwargs)
+        except Exception as error:  # noqa: BLE001 - whatever a backend raises becomes its row
+            reply("raised", _portable(error))
+        else:
+            reply("returned", value)
+
+
+def _portable(error: Exception) -> NpubenchError:
+    """An error that the harness can read without importing the backend."""
+    for kind in (InputError, UnavailableError, UnsupportedError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    if isinstance(error, NpubenchError):
+        return BackendError(str(error))
+    traceback.print_exception(error)
+    return BackendError(f"{type(error).__name__}: {error}")

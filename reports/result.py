@@ -1,0 +1,198 @@
+"""The contents of `result.json`. A figure that NaN or infinity has spoilt is null."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from npubench.files import replacing
+from npubench.findings import Finding
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Status = Literal["ok", "unavailable", "unsupported", "failed", "timeout"]
+Verdict = Literal["reference", "match", "close", "degraded", "broken"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
+
+
+class Latency(_Record):
+    kind: Literal["measured", "simulator"]
+    """`simulator` is this host's time for the simulation, and says nothing about the chip."""
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    median_interval_ms: tuple[float, float] | None
+    """95 % interval, from the rounds' medians. Null with fewer than six rounds."""
+    runs: int
+    round_medians_ms: list[float]
+    percentiles_ms: list[float]
+    """Percentiles 0 to 100 of all timed runs."""
+    stage_ms: dict[str, float] = {}
+
+
+class Cost(_Record):
+    compile_ms: float
+    cached: bool
+    """The artifact came from the cache, and `compile_ms` is from when it was built."""
+    load_ms: float
+    first_run_ms: float
+    peak_memory_bytes: int
+    """Peak resident memory of a process that loaded and ran the artifact, and did not compile it."""
+    idle_memory_bytes: int
+    """The same process before loading."""
+    artifact_bytes: int
+
+
+class Channel(_Record):
+    axis: int
+    index: int
+    sqnr_db: float
+
+
+class Frame(_Record):
+    index: int
+    """Past 1,000 frames, neighbours are pooled, and this is the first of them."""
+    cosine: float | None
+    mse: float | None
+    sqnr_db: float | None
+
+
+class ErrorSplit(_Record):
+    """For a backend that decodes pictures itself."""
+
+    preprocessing_mse: float | None
+    """The float model on the backend's pixels, against the reference."""
+    arithmetic_mse: float | None
+    """The backend against the float model on the same pixels."""
+
+
+class Output(_Record):
+    name: str
+    cosine: float | None
+    """Mean over the samples."""
+    mse: float | None
+    """Mean over the samples."""
+    sqnr_db: float | None
+    """The reference's energy over the error's, within -200 and 200 (equal)."""
+    max_error: float | None
+    worst_sample: int | None
+    """The sample, counted from 0, with the largest MSE, or the first with NaN or infinity."""
+    worst_sample_mse: float | None
+    worst_channel: Channel | None
+    dead_channels: list[int]
+    centred_cosine: float | None
+    """Cosine after removing each element's mean over the samples."""
+    spread_ratio: float | None
+    """Deviation between samples, over the reference's."""
+    top1_agreement: float | None
+    top5_agreement: float | None
+    """How often the reference's best class is among the backend's best five."""
+    non_finite: int
+    is_state: bool = False
+    frames: list[Frame] = []
+    split: ErrorSplit | None = None
+
+
+class Estimate(_Record):
+    value: float | None
+    interval: tuple[float, float] | None
+    """95 %."""
+
+
+class TaskMetric(Estimate):
+    name: str
+    against: Literal["labels", "reference"]
+    reference: Estimate | None
+    """The reference's score against the labels, on the same samples."""
+
+
+class Run(_Record):
+    """One workload on one backend."""
+
+    workload: str
+    backend: str
+    status: Status
+    message: str | None = None
+    log: str | None = None
+    """The end of what a failed backend printed."""
+    verdict: Verdict | None = None
+    samples: int = 0
+    """Fewer than the workload's where the backend was held back."""
+    latency: Latency | None = None
+    cost: Cost | None = None
+    outputs: list[Output] = []
+    task_metrics: list[TaskMetric] = []
+    overflows: dict[str, int] = {}
+    """Values that did not fit the number format, by layer, over all samples."""
+    findings: list[Finding] = []
+    """The backend's own, after those of the workload."""
+    options: dict[str, JsonValue] = {}
+    runtime: dict[str, JsonValue] = {}
+    artifact: dict[str, JsonValue] = {}
+    files: dict[str, str] = {}
+    """`picture` and `outputs`, relative to the result's folder."""
+
+
+class ModelFile(_Record):
+    path: str
+    digest: str
+
+
+class Data(_Record):
+    origin: str
+    samples: int
+    synthetic: bool
+    digest: str
+
+
+class Workload(_Record):
+    name: str
+    model: ModelFile
+    reference: ModelFile
+    inputs: dict[str, list[int]]
+    evaluation: Data
+    calibration: Data | None
+    """Null if no backend calibrated."""
+    state: dict[str, str]
+    task: str | None
+    findings: list[Finding]
+
+
+class Result(_Record):
+    schema_version: Literal[1] = 1
+    created: datetime
+    command: list[str] | None = None
+    environment: dict[str, JsonValue]
+    settings: dict[str, JsonValue]
+    workloads: list[Workload]
+    runs: list[Run]
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where the result was written. Not stored."""
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch:
+            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    def to_frame(self) -> "DataFrame":
+        """One row for each output of each run, and one for a run that has none."""
+        from pandas import DataFrame
+
+        rows = []
+        for run in self.runs:
+            row = run.model_dump(include={"workload", "backend", "status", "message", "verdict", "samples"})
+            if run.latency:
+                row["latency_kind"] = run.latency.kind
+                row |= run.latency.model_dump(include={"median_ms", "p90_ms", "p99_ms"})
+            if run.cost:
+                row |= run.cost.model_dump()
+            row |= {metric.name: metric.value for metric in run.task_metrics}
+            row["findings"] = ", ".join(dict.fromkeys(finding.code for finding in run.findings))
+            nested = {"name", "worst_channel", "dead_channels", "frames", "split"}
+            outputs = [{"output": output.name} | output.model_dump(exclude=nested) for output in run.outputs]
+            rows += [row | output for output in outputs or [{}]]
+        return DataFrame(rows)

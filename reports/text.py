@@ -1,0 +1,39 @@
+"""Words and figures for a terminal."""
+
+from collections.abc import Collection
+
+from rich.table import Table
+from rich.text import Text
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Users' text as text: never markup, and never a control sequence."""
+    shown = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+    return Text("".join(shown), style)
+
+
+def table(*headers: str, right: Collection[str] = ()) -> Table:
+    """Cells fold rather than lose their ends. The columns in `right` hold figures, which stay whole."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        figure = header in right
+        result.add_column(header, justify="right" if figure else "left", no_wrap=figure, overflow="fold")
+    return result
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return (
+        f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 1 else 3}f}"
+    )
+
+
+def duration(ms: float) -> str:
+    return f"{figure(ms / 1e3)} s" if ms >= 1e3 else f"{figure(ms)} ms"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{figure(count / scale)} {unit}"
+    return f"{count} B"
