@@ -40,6 +40,10 @@ class Executor:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Threads that spin between runs would take cores from whatever is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Quantize and Dequantize nodes are arithmetic here, not hints for fusing into other kernels.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         self._session = onnxruntime.InferenceSession(
             graph, options, ["CPUExecutionProvider"], disabled_optimizers=list(disabled_optimizers)
         )
