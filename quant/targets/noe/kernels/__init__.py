@@ -1,0 +1,1 @@
+"""Each operator's integer arithmetic, written as ONNX nodes that compute it exactly."""
