@@ -66,7 +66,7 @@ def _reference(workload: Workload, model: Model, data: WorkloadData) -> Model:
 
 def _describe(graph: Graph, name: str) -> str | None:
     spec = graph.specs.get(name)
-    return spec and f"{spec.dtype} {show_shape(spec.shape)}"
+    return f"{spec.dtype} {show_shape(spec.shape)}" if spec else None
 
 
 def _caveats(workload: Workload, data: WorkloadData) -> Iterator[Finding]:

@@ -50,8 +50,8 @@ class WorkloadData:
         """Whole samples for `model`: for evaluation, and for calibration."""
         state, inputs = self._workload.state, model.graph.input_specs
         free = [spec for spec in inputs if spec.name not in state]
-        evaluation = self.evaluation or RandomDataset(free)
-        calibration = self.calibration or RandomDataset(free, seed=1)
+        evaluation: Dataset = self.evaluation or RandomDataset(free)
+        calibration: Dataset = self.calibration or RandomDataset(free, seed=1)
         if not state:
             return evaluation, calibration
         _check_state(model, state)

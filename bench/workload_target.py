@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from npubench.bench.workload_schema import TaskSettings, Workload
 from npubench.errors import InputError
 from npubench.models.data.settings import Preprocess, Source
+from npubench.models.data.sources import names_in
 
 _Settings = dict[str, Any]
 # An override adds to these tables key by key, and replaces any other setting whole.
@@ -77,7 +78,13 @@ def _built_in(target: str | Path | None, overrides: _Settings) -> _Settings:
             if path := built_in.data_path(role):
                 settings[role] = {"path": path, "synthetic": built_in.synthetic}
         settings["labels"] = built_in.labels_path()
-    return _override(_stated(_validate(settings, name)), overrides)
+    stated = _stated(_validate(settings, name))
+    if "pin" in stated and (data := overrides.get("input", overrides.get("calib"))) is not None:
+        # A built-in's pins only stand in for values that the data lacks.
+        source = _validate({"model": name, "input": data}, "the options").input
+        given = names_in(source) if source else set()
+        stated["pin"] = {key: value for key, value in stated["pin"].items() if key not in given}
+    return _override(stated, overrides)
 
 
 def _read_toml(path: Path) -> _Settings:
@@ -96,7 +103,7 @@ def _read_toml(path: Path) -> _Settings:
             " Write paths with / or in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
         )
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
-    stated = {"name": path.stem} | _stated(_validate(table, str(path), path.parent))
+    stated: _Settings = {"name": path.stem} | _stated(_validate(table, str(path), path.parent))
     if stated["model"].suffix.lower() == ".toml":
         raise InputError(f"{path}: `model` must be an ONNX file, a .cfg or a built-in's name, not a .toml.")
     if not stated["model"].is_file() and _is_name(table["model"]):

@@ -27,6 +27,7 @@ class Executor:
         threads: int | None = None,
         disabled_optimizers: Sequence[str] = (),
         optimise: bool = True,
+        in_order: bool = False,
     ) -> None:
         if isinstance(graph, Graph):
             # Running a stored graph does not need the onnx package.

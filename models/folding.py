@@ -49,7 +49,7 @@ def with_weights(weightless: onnx.ModelProto, original: Graph) -> Graph:
     return infer_specs(graph.computing(graph.outputs))
 
 
-def _is_foldable(node: Node) -> bool:
+def is_foldable(node: Node) -> bool:
     gives_tensors = "Sequence" not in node.op and node.op != "Optional"
     return gives_tensors and node.op not in _NEVER_FOLDED
 
@@ -59,7 +59,7 @@ def _evaluate_constant_nodes(graph: Graph) -> Graph:
     constant_nodes, others = [], []
     for node in graph.nodes:
         sizes = [graph.specs[name].size for name in node.outputs if name in graph.specs]
-        if known.issuperset(node.reads) and _is_foldable(node) and sum(sizes) <= limits.FOLDED_VALUES:
+        if known.issuperset(node.reads) and is_foldable(node) and sum(sizes) <= limits.FOLDED_VALUES:
             constant_nodes.append(node)
             known.update(node.outputs)
         else:

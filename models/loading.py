@@ -69,6 +69,10 @@ class ModelFile:
                 proto = inliner.inline_local_functions(proto, convert_version=True)
             self._lifted = lift_half_precision(proto)
             graph = from_proto(proto)
+        if graph.opset > onnx.defs.onnx_opset_version():
+            raise InputError(
+                f"{path} has opset {graph.opset}, which ONNX Runtime cannot load. Export it at a lower one."
+            )
         check_names("The input order", input_order, inputs, "input")
         self.inputs = [inputs[name] for name in dict.fromkeys([*input_order, *inputs])]
         self._cut = bool(outputs) and set(outputs) != set(graph.outputs)

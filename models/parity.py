@@ -17,6 +17,7 @@ def first_difference(original: Tensors, rewritten: Tensors) -> str | None:
         expected = original[name]
         if expected.shape != actual.shape:
             return f"{name!r} has shape {actual.shape} in place of {expected.shape}"
+        error: float
         if expected.dtype.kind != "f":
             error, limit = np.count_nonzero(expected != actual) / max(1, expected.size), _INTEGER_TOLERANCE
         else:

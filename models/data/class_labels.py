@@ -59,10 +59,12 @@ def _from_array(array: AnyArray, count: int, classes: int) -> Array:
 
 def _from_table(rows: list[LabelRow], files: Sequence[Path], path: Path) -> Array:
     keys = [row.key for row in rows if row.key is not None]
-    if keys and files:
+    numbers = sorted(int(key) for key in keys if key.isdecimal())
+    counts_samples = numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+    if keys and files and (not counts_samples or all(file.stem.isdecimal() for file in files)):
         return _by_file(rows, files, path)
     _check_order_is_plain(files, str(path))
-    if keys and all(key.isdecimal() for key in keys):
+    if counts_samples:
         rows = sorted(rows, key=lambda row: int(row.key or 0))
     return np.array([row.label for row in rows], np.int64)
 

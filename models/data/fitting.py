@@ -34,7 +34,8 @@ class Fit:
 
 def layout_of(shape: OpenShape, stated: Layout | None) -> Layout:
     """The layout of an input whose last three axes are channels and a plane."""
-    channels_last = shape[-1] in PICTURE_CHANNELS and shape[-3] not in PICTURE_CHANNELS
+    first, last = shape[-3], shape[-1]
+    channels_last = (last in PICTURE_CHANNELS and first not in PICTURE_CHANNELS) or (first, last) == (4, 3)
     return stated or ("nhwc" if channels_last else "nchw")
 
 
@@ -69,7 +70,9 @@ def _divide(stored: Shape, spec: InputSpec, sample_axis: bool) -> Fit | None:
     readings = []
     if len(stored) == rank + 1:
         readings.append(Fit(stored[0], stored[1:]))
-    if rank and len(stored) == rank and sample_axis:
+    # A sequence twice as long is not two samples.
+    leads_with_length = spec.batch_axis != 0 and any(spec.symbols[:1])
+    if rank and len(stored) == rank and sample_axis and not leads_with_length:
         rows = spec.shape[0] or (1 if spec.batch_axis == 0 else stored[0])
         if stored[0] % rows == 0:
             readings.append(Fit(stored[0] // rows, (rows, *stored[1:])))

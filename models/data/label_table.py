@@ -11,7 +11,8 @@ import charset_normalizer
 from npubench.errors import InputError
 from npubench.models import limits
 
-_CLASS = re.compile(r"\+?(-?[0-9]{1,9})(?:[.,]0+)?")
+# A whole number, also as a spreadsheet (7,0) or numpy.savetxt (7.000e+00) writes it.
+_CLASS = re.compile(r"[+-]?[0-9]{1,9}([.,]0+)?|[0-9]\.[0-9]+[eE]\+0?[0-8]")
 _LABEL_HEADING = re.compile(
     r"(true |ground truth |gt )?(labels?|class|target|category|gt|y)( ?(id|index|idx))?"
 )
@@ -38,16 +39,19 @@ def read_label_table(path: Path) -> list[LabelRow]:
         # Whatever comes before the first number is a title, or a heading in other words.
         start = next((index for index, (_, cells) in enumerate(rows) if any(map(_CLASS.fullmatch, cells))), 0)
         rows = rows[start:]
+        if len(rows) == 1 and all(map(_CLASS.fullmatch, rows[0][1])):
+            rows = [(rows[0][0], [cell]) for cell in rows[0][1]]
         key_column, label_column = _unnamed_columns([cells for _, cells in rows], path)
     table = []
     for line, cells in rows:
         cells = cells + [""] * (max(label_column, key_column or 0) + 1 - len(cells))
-        if not (number := _CLASS.fullmatch(cells[label_column])):
+        label = cells[label_column]
+        if not _CLASS.fullmatch(label) or not (number := float(label.replace(",", "."))).is_integer():
             raise InputError(
-                f"{path}, line {line}: {cells[label_column]!r} is not a class number. A label is the index of "
+                f"{path}, line {line}: {label!r} is not a class number. A label is the index of "
                 "the class in the model's output, counting from 0."
             )
-        table.append(LabelRow(line, None if key_column is None else cells[key_column], int(number[1])))
+        table.append(LabelRow(line, None if key_column is None else cells[key_column], int(number)))
     if not table:
         raise InputError(f"{path} holds no labels.")
     return table
@@ -69,7 +73,7 @@ def _cells(path: Path) -> list[tuple[int, list[str]]]:
     marks = Counter({mark: sum(mark in line for line in lines) for mark in "\t;|,"})
     mark, marked_lines = marks.most_common(1)[0]
     if 2 * marked_lines <= sum(1 for line in lines if line.strip()):
-        rows = [(number, line.strip().rsplit(None, 1)) for number, line in enumerate(lines, 1)]
+        rows = [(number, _split_at_spaces(line)) for number, line in enumerate(lines, 1)]
     else:
         reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
         try:
@@ -78,6 +82,15 @@ def _cells(path: Path) -> list[tuple[int, list[str]]]:
             raise InputError(f"{path}, line {reader.line_num}: {error}. Save it again as CSV.") from error
     stripped = [(number, [cell.strip().strip("\"'") for cell in cells]) for number, cells in rows]
     return [(number, cells) for number, cells in stripped if any(cells)]
+
+
+def _split_at_spaces(line: str) -> list[str]:
+    """A file's name may hold spaces of its own."""
+    words = line.split()
+    if all(map(_CLASS.fullmatch, words)):
+        return words
+    label_first = _CLASS.fullmatch(words[0]) and not _CLASS.fullmatch(words[-1])
+    return line.split(None, 1) if label_first else line.rsplit(None, 1)
 
 
 def _plain(heading: str) -> str:

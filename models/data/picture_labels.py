@@ -80,6 +80,6 @@ def _read_pictures(
         pictures = [read_picture(file) for file in files[start : start + preprocess.batch]]
         for index, picture in enumerate(pictures):
             # A cut-out keeps its matte in the alpha channel.
-            if is_matte and "A" in picture.getbands() and np.min(picture.getchannel("A")) < 255:
+            if is_matte and "A" in picture.getbands() and np.asarray(picture.getchannel("A")).min() < 255:
                 pictures[index] = picture.getchannel("A")
         yield preprocess(pictures, str(files[start]))

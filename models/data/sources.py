@@ -109,6 +109,15 @@ def open_source(
     return dataset
 
 
+def names_in(source: Source) -> set[str]:
+    """The names under which the data holds values."""
+    if isinstance(source.path, dict):
+        return set(source.path)
+    if isinstance(source.path, Path) and (listing := list_data(source.path)).kind == "arrays":
+        return set(open_arrays(listing.files[0]))
+    return set()
+
+
 class _Binder:
     def __init__(
         self, source: Source, inputs: Sequence[InputSpec], preprocess: Preprocess, optional: Collection[str]
@@ -203,6 +212,11 @@ class _Binder:
                 )
         elif named or len(keys) != len(order) or (len(keys) > 1 and not all(map(_is_unnamed, keys))):
             self.check_complete(named, str(file), keys)
+            if unused := [repr(key) for key in keys if key not in named]:
+                message = (
+                    f"The data's {name_some(unused)} went unused, being pinned or no input of the model."
+                )
+                self.findings.append(Finding("arrays-passed-over", message, "note"))
             return {key: arrays[key] for key in named}
         elif len(keys) > 1:
             message = f"The data's arrays have no names, so they went to {', '.join(order)} in that order."

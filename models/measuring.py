@@ -1,0 +1,62 @@
+"""Finding by one run the shapes that ONNX cannot infer, such as those after ONNX Runtime's own operators."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from npubench.models.data.synthetic import RandomDataset
+from npubench.models.executor import Executor
+from npubench.models.folding import is_foldable
+from npubench.models.graph import Graph, Node, TensorSpec
+
+_SHAPED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If", "SequenceAt")
+# For each operator, the first of the inputs whose values decide its output's shape.
+_FIRST_SHAPE_OPERAND = {"Range": 0, "ConstantOfShape": 0} | dict.fromkeys(
+    (
+        "Reshape",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Split",
+        "Pad",
+        "Resize",
+        "TopK",
+        "OneHot",
+        "Squeeze",
+        "Unsqueeze",
+    ),
+    1,
+)
+
+
+def measure_missing_specs(graph: Graph) -> Graph:
+    """Adds those specs, and folds the shape arithmetic on them. The same object if none is missing."""
+    static = set(graph.specs)
+    fixed = set(graph.constants)
+    wanted: list[str] = []
+    for node in graph.nodes:
+        if not static.issuperset(node.reads) or _is_shaped_by_data(node, fixed):
+            continue
+        outputs = [name for name in node.outputs if name]
+        reads_new_value = not graph.constants.keys() >= set(node.reads) and fixed.issuperset(node.reads)
+        if node.op in ("Shape", "Size") or (reads_new_value and is_foldable(node)):
+            fixed.update(outputs)
+        wanted += [name for name in outputs if name in fixed or name not in static]
+        static.update(outputs)
+    if not wanted:
+        return graph
+    feeds = next(iter(RandomDataset(graph.input_specs))).feeds
+    values = Executor(graph.computing(wanted), optimise=False).run(feeds)
+    tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    return replace(
+        graph,
+        nodes=[node for node in graph.nodes if node.outputs[0] not in fixed],
+        constants=graph.constants | {name: value for name, value in tensors.items() if name in fixed},
+        specs=graph.specs
+        | {name: TensorSpec(name, value.shape, value.dtype) for name, value in tensors.items()},
+    )
+
+
+def _is_shaped_by_data(node: Node, fixed: set[str]) -> bool:
+    operands = node.inputs[_FIRST_SHAPE_OPERAND.get(node.op, len(node.inputs)) :]
+    return node.op in _SHAPED_BY_DATA or not fixed.issuperset(filter(None, operands))

@@ -1,0 +1,156 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from npubench.bench.prepared import Task
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.errors import InputError
+
+from support.data_files import grey_pictures, stacked
+from support.onnx_files import noise, write_onnx
+from support.shared import SHARED_DATA, needs_shared
+
+FRAMES = np.float32([[1, 1], [2, 2], [4, 4]])
+
+
+@pytest.fixture
+def scorer(tmp_path):
+    return write_onnx(tmp_path / "scorer.onnx", "g (float[N,T] x) => (float[] y) { y = Relu(x) }")
+
+
+@pytest.fixture
+def accumulator(tmp_path):
+    """Its state is dynamic and broadcasts from size 1, as in RVM's official export."""
+    text = "g (float[N,T] x, float[N,T] h) => (float[] y, float[] next) { next = Add(x, h)  y = Neg(next) }"
+    return write_onnx(tmp_path / "accumulator.onnx", text)
+
+
+def prepared(target, **overrides):
+    return prepare(resolve_workload(target, **overrides))
+
+
+def codes(workload):
+    return [finding.code for finding in workload.findings]
+
+
+def test_made_up_data_and_weights_are_stated(scorer):
+    workload = prepared(scorer, shape={"x": (1, 5)}, trained=False)
+    assert codes(workload) == ["synthetic-input", "synthetic-calibration", "untrained-weights"]
+    assert workload.evaluation.synthetic
+    assert stacked(workload.evaluation).shape == (8, 1, 5)
+    np.testing.assert_array_equal(stacked(workload.evaluation), stacked(workload.evaluation))
+    assert workload.evaluation.digest() != workload.calibration.digest()
+
+
+@pytest.mark.parametrize("roles", [["input"], ["calib"], ["input", "calib"]])
+def test_one_source_serves_as_both_and_is_stated(scorer, roles):
+    workload = prepared(scorer, **{role: FRAMES.copy() for role in roles})
+    assert codes(workload) == ["evaluated-on-calibration"]
+    assert stacked(workload.evaluation).tolist() == stacked(workload.calibration).tolist()
+    assert workload.model.graph.specs["y"].shape == (1, 2)
+
+
+def test_separate_data_needs_no_caveat_but_one_shape(scorer):
+    assert codes(prepared(scorer, input=FRAMES, calib=FRAMES + 1)) == []
+    with pytest.raises(InputError, match="has shape 3x5"):
+        prepared(scorer, input=FRAMES, calib=noise(3, 5))
+
+
+def test_preprocessing_that_cannot_apply_is_stated(scorer):
+    assert "preprocessing-unused" in codes(prepared(scorer, input=FRAMES, mean=0.5))
+
+
+def test_calibration_rolls_the_state_and_skips_the_zero_frame(accumulator):
+    workload = prepared(accumulator, input=FRAMES, state={"h": "next"})
+    assert stacked(workload.evaluation, "h").tolist() == [[[0, 0]]] * 3
+    assert len(workload.calibration) == 2
+    assert stacked(workload.calibration, "x")[:, 0, 0].tolist() == [2, 4]
+    assert stacked(workload.calibration, "h")[:, 0, 0].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("data", "states"),
+    [
+        (FRAMES[2:], [4]),
+        ({"x": FRAMES, "h": FRAMES * 0}, [1, 3]),
+        ({"x": FRAMES, "h": FRAMES * 10}, [10, 20, 40]),
+    ],
+    ids=["lone-frame", "recorded-zeros", "recorded-states"],
+)
+def test_calibration_never_sees_a_zero_state(accumulator, data, states):
+    calibration = prepared(accumulator, calib=data, state={"h": "next"}).calibration
+    assert stacked(calibration, "h")[:, 0, 0].tolist() == states
+    assert len(calibration) == len(states)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({}, "no data for the input 'h'.*--state"),
+        ({"state": {"h": "nxt"}}, "--state names 'nxt', which is not an output"),
+        ({"shape": {"z": "1x2"}}, "--shape names 'z', which is not an input"),
+        ({"state": {"h": "next"}, "shape": {"h": "1x1"}}, r"cannot feed the output 'next' \(float32 1x2\)"),
+        ({"state": {"h": "next"}, "pin": {"h": 0}}, "both --pin and --state"),
+        ({"pin": {"h": 0}, "labels": [0, 1, 1]}, "Several outputs fit"),
+        ({"pin": {"h": 0}, "task": "matting"}, "No output has the shape for a matting task"),
+    ],
+)
+def test_settings_that_do_not_fit_the_model_are_named(accumulator, overrides, cause):
+    with pytest.raises(InputError, match=cause):
+        prepared(accumulator, input=FRAMES, **overrides)
+
+
+def test_a_pin_takes_its_shape_from_the_data(accumulator):
+    graph = prepared(accumulator, input=FRAMES, pin={"h": 3}).model.graph
+    assert (graph.inputs, graph.constants["h"].tolist()) == (["x"], [[3, 3]])
+
+
+def test_labels_imply_the_task(scorer):
+    workload = prepared(scorer, input=FRAMES, labels=[0, 1, 1])
+    assert (workload.task, workload.labels.tolist()) == (Task("classification", "y"), [0, 1, 1])
+    with pytest.raises(InputError, match="Labels need the data"):
+        prepared(scorer, shape={"x": "1x2"}, labels=[0])
+
+
+def test_a_matting_task_finds_its_outputs(tmp_path):
+    text = (
+        "g (float[1,3,4,4] x) => (float[] fgr, float[] pha) { fgr = Relu(x)  pha = ReduceMean<axes=[1]>(x) }"
+    )
+    folder = grey_pictures(tmp_path / "frames", {"0.png": 51})
+    workload = prepared(write_onnx(tmp_path / "m.onnx", text), input=folder, labels=folder)
+    assert workload.task == Task("matting", "pha", "fgr")
+    np.testing.assert_allclose(workload.labels[0], np.full((1, 1, 4, 4), 0.2), rtol=1e-6)
+
+
+def test_a_reference_must_match_the_model(scorer, accumulator, tmp_path):
+    original = write_onnx(tmp_path / "original.onnx", "g (float[N,T] x) => (float[] y) { y = Abs(x) }")
+    assert prepared(scorer, input=FRAMES, reference=original).reference.graph.nodes[0].op == "Abs"
+    with pytest.raises(InputError, match="names must be the same"):
+        prepared(scorer, input=FRAMES, reference=accumulator)
+    write_onnx(original, "g (float[N,T] x) => (float[] y) { y = Transpose(x) }")
+    with pytest.raises(InputError, match="'y' is float32 2x1 in the reference"):
+        prepared(scorer, input=FRAMES, reference=original)
+
+
+def test_a_plain_model_imports_nothing_heavy(scorer, tmp_path):
+    np.save(tmp_path / "d.npy", FRAMES)
+    program = (
+        "import sys; from npubench.bench.workload import *;"
+        "list(prepare(resolve_workload(sys.argv[1], calib=sys.argv[2])).calibration);"
+        "print(sys.modules.keys() & {'sympy', 'onnxscript', 'pandas', 'PIL', 'cv2', 'skimage'})"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, scorer, tmp_path / "d.npy"]).strip()
+        == b"set()"
+    )
+
+
+@needs_shared
+def test_imagenet_labels_follow_their_files(tmp_path):
+    text = "g (float[1,3,224,224] x) => (float[] y) { p = GlobalAveragePool(x)  y = Conv(p, w) }"
+    folder = SHARED_DATA / "imagenet"
+    model = write_onnx(tmp_path / "m.onnx", text, w=noise(1000, 3, 1, 1))
+    workload = prepared(model, input=folder / "eval", labels=folder / "eval-labels.csv", resize="none")
+    assert workload.labels.tolist() == sorted(int(file.stem) for file in (folder / "eval").glob("*.jpg"))
