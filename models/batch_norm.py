@@ -27,7 +27,7 @@ def fold_batch_norms(graph: Graph) -> None:
         bias = graph.constants.get(layer.input(2), np.float32(0)) * np.float32(
             layer.attributes.pop("beta", 1)
         )
-        folded = {"weight": _scale_outputs(layer, weight, gain), "bias": bias * gain + (beta - mean * gain)}
+        folded = {"weight": _scale_outputs(layer, weight, gain), "bias": (bias - mean) * gain + beta}
         del layer.inputs[1:]
         for role, value in folded.items():
             layer.inputs.append(unused_name(f"{norm.outputs[0]}.{role}", taken))
