@@ -1,0 +1,96 @@
+"""The `noe` backend: our quantizer compiles, and `libnoe` runs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnxruntime
+
+from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
+from npubench.backends.noe.cix import read_cix, write_cix
+from npubench.backends.noe.client import Client
+from npubench.backends.noe.constants import TARGET
+from npubench.backends.noe.options import BaseNoeOptions, NoeOptions
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Array, Tensors
+from npubench.models.model import Model
+from npubench.quant.targets.noe.program import Port, Program, Simulator
+
+_MODEL, _PORTS, _TAPPED = "model.cix", "ports.json", "tapped.cix"
+
+
+class NoeBackend(Backend[BaseNoeOptions]):
+    name = "noe"
+    options_type = NoeOptions
+    latency_kind = "simulator"
+    calibrates = True
+
+    def probe(self) -> Facts:
+        return {"device": f"Cix P1 ({TARGET}), simulated", "onnxruntime": onnxruntime.__version__}
+
+    def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
+        # A worker that finds the model in the cache needs none of the compiler.
+        from npubench.quant.targets.noe.compiler import build_program, calibrate
+        from npubench.quant.targets.noe.findings import plan_findings, quantized_share
+
+        samples = (sample.feeds for sample in calibration)
+        plan = calibrate(model.graph, self.options.settings(), samples, self.threads, self.options.ranges)
+        tapped = build_program(
+            plan, [name for layer in plan.network.layers for name in layer.outputs if name]
+        )
+        program = tapped.giving(model.graph.outputs)
+        write_cix(folder / _MODEL, program)
+        write_cix(folder / _TAPPED, tapped)
+        # libnoe's descriptors have neither names nor shapes.
+        ports = [[port.to_json() for port in side] for side in (program.inputs, program.outputs)]
+        (folder / _PORTS).write_text(json.dumps(ports))
+        facts: Facts = {
+            "settings": dict(plan.settings.describe()),
+            "quantized_share": quantized_share(plan),
+            "tensors": {
+                port.name: {"scale": port.scale, "zp": port.zero, "dtype": port.buffer_dtype.upper()}
+                for port in (*program.inputs, *program.outputs)
+            },
+        }
+        return Artifact(folder, (_MODEL,), facts, (*self.options.findings(), *plan_findings(plan)))
+
+    def load(self, artifact: Artifact) -> Session:
+        return _NoeSession(artifact.folder, self.threads)
+
+    def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
+        tapped = read_cix((artifact.folder / _TAPPED).read_bytes(), _TAPPED)
+        stored = {port.name for port in tapped.outputs}
+        names = [port.name for port in _read_ports(artifact.folder)[1]] + [
+            tap for tap in taps if tap in stored
+        ]
+        return _NoeInspector(tapped.giving(names), taps, self.threads)
+
+
+def _read_ports(folder: Path) -> list[list[Port]]:
+    return [list(map(Port.from_json, side)) for side in json.loads((folder / _PORTS).read_text())]
+
+
+class _NoeSession(Session):
+    def __init__(self, folder: Path, threads: int) -> None:
+        self._inputs, self._outputs = _read_ports(folder)
+        self._client = Client(folder / _MODEL, threads)
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        self._client.load_inputs([port.encode(feeds[port.name]) for port in self._inputs])
+        self._client.infer()
+        buffers = self._client.read_outputs()
+        return {port.name: port.decode(buffer) for port, buffer in zip(self._outputs, buffers, strict=True)}
+
+    def close(self) -> None:
+        self._client.clean()
+
+
+class _NoeInspector(Inspector):
+    def __init__(self, program: Program, taps: Sequence[str], threads: int) -> None:
+        self._simulator = Simulator(program, threads)
+        self._tapped_inputs = [port for port in program.inputs if port.name in taps]
+
+    def run(self, feeds: Mapping[str, Array]) -> Inspection:
+        seen = {port.name: port.decode(port.encode(feeds[port.name])) for port in self._tapped_inputs}
+        return Inspection(seen | self._simulator.run(feeds))

@@ -1,0 +1,24 @@
+"""The simulated `.cix` file."""
+
+import json
+from pathlib import Path
+
+from npubench.backends.container import Container
+from npubench.quant.targets.noe.program import Port, Program
+
+CIX = Container(".cix", "cixbuild", version=1)
+
+
+def write_cix(path: Path, program: Program) -> None:
+    ports = {
+        "inputs": [port.to_json() for port in program.inputs],
+        "outputs": [port.to_json() for port in program.outputs],
+    }
+    CIX.write(path, {"ports.json": json.dumps(ports).encode(), "graph.onnx": program.graph})
+
+
+def read_cix(data: bytes, origin: str) -> Program:
+    parts = CIX.read(data, origin)
+    ports = json.loads(parts["ports.json"])
+    inputs, outputs = (tuple(map(Port.from_json, ports[side])) for side in ("inputs", "outputs"))
+    return Program(parts["graph.onnx"], inputs, outputs)

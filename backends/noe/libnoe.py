@@ -1,0 +1,327 @@
+"""The `libnoe` module of the Cix P1, in its newer generation: calls give a status, or (status, value)."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from itertools import count
+from math import prod
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from npubench.backends.container import ForeignFileError
+from npubench.backends.noe.cix import read_cix
+from npubench.backends.noe.constants import (
+    DATA_TYPES,
+    TARGET,
+    noe_create_job_cfg_t,
+    noe_data_type_t,
+    noe_job_status_t,
+    noe_status_t,
+    noe_tensor_type_t,
+    tensor_desc_t,
+)
+from npubench.backends.noe.jobs import Job
+from npubench.errors import InputError
+from npubench.quant.targets.noe.program import Port, Simulator
+
+_ENUMERATIONS = (noe_data_type_t, noe_job_status_t, noe_status_t, noe_tensor_type_t)
+_MEMBERS = {member.name: member for enumeration in _ENUMERATIONS for member in enumeration}
+# The vendor's binding offers every member at the top of the module too.
+globals().update(_MEMBERS)
+__all__ = [
+    "NPU",
+    "noe_create_job_cfg_t",
+    "noe_data_type_t",
+    "noe_job_status_t",
+    "noe_status_t",
+    "noe_tensor_type_t",
+    "tensor_desc_t",
+]
+__all__ += list(_MEMBERS)
+
+_Parameters, _Value = ParamSpec("_Parameters"), TypeVar("_Value")
+_SUCCESS = noe_status_t.NOE_STATUS_SUCCESS
+
+
+class _Refusal(RuntimeError):
+    def __init__(self, code: str, reason: str) -> None:
+        self.status = noe_status_t[f"NOE_STATUS_ERROR_{code}"]
+        super().__init__(f"{self.status.name}: {reason}")
+
+
+@dataclass
+class _Context:
+    created_at: str
+    target: str = TARGET
+    partitions: int = 1
+    clusters: int = 1
+    cores: int = 3
+    graphs: dict[int, tuple[Simulator, str]] = field(default_factory=dict)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    graph_numbers: "count[int]" = field(default_factory=lambda: count(1))
+    job_numbers: "count[int]" = field(default_factory=lambda: count(1))
+
+
+_OPEN: dict[int, _Context] = {}
+
+
+def unreleased() -> list[str]:
+    """What the program has left open, each with the line that opened it."""
+    left = []
+    for context in _OPEN.values():
+        left += [
+            f"{job.created_at}: a job was never passed to noe_clean_job" for job in context.jobs.values()
+        ]
+        left += [
+            f"{where}: a graph was never passed to noe_unload_graph" for _, where in context.graphs.values()
+        ]
+        left.append(f"{context.created_at}: noe_deinit_context was never called for this context")
+    return left
+
+
+def _caller() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("npubench."):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _paired(
+    failed: Any,
+) -> Callable[
+    [Callable[Concatenate["NPU", _Parameters], _Value]],
+    Callable[Concatenate["NPU", _Parameters], tuple[noe_status_t, _Value]],
+]:
+    """Make a method give (status, value), with `failed` as the value of a refusal."""
+
+    def decorate(
+        method: Callable[Concatenate["NPU", _Parameters], _Value],
+    ) -> Callable[Concatenate["NPU", _Parameters], tuple[noe_status_t, _Value]]:
+        @wraps(method)
+        def call(
+            npu: "NPU", /, *args: _Parameters.args, **kwargs: _Parameters.kwargs
+        ) -> tuple[noe_status_t, _Value]:
+            try:
+                return _SUCCESS, method(npu, *args, **kwargs)
+            except _Refusal as refusal:
+                npu._reasons[refusal.status] = str(refusal)
+                return refusal.status, failed
+
+        return call
+
+    return decorate
+
+
+def _status(
+    method: Callable[Concatenate["NPU", _Parameters], None],
+) -> Callable[Concatenate["NPU", _Parameters], noe_status_t]:
+    paired = _paired(None)(method)
+
+    @wraps(method)
+    def call(npu: "NPU", /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> noe_status_t:
+        return paired(npu, *args, **kwargs)[0]
+
+    return call
+
+
+class NPU:
+    """`threads` is the simulator's own, and not part of the vendor's API."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._threads = threads
+        self._open: _Context | None = None
+        self._reasons: dict[int, str] = {}
+
+    @_status
+    def noe_init_context(self) -> None:
+        self._open = self._open or _Context(_caller())
+        _OPEN[id(self._open)] = self._open
+
+    @_status
+    def noe_deinit_context(self) -> None:
+        for graph_id in list(self._context.graphs):
+            self.noe_unload_graph(graph_id)
+        del _OPEN[id(self._open)]
+        self._open = None
+
+    def noe_get_error_message(self, status: int) -> str:
+        """For the latest refusal with this status, says what was wrong."""
+        names = {member.value: member.name for member in noe_status_t}
+        return self._reasons.get(status) or names.get(status, f"unknown status {status}")
+
+    @_paired("")
+    def noe_get_target(self) -> str:
+        return self._context.target
+
+    @_paired(0)
+    def noe_get_partition_count(self) -> int:
+        return self._context.partitions
+
+    @_paired(0)
+    def noe_get_cluster_count(self, partition_id: int = 0) -> int:
+        return self._context.clusters
+
+    @_paired(0)
+    def noe_get_core_count(self, partition_id: int = 0, cluster: int = 0) -> int:
+        return self._context.cores
+
+    @_paired(0)
+    def noe_load_graph(self, path: str | os.PathLike[str]) -> int:
+        return self._load(self._context, _read(path), os.fspath(path))
+
+    @_paired(0)
+    def noe_load_graph_helper(self, data: bytes, size: int | None = None) -> int:
+        return self._load(self._context, bytes(data)[:size], "the buffer")
+
+    @_status
+    def noe_unload_graph(self, graph_id: int) -> None:
+        self._simulator(graph_id)
+        for job_id in [job_id for job_id, job in self._context.jobs.items() if job.graph_id == graph_id]:
+            self.noe_clean_job(job_id)
+        del self._context.graphs[graph_id]
+
+    @_paired(0)
+    def noe_get_tensor_count(self, graph_id: int, tensor_type: int) -> int:
+        return len(_ports(self._simulator(graph_id), tensor_type))
+
+    def noe_get_tensor_descriptor(self, graph_id: int, tensor_type: int, index: int) -> tensor_desc_t:
+        """Has no status to give, so it raises RuntimeError."""
+        port = _port(self._simulator(graph_id), tensor_type, index)
+        return tensor_desc_t(index, _size(port), port.scale, port.zero, DATA_TYPES[port.buffer_dtype])
+
+    @_paired(0)
+    def noe_create_job(self, graph_id: int, config: noe_create_job_cfg_t) -> int:
+        simulator = self._simulator(graph_id)
+        if not isinstance(config, noe_create_job_cfg_t):
+            raise TypeError(
+                "noe_create_job needs a noe_create_job_cfg_t(); the board's runtime crashes without one"
+            )
+        job_id = graph_id + next(self._context.job_numbers)
+        self._context.jobs[job_id] = Job(simulator, graph_id, _caller())
+        return job_id
+
+    @_status
+    def noe_clean_job(self, job_id: int) -> None:
+        self._job(job_id).close()
+        del self._context.jobs[job_id]
+
+    @_paired(())
+    def noe_get_tensor_shape(self, job_id: int, tensor_type: int, index: int) -> tuple[int, ...]:
+        return _port(self._job(job_id).simulator, tensor_type, index).shape
+
+    @_status
+    def noe_load_tensor(self, job_id: int, index: int, data: bytes | None) -> None:
+        _fill(self._job(job_id), index, data)
+
+    @_status
+    def noe_load_tensor_from_file(self, job_id: int, index: int, path: str | os.PathLike[str]) -> None:
+        _fill(self._job(job_id), index, _read(path))
+
+    @_status
+    def noe_job_infer_sync(self, job_id: int, timeout_ms: int = -1) -> None:
+        """A time-out of 0 or less waits for ever. It is measured against the simulator, not the chip."""
+        job = self._idle_job(job_id)
+        if timeout_ms <= 0:
+            job.infer()
+        else:
+            job.start()
+            if not job.finishes_within(timeout_ms / 1000):
+                raise _Refusal("JOB_TIMEOUT", f"the simulator took more than {timeout_ms} ms")
+        if job.error:
+            raise _Refusal("JOB_EXCEPTION", str(job.error))
+
+    @_status
+    def noe_job_infer_async(self, job_id: int) -> None:
+        self._idle_job(job_id).start()
+
+    @_paired(noe_job_status_t.NOE_JOB_STATUS_NO_STATUS)
+    def noe_get_job_status(self, job_id: int, timeout_ms: int = 0) -> noe_job_status_t:
+        """Waits up to `timeout_ms`, or for ever if that is negative."""
+        job = self._job(job_id)
+        if not (job.started and job.finishes_within(None if timeout_ms < 0 else timeout_ms / 1000)):
+            return noe_job_status_t.NOE_JOB_STATUS_NO_STATUS
+        return (
+            noe_job_status_t.NOE_JOB_STATUS_EXCEPTION if job.error else noe_job_status_t.NOE_JOB_STATUS_DONE
+        )
+
+    @_paired(b"")
+    def noe_get_tensor(self, job_id: int, tensor_type: int, index: int) -> bytes:
+        job = self._job(job_id)
+        port = _port(job.simulator, tensor_type, index)
+        if not job.finishes_within(0):
+            raise _Refusal("INVALID_OP", "the job is still running")
+        return (job.outputs if tensor_type else job.inputs)[port.name].tobytes()
+
+    @property
+    def _context(self) -> _Context:
+        if self._open is None:
+            raise _Refusal("INVALID_CTX", "call noe_init_context first")
+        return self._open
+
+    def _load(self, context: _Context, data: bytes, origin: str) -> int:
+        try:
+            program = read_cix(data, origin)
+        except InputError as error:
+            if isinstance(error, ForeignFileError):
+                # The board would load this file, so a bare status would puzzle the user.
+                print(f"libnoe: {error}", file=sys.stderr)
+            raise _Refusal("INVALID_GBIN", str(error)) from error
+        graph_id = next(context.graph_numbers) << 32
+        context.graphs[graph_id] = Simulator(program, self._threads), _caller()
+        return graph_id
+
+    def _simulator(self, graph_id: int) -> Simulator:
+        if graph_id not in self._context.graphs:
+            raise _Refusal("INVALID_GRAPH_ID", f"no graph {graph_id} is loaded")
+        return self._context.graphs[graph_id][0]
+
+    def _job(self, job_id: int) -> Job:
+        if job_id not in self._context.jobs:
+            raise _Refusal("INVALID_JOB_ID", f"there is no job {job_id}")
+        return self._context.jobs[job_id]
+
+    def _idle_job(self, job_id: int) -> Job:
+        job = self._job(job_id)
+        job.finishes_within(None)
+        return job
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise _Refusal("OPEN_FILE_FAIL", f"{os.fspath(path)}: {error.strerror}") from error
+
+
+def _fill(job: Job, index: int, data: bytes | None) -> None:
+    port = _port(job.simulator, noe_tensor_type_t.NOE_TENSOR_TYPE_INPUT, index)
+    if data is None:
+        raise _Refusal("NULL_PTR", "the data is None")
+    # Copies anything that the caller could change afterwards.
+    data = data if isinstance(data, bytes) else memoryview(data).tobytes()
+    if len(data) != _size(port):
+        raise _Refusal(
+            "INVALID_SIZE", f"input {index} takes {_size(port)} bytes of {port.buffer_dtype}, not {len(data)}"
+        )
+    job.inputs[port.name] = np.frombuffer(data, port.buffer_dtype).reshape(port.shape)
+
+
+def _ports(simulator: Simulator, tensor_type: int) -> tuple[Port, ...]:
+    if tensor_type not in list(noe_tensor_type_t):
+        raise _Refusal("INVALID_TENSOR_TYPE", f"{tensor_type} is neither input (0) nor output (1)")
+    return simulator.outputs if tensor_type else simulator.inputs
+
+
+def _port(simulator: Simulator, tensor_type: int, index: int) -> Port:
+    ports = _ports(simulator, tensor_type)
+    if not 0 <= index < len(ports):
+        raise _Refusal("INVALID_TENSOR_ID", f"there is no tensor {index} among {len(ports)}")
+    return ports[index]
+
+
+def _size(port: Port) -> int:
+    return prod(port.shape) * np.dtype(port.buffer_dtype).itemsize

@@ -1,0 +1,55 @@
+"""The `noe` backend's settings: a cfg, saved ranges, and any [Optimizer] key that is simulated."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, create_model, model_validator
+
+from npubench.backends.base import Options
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.quant.cfg import read_cfg
+from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Settings
+
+
+class BaseNoeOptions(Options):
+    cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
+    ranges: Path | None = Field(None, description="A quant.json whose ranges replace calibration.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ranges and "calibration_strategy_for_activation" in self._stated():
+            raise InputError(
+                "Saved ranges leave nothing for a calibration strategy to do. Give one or the other."
+            )
+        self.settings()
+        return self
+
+    def files(self) -> list[Path]:
+        opt_config = self.cfg and read_cfg(self.cfg).opt_config
+        return super().files() + ([opt_config] if opt_config else [])
+
+    def settings(self) -> Settings:
+        return (
+            read_cfg(self.cfg).settings(self._stated())
+            if self.cfg
+            else Settings.parse(RECOMMENDED | self._stated())
+        )
+
+    def findings(self) -> list[Finding]:
+        found = list(read_cfg(self.cfg).findings()) if self.cfg else []
+        if self.ranges:
+            found.append(
+                Finding("saved-ranges", f"The ranges come from {self.ranges}, not from calibration.", "note")
+            )
+        return found
+
+    def _stated(self) -> dict[str, str]:
+        return {key: value for key, value in self if key in KEYS and value is not None}
+
+
+_Text = Annotated[str | None, BeforeValidator(lambda value: value if value is None else str(value))]
+_FIELDS: dict[str, Any] = {
+    key: (_Text, Field(None, description="As in a cfg's [Optimizer].")) for key in KEYS
+}
+NoeOptions = create_model("NoeOptions", __base__=BaseNoeOptions, __module__=__name__, **_FIELDS)

@@ -1,0 +1,51 @@
+"""A cixbuild `.cfg` as a TARGET."""
+
+from pathlib import Path
+from typing import Any
+
+from npubench.bench.workload_schema import Workload
+from npubench.errors import InputError
+from npubench.quant.cfg import Cfg, read_cfg
+
+# How each of the vendor's dataset classes reads `calibration_data`.
+_DATASETS: dict[str, dict[str, Any]] = {
+    "numpydataset": {},
+    "numpymultiinputdataset": {},
+    "numpyzippeddataset": {"skip_prefix": "shape"},
+    "numpymultiinputwithoutbatchdimdataset": {"sample_axis": False},
+    "numpynhwc2nchwdataset": {"layout": "nhwc"},
+    "numpynchw2nhwcdataset": {"layout": "nchw"},
+}
+
+
+def workload_from_cfg(path: Path) -> Workload:
+    cfg = read_cfg(path)
+    # Refuse what cannot be honoured now, before any backend starts work.
+    cfg.settings({})
+    inputs, shapes = cfg.names("input"), cfg.shapes
+    if inputs and shapes and len(inputs) != len(shapes):
+        raise InputError(f"{path} lists {len(inputs)} names in input, but {len(shapes)} in input_shape.")
+    if any(0 in shape for shape in shapes):
+        raise InputError(f"{path}: every size in input_shape must be at least 1.")
+    workload = {
+        "model": cfg.model,
+        "name": cfg.parser.get("model_name", path.stem),
+        "input_order": inputs,
+        "outputs": cfg.names("output"),
+        "shape": dict(zip(inputs, shapes, strict=False)),
+        "backends": {"noe": {"cfg": str(path.absolute())}},
+    }
+    return Workload.model_validate(workload | _calibration(cfg))
+
+
+def _calibration(cfg: Cfg) -> dict[str, Any]:
+    if "calibration_data" not in cfg.optimizer:
+        return {}
+    dataset = cfg.optimizer.get("dataset", "numpydataset")
+    if dataset.lower() not in _DATASETS:
+        raise InputError(
+            f"In {cfg.path}: dataset = {dataset} is not read. Save the preprocessed samples as .npy or .npz, "
+            f"and use one of {', '.join(_DATASETS)}."
+        )
+    source = {"path": cfg.file(cfg.optimizer["calibration_data"]), "bind": "order", "as_stored": True}
+    return {"calib": source | _DATASETS[dataset.lower()]}

@@ -1,0 +1,115 @@
+"""Streaming calibration data through the float graph, to gather each tensor's statistics."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from npubench.models.builder import GraphBuilder
+from npubench.models.executor import Executor
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.statistics import BatchSummary, Detail, Statistics
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+# Each batch in flight holds one inference's tensors.
+_MOST_BATCHES_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Watch:
+    """`floor` says that the tensor is never negative, which saves looking for its smallest value."""
+
+    detail: Detail
+    momentum: float
+    floor: bool = False
+
+
+def gather_statistics(
+    graph: Graph, watches: Mapping[str, Watch], samples: Iterable[Tensors], batch_size: int, threads: int
+) -> dict[str, Statistics]:
+    """Memory does not depend on the number of samples or the batch size, nor the result on `threads`."""
+    at_once = min(threads, _MOST_BATCHES_AT_ONCE)
+    # Whole inferences side by side use the cores better than one inference split between them.
+    observer = _Observer(graph, watches, threads // at_once)
+    remaining = iter(samples)
+    batches = iter(lambda: list(islice(remaining, batch_size)), [])
+    totals: dict[str, Statistics] = {}
+    for batch in map_in_order(observer.measure, batches, at_once):
+        totals = {
+            name: totals[name].followed_by(seen, watches[name].momentum) if totals else seen
+            for name, seen in batch.items()
+        }
+    return totals
+
+
+def map_in_order(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
+) -> Iterator[_Result]:
+    """Like `Executor.map`, but reading `items` only as far ahead as the workers need."""
+    pending: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class _Observer:
+    """Extremes are found inside the graph, while a tensor is still in cache. Anything more is left to numpy."""
+
+    def __init__(self, graph: Graph, watches: Mapping[str, Watch], threads: int) -> None:
+        self._watches = watches
+        self._whole = [name for name, watch in watches.items() if watch.detail or name in graph.inputs]
+        self._reduced = [name for name in watches if name not in set(self._whole)]
+        builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *(node.name for node in graph.nodes)])
+        builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
+        reduced, extremes = set(self._reduced), {}
+        for node in graph.nodes:
+            builder.graph.nodes.append(node)
+            for name in reduced.intersection(node.outputs):
+                flat = builder.reshape(name, [-1])
+                smallest = (
+                    np.zeros(1, np.float32) if watches[name].floor else builder.reduce("ReduceMin", flat, [0])
+                )
+                extremes[name] = smallest, builder.reduce("ReduceMax", flat, [0])
+        outputs = [name for name in self._whole if name not in graph.inputs]
+        if extremes:
+            self._extremes = builder.add(
+                "Concat", *(end for name in self._reduced for end in extremes[name]), axis=0
+            )
+            outputs.append(self._extremes)
+        self._executor = Executor(builder.finish(outputs), threads, in_order=True) if outputs else None
+
+    def measure(self, batch: list[Tensors]) -> dict[str, Statistics]:
+        summaries = {name: BatchSummary(watch.detail) for name, watch in self._watches.items()}
+        with np.errstate(all="ignore"):
+            for feeds in batch:
+                tensors = self._run(feeds)
+                for name in self._whole:
+                    summaries[name].first_pass(_as_row(tensors[name]))
+                if self._reduced:
+                    for name, ends in zip(
+                        self._reduced, tensors[self._extremes].reshape(-1, 2, 1), strict=True
+                    ):
+                        summaries[name].add_extremes(*ends)
+            twice = [name for name in self._whole if summaries[name].detail >= Detail.DEVIATION]
+            for feeds in reversed(batch) if twice else ():
+                tensors = tensors if feeds is batch[-1] else self._run(feeds)
+                for name in twice:
+                    summaries[name].second_pass(_as_row(tensors[name]))
+            return {name: summary.statistics() for name, summary in summaries.items()}
+
+    def _run(self, feeds: Tensors) -> Tensors:
+        return feeds | self._executor.run(feeds) if self._executor else feeds
+
+
+def _as_row(tensor: Array) -> Array:
+    return (
+        tensor.astype(np.float32, copy=False).reshape(1, -1) if tensor.size else np.zeros((1, 1), np.float32)
+    )

@@ -1,0 +1,125 @@
+"""The running statistics of a tensor, from which a calibration strategy picks its range."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from enum import IntEnum
+
+import numpy as np
+
+from npubench.models.graph import Array
+
+HISTOGRAM_BINS = 2048
+
+
+class Detail(IntEnum):
+    """How much is measured. Each level includes those below it, and costs more."""
+
+    EXTREMES = 0
+    MOMENTS = 1
+    DEVIATION = 2
+    HISTOGRAM = 3
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Float32 arrays with one entry for each row: a whole activation, or a channel of weights.
+
+    `smallest` and `largest` are over all data. The rest are moving averages over batches, and each batch's
+    histogram spans its own extremes.
+    """
+
+    smallest: Array
+    largest: Array
+    low: Array
+    high: Array
+    mean: Array | None = None
+    std: Array | None = None
+    deviation: Array | None = None
+    histogram: Array | None = None
+
+    def followed_by(self, batch: "Statistics", momentum: float) -> "Statistics":
+        averages = {
+            field.name: momentum * old + (1 - momentum) * getattr(batch, field.name)
+            for field in fields(self)[2:]
+            if (old := getattr(self, field.name)) is not None
+        }
+        return Statistics(
+            np.minimum(self.smallest, batch.smallest), np.maximum(self.largest, batch.largest), **averages
+        )
+
+
+class BatchSummary:
+    """Measures one batch in two passes over its parts, because the second needs the batch's mean and extremes.
+
+    A part is a 2-D array with the same rows each time.
+    """
+
+    def __init__(self, detail: Detail) -> None:
+        self.detail = detail
+        self._extremes: list[tuple[Array, Array]] = []
+        self._moments: list[tuple[int, Array, Array]] = []
+        self._deviations: list[Array] = []
+        self._histograms: list[Array] = []
+
+    def add_extremes(self, smallest: Array, largest: Array) -> None:
+        self._extremes.append((smallest, largest))
+
+    def first_pass(self, part: Array) -> None:
+        self.add_extremes(part.min(axis=1), part.max(axis=1))
+        if self.detail >= Detail.MOMENTS:
+            self._moments.append((part.shape[1], part.mean(axis=1), part.var(axis=1)))
+
+    def second_pass(self, part: Array) -> None:
+        if self.detail >= Detail.DEVIATION:
+            distance = part - self._mean()[:, None]
+            self._deviations.append(np.abs(distance, out=distance).mean(axis=1))
+        if self.detail >= Detail.HISTOGRAM:
+            self._histograms.append(np.stack(list(map(_histogram, part, *self._span()))))
+
+    def statistics(self) -> Statistics:
+        smallest, largest = self._span()
+        found = Statistics(smallest, largest, smallest, largest)
+        if self.detail >= Detail.MOMENTS:
+            mean = self._mean()
+            count = sum(size for size, _, _ in self._moments)
+            squares = sum(size * (variance + (own - mean) ** 2) for size, own, variance in self._moments)
+            std = np.sqrt(squares / (count - 1)) if count > 1 else np.ones_like(mean)
+            found = replace(found, mean=mean, std=std)
+        if self._deviations:
+            found = replace(found, deviation=_average(self._deviations))
+        if self._histograms:
+            found = replace(found, histogram=np.sum(self._histograms, axis=0, dtype=np.float32))
+        return found
+
+    def _span(self) -> tuple[Array, Array]:
+        if len(self._extremes) == 1:
+            return self._extremes[0]
+        smallest, largest = zip(*self._extremes, strict=True)
+        return np.min(smallest, axis=0), np.max(largest, axis=0)
+
+    def _mean(self) -> Array:
+        return _average(mean for _, mean, _ in self._moments)
+
+
+def summarise(rows: Array, detail: Detail) -> Statistics:
+    """The statistics of each row of a constant."""
+    summary = BatchSummary(detail)
+    summary.first_pass(rows)
+    summary.second_pass(rows)
+    return summary.statistics()
+
+
+def _average(parts: Iterable[Array]) -> Array:
+    average: Array = np.mean(list(parts), axis=0, dtype=np.float64).astype(np.float32)
+    return average
+
+
+def _histogram(values: Array, low: np.float32, high: np.float32) -> Array:
+    if not np.isfinite(high - low):
+        return np.zeros(HISTOGRAM_BINS, np.int64)
+    position = values - low
+    position *= np.float32(HISTOGRAM_BINS)
+    position /= high - low if high > low else np.float32(1)
+    counts = np.bincount(position.astype(np.intp), minlength=HISTOGRAM_BINS + 1)
+    counts[HISTOGRAM_BINS - 1] += counts[HISTOGRAM_BINS:].sum()
+    return counts[:HISTOGRAM_BINS]

@@ -1,0 +1,48 @@
+"""From a float graph and calibration data to a plan, and from a plan to a program."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from npubench.models.graph import Graph, Tensors
+from npubench.models.serde import to_proto
+from npubench.quant.targets.noe.lowering import lower
+from npubench.quant.targets.noe.network import parse
+from npubench.quant.targets.noe.plan import Plan, make_plan
+from npubench.quant.targets.noe.program import Port, Program
+from npubench.quant.targets.noe.quant_json import read_ranges
+from npubench.quant.targets.noe.ranges import choose_ranges, observe
+from npubench.quant.targets.noe.settings import Settings
+
+# The NPU has no 64-bit buffers.
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
+
+
+def calibrate(
+    graph: Graph, settings: Settings, samples: Iterable[Tensors], threads: int, ranges: Path | None = None
+) -> Plan:
+    """With `ranges`, a saved quant.json, the samples are not read."""
+    network = parse(graph)
+    if ranges:
+        return make_plan(network, settings, read_ranges(ranges, network, settings))
+    return make_plan(
+        network, settings, choose_ranges(network, settings, observe(network, settings, samples, threads))
+    )
+
+
+def build_program(plan: Plan, taps: Sequence[str] = ()) -> Program:
+    """`taps` are layer outputs to give after the model's own."""
+    graph = plan.network.graph
+    outputs = list(dict.fromkeys([*graph.outputs, *taps]))
+    return Program(
+        to_proto(lower(plan, outputs)).SerializeToString(),
+        tuple(port(plan, name) for name in graph.inputs),
+        tuple(port(plan, name) for name in outputs),
+    )
+
+
+def port(plan: Plan, name: str) -> Port:
+    graph = plan.network.graph
+    spec, float_type = graph.specs[name], plan.float_types.get(name)
+    stored = None if float_type or name in graph.constants else plan.formats.get(name)
+    plain = "float16" if float_type == "float16" else _NARROWED.get(spec.dtype.name, spec.dtype.name)
+    return Port(name, spec.shape, spec.dtype.name, stored.dtype.name if stored else plain, stored)

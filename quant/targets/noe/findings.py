@@ -1,0 +1,119 @@
+"""What a plan means for the user: where the toolchain will cost accuracy, and where the simulation is not exact."""
+
+from collections.abc import Iterator
+
+from npubench.findings import Finding, Severity, name_some
+from npubench.quant.targets.noe.kernels.arithmetic import are_aligned
+from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.work import multiply_accumulates
+
+# A Concat input this much narrower than the output keeps about 16 levels.
+_UNLIKE_RANGES = 16
+
+
+def quantized_share(plan: Plan) -> float:
+    """The share of the arithmetic that runs on integers: multiply-accumulates, or one for each output."""
+    total = quantized = 0
+    for step in plan.steps:
+        outputs = sum(step.graph.specs[name].size for name in step.layer.outputs if name)
+        work = max(outputs, sum(multiply_accumulates(node, step.graph) for node in step.layer.source))
+        total += work
+        quantized += 0 if step.float_type else work
+    return quantized / total if total else 1.0
+
+
+def is_approximate(step: Step) -> bool:
+    return step.kernel is None and not step.float_type
+
+
+def is_float(step: Step) -> bool:
+    """Layers that only handle indices and shapes were never candidates."""
+    tensors = (*step.layer.reads, *filter(None, step.layer.outputs))
+    return bool(step.float_type) and any(step.graph.specs[name].is_float for name in tensors)
+
+
+def has_unlike_ranges(step: Step, plan: Plan) -> bool:
+    if step.layer.op != "Concat" or step.float_type or step.output.bits > 8:
+        return False
+    spans = [plan.ranges[name].high - plan.ranges[name].low for name in step.operands]
+    return any(0 < span * _UNLIKE_RANGES < max(spans) for span in spans)
+
+
+def plan_findings(plan: Plan) -> Iterator[Finding]:
+    steps = plan.steps
+
+    def about(
+        code: str, chosen: list[Step], message: str, severity: Severity = "warning"
+    ) -> Iterator[Finding]:
+        if names := [step.layer.name for step in chosen]:
+            yield Finding(code, message.replace("{}", name_some(names)), severity, tuple(names))
+
+    yield from about(
+        "per-2-channel",
+        [step for step in steps if step.weights and step.weights.scales.pooled],
+        "Neighbouring channels share a weight scale in {}, because a nearly dead channel does not fit the "
+        "layer's one shift. This costs accuracy; remove or rescale such channels.",
+    )
+    yield from about(
+        "clipped-bias",
+        [step for step in steps if step.weights and step.weights.clipped_biases],
+        "Biases do not fit bias_bits in {}, whose weights are tiny beside them. Raise bias_bits.",
+    )
+    yield from about(
+        "unlike-ranges",
+        [step for step in steps if has_unlike_ranges(step, plan)],
+        "Tensors of very different range share one scale in {}, so the small one keeps few levels. Make them "
+        "separate outputs, or keep the layer in float with trigger_float_op.",
+    )
+    yield from about(
+        "unscaled-difference",
+        [step for step in steps if _skips_rescale(step)],
+        "The inputs of {} share one scale, so the vendor's optimizer leaves the result at that scale while "
+        "labelling it with another. Its values are wrong by that ratio, here as there.",
+    )
+    masked = [step for step in steps if step.float_type and not plan.masks.isdisjoint(step.operands)]
+    yield from about(
+        "float-mask",
+        masked,
+        "{} read a mask of huge or infinite values, which no scale can hold, and stay in float. Give cixbuild "
+        "trigger_float_op for them.",
+    )
+    yield from about(
+        "float-layers",
+        list(filter(is_float, steps)),
+        f"Left in float: {{}}. {quantized_share(plan):.1%} of the compute is quantized.",
+        "note",
+    )
+    yield from about(
+        "approximate-layers",
+        list(filter(is_approximate, steps)),
+        "The vendor's arithmetic is not simulated for {}: they are computed exactly, then rounded, so the NPU's "
+        "integers may differ there.",
+        "note",
+    )
+    yield from _unmatched(plan)
+
+
+def _skips_rescale(step: Step) -> bool:
+    if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
+        return False
+    return are_aligned(*step.formats) and abs(step.output.scale / step.formats[0].scale - 1) > 0.01
+
+
+def _unmatched(plan: Plan) -> Iterator[Finding]:
+    network = plan.network
+    layers = [(layer.name, rule.types) for layer, rule in zip(network.layers, network.rules, strict=True)]
+    layers += [(name, ("Input",)) for name in network.graph.inputs]
+    layers += [(name, ("Constant",)) for name in network.graph.constants]
+    unused = [
+        f"{override.key}'s {override.selector}"
+        for override in plan.settings.overrides
+        if not any(override.picks(*layer) for layer in layers)
+    ]
+    unused += sorted(f"opt_config's {name}" for name in plan.settings.by_layer.keys() - dict(layers).keys())
+    if unused:
+        yield Finding(
+            "unmatched-selector",
+            f"No layer matches {name_some(unused)}. quant.json lists the layers' names and types.",
+        )

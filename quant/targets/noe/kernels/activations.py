@@ -1,0 +1,134 @@
+"""Functions of one value: rectifiers, clips and tables."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from npubench.models.graph import Array, Node
+from npubench.quant.expression import Expr
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized
+from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value
+
+_PRELU_SLOPE_BITS = 12
+_CLIP_EXTRA_BITS = 8
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _gelu(x: Array, approximate: str = "none") -> Array:
+    if approximate == "tanh":
+        return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
+def _hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return np.clip(np.float32(alpha) * x.astype(np.float32) + np.float32(beta), 0, 1)
+
+
+#: Each takes float64 values and the node's attributes.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
+    "Gelu": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "Sigmoid": _sigmoid,
+    "Softplus": lambda x: np.logaddexp(0, x),
+    "Tanh": np.tanh,
+}
+
+
+def table(step: Step, x: Value) -> Value:
+    items = 1 << min(x.format.bits, step.settings.lut_items_in_bits)
+    points = np.linspace(*x.format.limits, items - x.format.restricted, dtype=np.float32)
+    if x.format.restricted:
+        points = np.append(points[:1], points)
+    results = FUNCTIONS[step.layer.op](
+        x.format.dequantize(points).astype(np.float64), **step.layer.attributes
+    )
+    return x.mapped(interpolated(step.output.quantize(results), x.format.bits), step.output)
+
+
+def interpolated(entries: Array, bits: int) -> Array:
+    """A table's result for each of 2^bits inputs: the top bits pick an entry and the rest interpolate."""
+    between = (1 << bits) // len(entries)
+    entries = entries.astype(np.int64)
+    rise = np.diff(entries, append=entries[-1])
+    return np.ravel(entries[:, None] + rise[:, None] * np.arange(between) // between)
+
+
+def relu(step: Step, x: Value) -> Value:
+    rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
+    return requantize(x.centred, x.format.magnitude, rescale, step.output, x.shape, floor=True)
+
+
+def leaky_relu(step: Step, x: Value) -> Value:
+    rescale = Rescale.fit(step.output.scale / x.format.scale, step.settings.fit_bits)
+    return activate(step, x.centred, x.format.magnitude, rescale, step.layer)
+
+
+def prelu(step: Step, x: Value) -> Value:
+    unit = 1 << _PRELU_SLOPE_BITS
+    slope = np.clip(np.rint(step.graph.constants[step.layer.inputs[1]] * unit), -32768, 32767) / unit
+    rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
+    bound = x.format.magnitude * max(1, abs(slope).max())
+    sloped = _sloped(x.centred if x.format.bits == 8 else x.centred.cast(np.float64), slope)
+    return requantize(sloped, bound, rescale, step.output, step.shape)
+
+
+def clip(step: Step, x: Value) -> Value:
+    out = step.output
+    rescale = Rescale.fit(out.scale / x.format.scale, out.bits)
+    fine = 1 << (_CLIP_EXTRA_BITS if out.bits == 8 else 0)
+    with np.errstate(over="ignore"):
+        bounds = [
+            np.rint(out.scale * np.float32(fine) * np.float32(step.layer.attributes[end]))
+            for end in ("min", "max")
+        ]
+    if out.bits > 8:
+        bounds = [bound - out.zero for bound in bounds]
+    limited = np.clip(np.rint((x.format.levels + x.format.zero) * rescale.factor * fine), *bounds)
+    return x.mapped(np.clip(np.rint(limited / fine) - out.zero, *out.limits), out)
+
+
+def convert(x: Value, stored: Format) -> Value:
+    """The Cast that the vendor inserts where a layer has no kernel for its input's type."""
+    if x.format.whole:
+        return Value.from_centred(x.centred, stored, x.shape)
+    rescale = Rescale.fit(stored.scale / x.format.scale, stored.bits)
+    return x.mapped(requantized(x.format.levels + x.format.zero, rescale, stored), stored)
+
+
+def activate(
+    step: Step,
+    accumulator: Expr,
+    bound: float,
+    rescale: Rescale,
+    activation: Node | None,
+    possible: Array | None = None,
+    shape: tuple[int, ...] | None = None,
+) -> Value:
+    """Requantize through a fused activation. Relu6's 6 is enforced only by saturation."""
+    shape = shape or step.shape
+    if activation is None or activation.op != "LeakyRelu":
+        if activation and activation.op == "Relu" and bound > FLOAT32_WHOLE:
+            # The vendor's Relu passes the accumulator through float32.
+            accumulator = accumulator.cast(np.float32)
+        return requantize(accumulator, bound, rescale, step.output, shape, activation is not None, possible)
+    unit = 1 << step.output.bits
+    slope = round(activation.attributes.get("alpha", 0.01) * unit)
+    exact_type = np.float32 if bound * abs(slope) <= FLOAT32_WHOLE else np.float64
+    sloped = _sloped(accumulator.cast(exact_type), np.array(slope / unit))
+    return requantize(sloped, bound * max(1, abs(slope) / unit), rescale, step.output, shape)
+
+
+def _sloped(x: Expr, slope: Array) -> Expr:
+    return x.apply("Max", 0) + (x.apply("Min", 0) * slope).round()

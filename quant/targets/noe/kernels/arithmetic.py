@@ -1,0 +1,99 @@
+"""Operators that combine several tensors element by element, or join them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from npubench.models.graph import Array
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.kernels.activations import activate
+from npubench.quant.targets.noe.requantize import requantize, requantized, wide_enough
+from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value
+
+_EPSILON = np.finfo(np.float32).eps
+# Concat leaves its inputs unscaled when all scales are this close.
+_CONCAT_TOLERANCE = 1.05
+_COMBINE = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Max": np.maximum, "Min": np.minimum}
+
+
+@dataclass(frozen=True)
+class _Alignment:
+    """Each operand's whole-number gain, and the rescale of what they give together."""
+
+    gains: tuple[int, int]
+    rescale: Rescale
+
+
+def are_aligned(a: Format, b: Format) -> bool:
+    return bool(max(a.scale, b.scale) / (min(a.scale, b.scale) + _EPSILON) <= 1) and a.zero == b.zero
+
+
+def binary(step: Step, a: Value, b: Value) -> Value:
+    op, activation = step.layer.op, step.layer.activation
+    alignment = _align(step, a.format, b.format)
+    gain_a, gain_b = alignment.gains
+    variables = {id(value.origin): value.origin for value in (a, b) if not value.is_scalar_constant}
+    source, *others = variables.values() or [a]
+    rectifies = activation is not None
+    if (
+        not others
+        and source.bytes
+        and source.shape == step.shape
+        and not (activation and activation.op == "LeakyRelu")
+    ):
+        combined = _COMBINE[op](a.centred_table * gain_a, b.centred_table * gain_b)
+        table = requantized(
+            np.maximum(combined, 0) if rectifies else combined, alignment.rescale, step.output
+        )
+        return source.looked_up(np.broadcast_to(table, 256), step.output)
+
+    reach_a, reach_b = a.format.magnitude * gain_a, b.format.magnitude * gain_b
+    bound = reach_a * reach_b if op == "Mul" else reach_a + reach_b
+    possible: Array | None = None
+    if a.bytes and b.bytes and op != "Mul":
+        possible = _COMBINE[op].outer(a.centred_table * gain_a, b.centred_table * gain_b)
+    if wide_enough(bound) is np.float32:
+        left, right = a.times(gain_a), b.times(gain_b)
+    else:
+        left, right = a.centred.cast(np.float64) * gain_a, b.centred.cast(np.float64) * gain_b
+    return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
+
+
+def _align(step: Step, a: Format, b: Format) -> _Alignment:
+    op, out, bits = step.layer.op, step.output, step.settings.fit_bits
+    if op == "Mul":
+        return _Alignment((1, 1), Rescale.fit(out.scale / (a.scale * b.scale), bits))
+    if are_aligned(a, b):
+        # The vendor rescales only a sum here; `findings` reports the others.
+        return _Alignment((1, 1), Rescale.fit(out.scale / a.scale, bits) if op == "Add" else UNSCALED)
+    fits = [Rescale.fit(scale, 15) for scale in (b.scale, a.scale)]
+    shift = max(fit.shift for fit in fits)
+    gains = np.array([np.ldexp(fit.multiplier, shift - fit.shift) for fit in fits], np.float32)
+    shrink = max(np.float32(1), gains.max() / np.float32(LARGEST_MULTIPLIER))
+    gain_a, gain_b = np.minimum(np.rint(gains / shrink), LARGEST_MULTIPLIER).astype(int).tolist()
+    rescale = Rescale.fit(np.ldexp(out.scale / (b.scale * a.scale), -shift) * shrink, bits)
+    if rescale.shift < 0:
+        rescale = replace(UNSCALED, multiplier=np.array(int(min(rescale.factor, LARGEST_MULTIPLIER))))
+    return _Alignment((gain_a, gain_b), rescale)
+
+
+def concat(step: Step, *parts: Value) -> Value:
+    out = step.output
+    scales = [stored.scale for stored in (*step.formats, out)]
+    same_zero = all(stored.zero == out.zero for stored in step.formats)
+    unscaled = same_zero and max(scales) / (min(scales) + _EPSILON) <= _CONCAT_TOLERANCE
+
+    def converted(part: Value) -> Value:
+        if unscaled and (part.format.dtype, part.format.limits) == (out.dtype, out.limits):
+            return part
+        rescale = UNSCALED if unscaled else Rescale.fit(out.scale / part.format.scale, step.settings.fit_bits)
+        return requantize(part.centred, part.format.magnitude, rescale, out, part.shape)
+
+    values = [converted(part) for part in parts]
+    data = [value.bytes for value in values if value.bytes]
+    if len(data) == len(values):
+        return Value.from_bytes(data[0].apply("Concat", *data[1:], **step.layer.attributes), out, step.shape)
+    first, *rest = (value.centred for value in values)
+    return Value.from_centred(first.apply("Concat", *rest, **step.layer.attributes), out, step.shape)

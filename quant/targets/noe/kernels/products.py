@@ -1,0 +1,69 @@
+"""Matrix products and per-channel scaling."""
+
+import numpy as np
+
+from npubench.quant.expression import Expr
+from npubench.quant.targets.noe.kernels.activations import activate
+from npubench.quant.targets.noe.kernels.convolution import accumulator_limits
+from npubench.quant.targets.noe.requantize import wide_enough
+from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value, byte_zero
+
+# The longest sum of products of two bytes that int32 holds.
+_LONGEST_INT32_SUM = (1 << 31) // 255**2
+
+
+def fully_connected(step: Step, x: Value) -> Value:
+    assert step.weights
+    weight, bias, builder = step.weights.values, step.weights.bias, x.centred.builder
+    zero = byte_zero(x.format)
+    if x.bytes and zero is not None and weight.dtype == np.int8 and weight.shape[1] <= _LONGEST_INT32_SUM:
+        name = builder.add("MatMulInteger", x.bytes.name, weight.T.view(np.uint8) ^ 128, zero, np.uint8(128))
+        total = x.bytes.named(name, np.int32)
+    else:
+        total = x.centred.cast(np.float64).apply("MatMul", Expr.of(builder, weight.T).cast(np.float64))
+    lowest, highest = accumulator_limits(x, weight, bias)
+    bound = float(max(-lowest.min(), highest.max(), abs(bias).max(), (highest - lowest).max()))
+    return activate(
+        step, total.cast(wide_enough(bound)) + bias, bound, step.weights.scales.rescale, step.layer.activation
+    )
+
+
+def matmul(step: Step, a: Value, b: Value) -> Value:
+    bound = a.shape[-1] * a.format.magnitude * b.format.magnitude
+    total = a.centred.cast(wide_enough(bound)).apply("MatMul", b.centred.cast(wide_enough(bound)))
+    target = step.output.scale * step.layer.attributes.get("factor", np.float32(1))
+    return activate(
+        step,
+        total,
+        bound,
+        Rescale.fit(target / (a.format.scale * b.format.scale), step.settings.fit_bits),
+        None,
+    )
+
+
+def batch_norm(step: Step, x: Value) -> Value:
+    return scale_and_shift(step, x.centred, x.format.magnitude)
+
+
+def scale_and_shift(step: Step, x: Expr, magnitude: int) -> Value:
+    """x * weight + bias along the layer's channel axis, requantized."""
+    assert step.weights
+    rescale = step.weights.scales.rescale
+    weight, bias, multiplier, shift = (
+        part[:1].reshape(())
+        if np.ptp(part) == 0
+        else part.reshape(-1, *[1] * (len(step.shape) - 1 - step.layer.axis))
+        for part in (
+            step.weights.values.astype(np.int64),
+            step.weights.bias,
+            rescale.multiplier,
+            rescale.shift,
+        )
+    )
+    bound = float(np.max(abs(weight) * magnitude + abs(bias)))
+    total = x.cast(wide_enough(bound)) * weight + bias
+    return activate(
+        step, total, bound, Rescale(*np.broadcast_arrays(multiplier, shift)), step.layer.activation
+    )

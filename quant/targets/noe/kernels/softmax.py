@@ -1,0 +1,57 @@
+"""The vendor's two softmaxes: a table where scores are ranked, and powers of two elsewhere."""
+
+from math import ceil, floor, log, log2, prod
+
+import numpy as np
+
+from npubench.quant.expression import Expr
+from npubench.quant.targets.noe.kernels.activations import interpolated
+from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value, look_up
+
+_EXPONENTIAL_BITS = 20
+_LARGEST_EXPONENTIAL = (1 << _EXPONENTIAL_BITS) - 1
+_LOG2_E = np.float32(1.442695)
+
+
+def final_softmax(step: Step, x: Value) -> Value:
+    stored, axis = x.format, step.layer.attributes.get("axis", -1)
+    widest = (1 << stored.bits) - 1
+    drops = np.linspace(-widest, 0, 1 << min(stored.bits, step.settings.lut_items_in_bits), dtype=np.float32)
+    top = np.log(np.float32(_LARGEST_EXPONENTIAL)) - np.float32(stored.zero) / stored.scale
+    entries = np.rint(np.exp((stored.dequantize(drops) + top).astype(np.float64)).astype(np.float32))
+    terms = _by_drop(step, x, interpolated(np.minimum(entries, _LARGEST_EXPONENTIAL), stored.bits))
+    total = terms.reduce("ReduceSum", [axis]).apply("Max", 1)
+    rescale = Rescale.fit(step.output.scale, step.output.bits)
+    if stored.bits == 8 and x.shape[axis] < 8 and prod(x.shape) // x.shape[axis] % 128 == 0:
+        # The vendor's kernel for many short rows divides each term, with fewer bits.
+        unit = 2.0 ** (31 - _EXPONENTIAL_BITS)
+        scaled = ((terms * unit + (total * 0.5).floor()) / total).floor() * (rescale.factor / unit)
+    else:
+        unit = 2.0 ** (31 - ceil(log2(rescale.multiplier)))
+        reciprocal = (Expr.of(total.builder, rescale.multiplier * unit) / total).floor()
+        scaled = terms * (reciprocal * (np.exp2(-rescale.shift) / unit))
+    return Value.rounding(scaled, step.output, x.shape)
+
+
+def inner_softmax(step: Step, x: Value) -> Value:
+    axis = step.layer.attributes.get("axis", -1)
+    top = 31 - floor(log2(x.shape[axis]))
+    drops = np.arange(1 - (1 << x.format.bits), 1)
+    exponents = np.floor(drops * Rescale.fit(_LOG2_E / x.format.scale, 13).factor)
+    terms = _by_drop(step, x, np.floor(np.exp2(top + exponents)))
+    total = terms.reduce("ReduceSum", [axis]).clip(1, (1 << 31) - 1)
+    nearest_power = (total.apply("Log") * (1 / log(2))).round()
+    gain = look_up(nearest_power, np.exp2(step.output.bits - np.arange(32.0)), _without(x.shape, axis))
+    return Value.rounding((terms * gain).floor(), step.output, x.shape)
+
+
+def _by_drop(step: Step, x: Value, table: np.ndarray) -> Expr:
+    """Look up each value's distance below its row's largest; the table ends at distance 0."""
+    largest = x.centred.reduce("ReduceMax", [step.layer.attributes.get("axis", -1)])
+    return look_up(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)
+
+
+def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return tuple(1 if index == axis % len(shape) else size for index, size in enumerate(shape))

@@ -1,0 +1,115 @@
+"""Turning a plan into an ordinary ONNX graph that computes the NPU's integers exactly."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from npubench.models.builder import GraphBuilder
+from npubench.models.graph import Graph, TensorSpec
+from npubench.quant.expression import Expr
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.kernels.activations import convert
+from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value
+
+_FLOAT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+
+
+def lower(plan: Plan, outputs: Sequence[str]) -> Graph:
+    """Inputs and `outputs` keep their names, and hold q where the plan stores them as integers."""
+    lowering = _Lowering(plan)
+    for step in plan.steps:
+        lowering.add(step)
+    return lowering.finish(outputs)
+
+
+class _Lowering:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._graph = graph = plan.network.graph
+        self._builder = GraphBuilder(graph.opset, reserved=graph.specs)
+        self._builder.graph.constants.update(graph.constants)
+        self._integers: dict[str, Value] = {}
+        # Float tensors, and integer ones such as indices, which are never quantized.
+        self._plain: dict[str, Expr] = {}
+        for spec in graph.input_specs:
+            stored = self._stored_as(spec.name)
+            dtype = stored.dtype if stored else spec.dtype
+            given = Expr(self._builder, self._builder.input(spec.name, spec.shape, dtype), dtype)
+            if stored is None:
+                self._plain[spec.name] = given
+            elif dtype == np.uint8 and not stored.zero:
+                self._integers[spec.name] = Value.from_bytes(given, stored, spec.shape)
+            else:
+                self._integers[spec.name] = Value.from_centred(
+                    given.cast(np.float32) + stored.zero, stored, spec.shape
+                )
+
+    def add(self, step: Step) -> None:
+        if step.float_type or step.kernel is None:
+            self._add_in_float(step)
+            return
+        results = step.kernel(step, *map(self._integer, step.operands, step.formats))
+        self._integers.update(
+            zip(step.layer.outputs, results if isinstance(results, list) else [results], strict=True)
+        )
+
+    def finish(self, outputs: Sequence[str]) -> Graph:
+        for name in outputs:
+            stored = self._stored_as(name)
+            result = self._integer(name, stored).stored() if stored else self._real(name)
+            if name not in self._graph.inputs and result.name != name:
+                self._builder.add("Identity", result.name, output=name)
+            self._builder.graph.specs[name] = TensorSpec(name, self._graph.specs[name].shape, result.dtype)
+        return self._builder.finish(outputs)
+
+    def _stored_as(self, name: str) -> Format | None:
+        in_float = name in self._plan.float_types or name in self._graph.constants
+        return None if in_float else self._plan.formats.get(name)
+
+    def _integer(self, name: str, wanted: Format) -> Value:
+        if name in self._plain:
+            return Value.quantizing(self._plain[name].cast(np.float32), wanted, self._graph.specs[name].shape)
+        if name not in self._integers:
+            self._integers[name] = Value.constant(
+                self._builder, self._graph.constants[name], self._plan.formats[name]
+            )
+        value = self._integers[name]
+        return value if value.format == wanted else convert(value, wanted)
+
+    def _real(self, name: str) -> Expr:
+        dtype = self._graph.specs[name].dtype
+        if name in self._graph.constants:
+            return Expr(self._builder, name, dtype)
+        return self._plain.get(name) or self._integers[name].real().cast(dtype)
+
+    def _add_in_float(self, step: Step) -> None:
+        """Run the layer's own ONNX nodes on real values, then store the results as floats or as integers."""
+        specs, inner = self._graph.specs, {"": ""}
+        for node in step.layer.source:
+            for index, name in enumerate(node.inputs):
+                if name not in inner:
+                    is_geometry = node.op == "Resize" and index > 0
+                    inner[name] = self._rounded(self._real(name), "" if is_geometry else step.float_type).name
+            names = [
+                self._builder.fresh("float") if name and specs[name].is_float else name
+                for name in node.outputs
+            ]
+            self._builder.copy(node, [inner[name] for name in node.inputs], names)
+            inner.update(zip(node.outputs, names, strict=True))
+        for name in filter(None, step.layer.outputs):
+            result = Expr(self._builder, inner[name], specs[name].dtype)
+            if stored := self._stored_as(name):
+                self._integers[name] = Value.quantizing(result.cast(np.float32), stored, specs[name].shape)
+            else:
+                self._plain[name] = self._rounded(result, step.float_type)
+
+    @staticmethod
+    def _rounded(value: Expr, float_type: str) -> Expr:
+        return (
+            value.cast(_FLOAT_TYPES[float_type]).cast(np.float32)
+            if float_type and value.dtype == np.float32
+            else value
+        )

@@ -1,0 +1,243 @@
+"""A model as the vendor's parser leaves it: its layers, after every fusion."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import cast
+
+import numpy as np
+
+from npubench.errors import UnsupportedError
+from npubench.models.graph import Array, Graph, Node
+from npubench.quant.fusion import Layer, fuse
+from npubench.quant.targets.noe.operators import LINEAR, Operator, restate
+from npubench.quant.targets.noe.patterns import recognise
+from npubench.quant.targets.noe.rules import Rule, rules_for
+
+_ARITHMETIC = ("Add", "Sub", "Mul")
+_ALREADY_QUANTIZED = frozenset(
+    {
+        "ConvInteger",
+        "DequantizeLinear",
+        "DynamicQuantizeLinear",
+        "MatMulInteger",
+        "QLinearConv",
+        "QuantizeLinear",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    """`graph` computes the model in float, and holds every tensor that `layers` read or write."""
+
+    graph: Graph
+    layers: list[Operator]
+    rules: list[Rule]
+
+
+def parse(graph: Graph) -> Network:
+    for node in graph.nodes:
+        _check_supported(node, graph)
+    graph = _hoist_activations(replace(graph, constants=dict(graph.constants), specs=dict(graph.specs)))
+    layers = [restate(node, source, graph) for node, source in recognise(graph)]
+    fusions = _Fusions(graph)
+    layers = _merge(graph, layers, fusions.pairs_scale_and_shift, fusions.as_batch_norm)
+    layers = fusions.restate_arithmetic_after_linear(layers)
+    layers = _merge(graph, layers, fusions.absorbs, fusions.absorb)
+    layers = [fusions.restate_fractional_scale(layer) for layer in layers]
+    return Network(graph, layers, rules_for(layers, graph))
+
+
+def _check_supported(node: Node, graph: Graph) -> None:
+    if node.domain:
+        reason = f"it belongs to the operator set {node.domain}"
+    elif node.op in ("If", "Loop", "Scan"):
+        reason = "it has a subgraph; export the model without control flow"
+    elif node.op in _ALREADY_QUANTIZED:
+        reason = "the model is already quantized; give the float model"
+    elif any(name and name not in graph.specs for name in node.outputs):
+        reason = "its output's shape depends on the data; end the model before it"
+    else:
+        return
+    raise UnsupportedError(f"noe cannot run node {node.name} ({node.op}): {reason}.")
+
+
+def _merge(
+    graph: Graph,
+    layers: list[Operator],
+    absorbs: Callable[[list[Operator], Operator], bool],
+    combine: Callable[[Operator, Operator], Operator],
+) -> list[Operator]:
+    def chain(layer: Layer) -> list[Operator]:
+        return cast(list[Operator], layer.nodes)
+
+    def join(first: Operator, second: Operator) -> Operator:
+        return replace(combine(first, second), outputs=second.outputs, source=first.source + second.source)
+
+    fused = fuse(
+        replace(graph, nodes=list(layers)), lambda layer, node: absorbs(chain(layer), cast(Operator, node))
+    )
+    return [reduce(join, chain(layer)) for layer in fused]
+
+
+def _is_rectifier(node: Node) -> bool:
+    return node.op in ("Relu", "LeakyRelu") or (node.op == "Clip" and node.attributes == {"min": 0, "max": 6})
+
+
+class _Fusions:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def pairs_scale_and_shift(self, chain: list[Operator], node: Operator) -> bool:
+        scale = chain[0]
+        return (
+            len(chain) == 1
+            and scale.source[0].op == scale.op == "Mul"
+            and node.op in ("Add", "Sub")
+            and node.inputs[1] in self._graph.constants
+            and self._shared_axis(scale, node) is not None
+        )
+
+    def as_batch_norm(self, scale: Operator, shift: Operator) -> Operator:
+        axis = self._shared_axis(scale, shift)
+        assert axis is not None
+        gain, offset = self._gain_and_offset(scale, axis)[0], self._gain_and_offset(shift, axis)[1]
+        return scale.weighted("BatchNorm", gain, offset, axis, self._variable(scale))
+
+    def restate_arithmetic_after_linear(self, layers: list[Operator]) -> list[Operator]:
+        """A constant added to, or multiplied with, a linear layer's output is a BatchNorm."""
+        wiring = replace(self._graph, nodes=list(layers))
+        producers, consumers = wiring.producers(), wiring.consumers()
+        restated = []
+        for layer in layers:
+            operand = self._variable(layer)
+            linear = cast(Operator | None, producers.get(operand))
+            if linear and linear.op in LINEAR and len(consumers[operand]) == 1:
+                constant, last = self._constant(layer), len(self._graph.specs[operand].shape) - 1
+                readers = consumers[layer.outputs[0]]
+                axis = None
+                if layer.op == "Add" and constant.size == len(linear.parameters[0]):
+                    axis = linear.axis if linear.axis in self._axes(layer) else None
+                elif constant.ndim <= 1 and not (len(readers) == 1 and _is_rectifier(readers[0])):
+                    axis = last if last in self._axes(layer) else None
+                if axis is not None:
+                    layer = layer.weighted("BatchNorm", *self._gain_and_offset(layer, axis), axis, operand)
+            restated.append(layer)
+        return restated
+
+    def absorbs(self, chain: list[Operator], node: Operator) -> bool:
+        head = chain[0]
+        if _is_rectifier(chain[-1]):
+            return False
+        if node.op == "BatchNorm":
+            gain, offset = node.parameters
+            uniform = np.ptp(gain) == np.ptp(offset) == 0
+            return (
+                head.op in LINEAR
+                and len(gain) == len(head.parameters[0])
+                and (node.axis == head.axis or uniform)
+            )
+        if head.op == "MatMul":
+            return (
+                len(chain) == 1
+                and node.op == "Mul"
+                and bool(self._variable(node))
+                and self._is_positive_scalar(node)
+            )
+        if head.op in _ARITHMETIC and self._graph.specs[head.outputs[0]].is_float:
+            return node.op == "Relu" or (_is_rectifier(node) and not self.broadcasts(head))
+        return head.op in LINEAR and _is_rectifier(node)
+
+    def absorb(self, layer: Operator, node: Operator) -> Operator:
+        if node.op == "Mul":
+            return replace(layer, attributes={"factor": np.float32(self._constant(node).item())})
+        if node.op != "BatchNorm":
+            return replace(layer, activation=node)
+        (weight, bias), (gain, offset) = layer.parameters, node.parameters
+        return replace(
+            layer, weight=weight * gain.reshape(-1, *[1] * (weight.ndim - 1)), bias=bias * gain + offset
+        )
+
+    def restate_fractional_scale(self, layer: Operator) -> Operator:
+        operand = self._variable(layer)
+        if layer.op != "Mul" or not operand or not self.broadcasts(layer):
+            return layer
+        constant, last = self._constant(layer), len(self._graph.specs[operand].shape) - 1
+        if constant.size > 1 or constant.item() % 1 == 0 or last not in self._axes(layer):
+            return layer
+        return layer.weighted("ScalarMul", *self._gain_and_offset(layer, last), last, operand)
+
+    def broadcasts(self, layer: Operator) -> bool:
+        return len({self._graph.specs[name].shape for name in layer.inputs}) > 1
+
+    def _variable(self, layer: Operator) -> str:
+        """The float tensor that an Add, Sub or Mul combines with a constant, or else ""."""
+        variables = [name for name in layer.inputs if name not in self._graph.constants]
+        is_float = layer.op in _ARITHMETIC and self._graph.specs[layer.outputs[0]].is_float
+        return variables[0] if is_float and len(variables) == 1 else ""
+
+    def _constant(self, layer: Operator) -> Array:
+        return next(self._graph.constants[name] for name in layer.inputs if name in self._graph.constants)
+
+    def _is_positive_scalar(self, layer: Operator) -> bool:
+        return (
+            bool(self._axes(layer)) and self._constant(layer).size == 1 and self._constant(layer).item() > 0
+        )
+
+    def _axes(self, layer: Operator) -> list[int]:
+        """The channel axes, of the second and the last, that the layer's constant varies along at most."""
+        if not (operand := self._variable(layer)):
+            return []
+        shape, constant = self._graph.specs[operand].shape, self._constant(layer)
+        if shape != self._graph.specs[layer.outputs[0]].shape or not np.isfinite(constant).all():
+            return []
+        sizes = (1,) * (len(shape) - constant.ndim) + constant.shape
+        candidates = (1, len(shape) - 1) if len(shape) > 3 else (len(shape) - 1, 1)
+        return [axis for axis in candidates if 0 <= axis < len(shape) and sizes[axis] == constant.size]
+
+    def _shared_axis(self, first: Operator, second: Operator) -> int | None:
+        return next((axis for axis in self._axes(first) if axis in self._axes(second)), None)
+
+    def _gain_and_offset(self, layer: Operator, axis: int) -> tuple[Array, Array]:
+        operand = self._variable(layer)
+        value = np.broadcast_to(self._constant(layer).reshape(-1), self._graph.specs[operand].shape[axis])
+        one = np.ones_like(value)
+        if layer.op == "Sub":
+            return (one, -value) if layer.inputs[0] == operand else (-one, value)
+        return (value, 0 * one) if layer.op == "Mul" else (one, value)
+
+
+def _hoist_activations(graph: Graph) -> Graph:
+    """Move a Relu or LeakyRelu ahead of a Concat or Reshape of linear layers, where it can be fused."""
+    producers, consumers = graph.producers(), graph.consumers()
+    replacements: dict[str, list[Node]] = {}
+    for activation in (node for node in graph.nodes if node.op in ("Relu", "LeakyRelu")):
+        mover = producers.get(activation.inputs[0])
+        if mover is None or mover.op not in ("Concat", "Reshape", "Flatten"):
+            continue
+        moved = mover.inputs if mover.op == "Concat" else mover.inputs[:1]
+        if (
+            len(consumers[mover.outputs[0]]) > 1
+            or mover.outputs[0] in graph.outputs
+            or any(
+                name not in producers or producers[name].op not in ("Conv", "ConvTranspose", "Gemm")
+                for name in moved
+            )
+        ):
+            continue
+        copies = [
+            replace(
+                activation,
+                name=f"{activation.name}/{index}",
+                inputs=[name],
+                outputs=[f"{activation.outputs[0]}/{index}"],
+            )
+            for index, name in enumerate(moved)
+        ]
+        for copy in copies:
+            graph.specs[copy.outputs[0]] = replace(graph.specs[copy.inputs[0]], name=copy.outputs[0])
+        inputs = [copy.outputs[0] for copy in copies] + mover.inputs[len(moved) :]
+        replacements[mover.name] = [*copies, replace(mover, inputs=inputs, outputs=activation.outputs)]
+        replacements[activation.name] = []
+    return replace(graph, nodes=[new for node in graph.nodes for new in replacements.get(node.name, [node])])

@@ -1,0 +1,175 @@
+"""Deciding every tensor's format and every layer's integers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from npubench.quant.formats import Format, Method
+from npubench.quant.targets.noe.kernels import normalisation
+from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.operators import LINEAR, Operator
+from npubench.quant.targets.noe.ranges import Range, constant_range, tensor_settings
+from npubench.quant.targets.noe.rules import Output, Rule, Widths, at_width
+from npubench.quant.targets.noe.settings import LayerSettings, Settings
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.weights import QuantizedWeights, quantize_weights
+
+# A tensor that reaches this far holds a mask such as -inf or -3e38, and no scale could keep its other values.
+_MASK_MAGNITUDE = 1e8
+_RESTRICTED = Method("symmetric_restricted_range")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`formats` and `ranges` cover the float inputs, layer outputs and constant operands. Of those, the ones in
+    `float_types` are stored as floats, and `masks` because they have to be."""
+
+    network: Network
+    settings: Settings
+    steps: list[Step]
+    formats: dict[str, Format]
+    ranges: dict[str, Range]
+    float_types: dict[str, str]
+    masks: frozenset[str]
+
+
+def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range]) -> Plan:
+    planner = _Planner(network, settings, ranges)
+    steps = [planner.step(layer, rule) for layer, rule in zip(network.layers, network.rules, strict=True)]
+    return Plan(
+        network,
+        settings,
+        steps,
+        planner.formats,
+        planner.ranges,
+        planner.float_types,
+        frozenset(planner.masks),
+    )
+
+
+class _Planner:
+    def __init__(self, network: Network, settings: Settings, ranges: Mapping[str, Range]) -> None:
+        self._graph = network.graph
+        self._settings = settings
+        self._own = tensor_settings(network, settings)
+        self.ranges = {name: ranges[name] for name in self._own}
+        self.masks = {name for name, span in self.ranges.items() if _is_mask(span)}
+        self.formats: dict[str, Format] = {}
+        self.float_types: dict[str, str] = {}
+        for name in (name for name in self._graph.inputs if name in self._own):
+            self.formats[name] = self._own_format(name, self.ranges[name].smallest < 0)
+            if float_type := "float32" if name in self.masks else self._own[name].trigger_float_op:
+                self.float_types[name] = float_type
+
+    def step(self, layer: Operator, rule: Rule) -> Step:
+        settings = self._settings.for_layer(layer.name, *rule.types)
+        operands = tuple(
+            name for name in layer.inputs[: rule.operands] if name and self._graph.specs[name].is_float
+        )
+        for name in operands:
+            if name not in self.formats:
+                self._plan_constant(name)
+        outputs = [name for name in layer.outputs if name in self._own]
+        masked = not self.masks.isdisjoint([*operands, *outputs])
+        if masked and layer.op not in ("Softmax", "LogSoftmax", "Sigmoid"):
+            # Calibration data with no padding leaves a mask all zero, so it is followed from its constant.
+            self.masks.update(outputs)
+        float_type = (
+            "float32" if masked else settings.trigger_float_op or ("float16" if rule.floating else "")
+        )
+
+        formats = tuple(self.formats[name] for name in operands)
+        if settings.cast_dtypes_for_lib and not float_type:
+            formats = self._cast(operands, rule.widths, settings)
+        rule = at_width(rule, formats, settings.activation_bits)
+        for name in outputs:
+            self.formats[name] = self._output_format(layer, name, rule, formats)
+        if float_type:
+            self.float_types |= dict.fromkeys(outputs, float_type)
+        output = self.formats[outputs[0]] if outputs else Format.holding(0, 0)
+        step = Step(layer, self._graph, settings, operands, formats, output, rule.kernel, float_type)
+        return (
+            replace(step, weights=_quantize(step))
+            if layer.weight is not None and rule.kernel and not float_type
+            else step
+        )
+
+    def _plan_constant(self, name: str) -> None:
+        values = self._graph.constants[name]
+        self._own[name] = self._settings.for_layer(name, "Constant")
+        self.ranges[name] = span = constant_range(values, self._own[name])
+        if _is_mask(span):
+            self.masks.add(name)
+        elif values.size and not (values.flat[0] % 1 or np.any(values % 1)):
+            self.formats[name] = Format.holding(
+                min(values.min(), -self._own[name].force_dtype_int), values.max()
+            )
+            return
+        self.formats[name] = self._own_format(name, span.smallest < 0)
+
+    def _own_format(self, name: str, signed: bool, bits: int = 0, span: Range | None = None) -> Format:
+        settings = self._own[name]
+        span = Range(0, 0, 0) if name in self.masks else span or self.ranges[name]
+        bits = bits or settings.activation_bits
+        return Format.covering(
+            span.low, span.high, settings.activation_method, bits, signed or settings.force_dtype_int
+        )
+
+    def _output_format(self, layer: Operator, name: str, rule: Rule, inputs: tuple[Format, ...]) -> Format:
+        any_signed = any(stored.signed for stored in inputs)
+        span = self.ranges[name]
+        match rule.output:
+            case Output.INHERITED:
+                return inputs[0]
+            case Output.JOINED:
+                bits = max(stored.bits for stored in inputs)
+                if len({(stored.scale, stored.zero, stored.signed) for stored in inputs}) == 1:
+                    return replace(inputs[0], bits=bits, restricted=False)
+                return self._own_format(name, any_signed, bits)
+            case Output.PROBABILITY:
+                return Format.covering(0, 1, _RESTRICTED, self._own[name].activation_bits, signed=False)
+            case Output.SIGNED_IF_AN_INPUT_IS:
+                return self._own_format(name, any_signed)
+            case Output.SIGNED_IF_NEGATIVE:
+                return self._own_format(name, span.smallest < 0)
+        if layer.op == "Clip" and rule.kernel:
+            low, high = np.clip([span.low, span.high], layer.attributes["min"], layer.attributes["max"])
+            span = replace(span, low=low, high=high)
+        return self._own_format(name, rule.output is Output.SIGNED, span=span)
+
+    def _cast(self, operands: tuple[str, ...], widths: Widths, settings: LayerSettings) -> tuple[Format, ...]:
+        """The operands' formats after the Casts that give the layer types for which the NPU has a kernel."""
+        formats = tuple(self.formats[name] for name in operands)
+        present = {stored.storage_bits for stored in formats}
+        if widths is Widths.ANY or (widths is Widths.EQUAL and len(present) == 1):
+            return formats
+        bits = 8 if settings.activation_bits == 8 else 16
+        if widths is Widths.EQUAL and self._own[operands[0]].activation_bits == settings.activation_bits:
+            bits = 16
+        return tuple(self._cast_format(name, bits, widths is Widths.OWN_AND_SIGNED) for name in operands)
+
+    def _cast_format(self, name: str, bits: int, signed: bool) -> Format:
+        stored, span = self.formats[name], self.ranges[name]
+        signed |= stored.signed
+        if (stored.storage_bits, stored.signed) == (bits, signed):
+            return stored
+        if stored.whole:
+            return replace(stored, bits=max(bits, stored.bits), signed=signed)
+        method = _RESTRICTED if bits > 8 else self._own[name].activation_method
+        return Format.covering(span.low, span.high, method, bits, signed)
+
+
+def _is_mask(span: Range) -> bool:
+    return not max(-span.low, span.high, -span.smallest) < _MASK_MAGNITUDE
+
+
+def _quantize(step: Step) -> QuantizedWeights:
+    layer, settings, source = step.layer, step.settings, step.formats[0]
+    if step.kernel is normalisation.normalise:
+        source = normalisation.hidden_format(normalisation.group_size(layer, step.graph), settings)
+        settings = replace(
+            settings, unify_shifts_for_aiff=settings.unify_shifts_for_aiff and layer.op == "GroupNorm"
+        )
+    groups = layer.attributes.get("group", 1) if layer.op in LINEAR else 1
+    return quantize_weights(*layer.parameters, groups, source, step.output, settings)

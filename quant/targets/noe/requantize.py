@@ -1,0 +1,98 @@
+"""Turning an exact accumulator into a layer's output: clip(round(acc * multiplier / 2^shift) - zero).
+
+The product needs up to 47 bits, so float64 gives it exactly and float32 does not. But float32 is three times
+as fast, and is all that QLinearConv offers. So each use of it is proved, here, to give the same integers.
+"""
+
+import numpy as np
+
+from npubench.models.graph import Array
+from npubench.quant.expression import Expr
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.values import Value
+
+FLOAT32_WHOLE = 1 << 24
+# Neighbouring float32 factors to try, in units of the last place, when the exact one rounds a product wrongly.
+_NUDGES = (0, 1, -1, 2, -2)
+_CHANNELS_AT_ONCE = 64
+
+
+def wide_enough(bound: float) -> type[np.floating]:
+    """The narrowest float type that holds every whole number up to `bound`."""
+    return np.float32 if bound <= FLOAT32_WHOLE else np.float64
+
+
+def requantized(accumulators: Array, rescale: Rescale, stored: Format) -> Array:
+    """The rule itself, for building tables."""
+    result: Array = np.clip(np.rint(accumulators * rescale.factor) - stored.zero, *stored.limits)
+    return result.astype(np.int64)
+
+
+def requantize(
+    accumulator: Expr,
+    bound: float,
+    rescale: Rescale,
+    stored: Format,
+    shape: tuple[int, ...],
+    floor: bool = False,
+    possible: Array | None = None,
+) -> Value:
+    """`bound` is the accumulator's largest magnitude, and `possible` lists every value it can take, if known."""
+    factor = None
+    if bound <= FLOAT32_WHOLE and stored.bits == 8:
+        reach = np.full(rescale.multiplier.size, bound)
+        factor = float32_factors(rescale, -reach, reach, stored, possible)
+    if factor is None:
+        return Value.rounding(accumulator.cast(np.float64) * rescale.factor, stored, shape, floor)
+    return Value.rounding(accumulator.cast(np.float32) * factor, stored, shape, floor)
+
+
+def float32_factors(
+    rescale: Rescale, lowest: Array, highest: Array, stored: Format, possible: Array | None = None
+) -> Array | None:
+    """Factors whose float32 products round to the exact result, for each channel's every accumulator from
+    `lowest` to `highest`; None if some channel has none."""
+    exact, multiplier = rescale.factor.ravel(), rescale.multiplier.ravel()
+    odd_part = multiplier // np.maximum(multiplier & -multiplier, 1)
+    with np.errstate(divide="ignore"):
+        unsaturated = np.minimum(np.maximum(-lowest, highest), (stored.magnitude + 1) / exact)
+    product = unsaturated * odd_part
+    # Products of up to 24 bits are exact. The longest are the likeliest to fail, so they go first.
+    doubtful = np.argsort(-product)[: np.count_nonzero(product > FLOAT32_WHOLE)]
+    factors = exact.astype(np.float32)
+    for start in range(0, len(doubtful), _CHANNELS_AT_ONCE):
+        channels = doubtful[start : start + _CHANNELS_AT_ONCE]
+        if possible is None:
+            probes = np.clip(
+                _around_steps(exact[channels], stored), lowest[channels, None], highest[channels, None]
+            )
+        else:
+            probes = possible.reshape(1, -1)
+        found = _search(exact[channels], probes, stored)
+        if found is None:
+            return None
+        factors[channels] = found
+    return factors.reshape(rescale.multiplier.shape)
+
+
+def _around_steps(factors: Array, stored: Format) -> Array:
+    """The accumulators on both sides of each step of the output. Two monotonic functions that agree on these
+    agree everywhere."""
+    steps = np.rint((np.arange(*stored.centred_limits) + 0.5) / factors[:, None])
+    return np.concatenate([steps - 1, steps, steps + 1], axis=1)
+
+
+def _search(exact: Array, probes: Array, stored: Format) -> Array | None:
+    limits = stored.centred_limits
+    wanted = np.clip(np.rint(probes * exact[:, None]), *limits).astype(np.float32)
+    probes = np.broadcast_to(probes.astype(np.float32), wanted.shape)
+    factors = exact.astype(np.float32)
+    wrong = np.arange(len(exact))
+    for nudge in _NUDGES:
+        factors[wrong] = (exact[wrong].astype(np.float32).view(np.int32) + nudge).view(np.float32)
+        got = np.clip(np.rint(probes[wrong] * factors[wrong, None]), *limits)
+        wrong = wrong[(got != wanted[wrong]).any(axis=1)]
+        if not len(wrong):
+            return factors
+    return None

@@ -1,0 +1,196 @@
+"""The operator table: for each layer, its vendor type, its output's format and its kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from npubench.models.graph import Graph
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.kernels import (
+    activations,
+    arithmetic,
+    convolution,
+    movement,
+    normalisation,
+    pooling,
+    products,
+    resize,
+    softmax,
+)
+from npubench.quant.targets.noe.operators import Operator
+from npubench.quant.targets.noe.values import Value
+
+
+class Output(Enum):
+    """Where the output's format comes from. Signedness follows the operator, not the data."""
+
+    SIGNED = auto()
+    UNSIGNED = auto()
+    SIGNED_IF_AN_INPUT_IS = auto()
+    SIGNED_IF_NEGATIVE = auto()
+    INHERITED = auto()
+    JOINED = auto()
+    PROBABILITY = auto()
+
+
+class Widths(Enum):
+    """What `cast_dtypes_for_lib` makes of the inputs' widths."""
+
+    ANY = auto()
+    OWN = auto()
+    OWN_AND_SIGNED = auto()
+    EQUAL = auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The first `operands` inputs are data, or all of them if None.
+
+    With no `kernel`, the layer is dequantized, computed in float and quantized: the natural integer rule, where
+    the vendor's is not known. With `floating`, it has no integer form at all.
+    """
+
+    type: str
+    output: Output
+    kernel: Callable[..., Value | list[Value]] | None = None
+    widths: Widths = Widths.OWN
+    operands: int | None = 1
+    function: str = ""
+    floating: bool = False
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return (self.type, self.function) if self.function else (self.type,)
+
+
+def _activation(function: str, output: Output, kernel: Callable[..., Value] = activations.table) -> Rule:
+    return Rule("Activation", output, kernel, function=function)
+
+
+def _mover(vendor_type: str, kernel: Callable[..., Value | list[Value]] = movement.move) -> Rule:
+    return Rule(vendor_type, Output.INHERITED, kernel, Widths.ANY)
+
+
+def _binary(vendor_type: str, output: Output = Output.SIGNED_IF_AN_INPUT_IS) -> Rule:
+    return Rule(vendor_type, output, arithmetic.binary, Widths.EQUAL, operands=2)
+
+
+def _natural(vendor_type: str) -> Rule:
+    return Rule(vendor_type, Output.SIGNED_IF_NEGATIVE, widths=Widths.ANY, operands=None)
+
+
+RULES: dict[str, Rule] = {
+    "Convolution": Rule("Convolution", Output.SIGNED, convolution.convolution),
+    "ConvTranspose": Rule("ConvTranspose", Output.SIGNED, convolution.transposed_convolution),
+    "FullyConnected": Rule("FullyConnected", Output.SIGNED, products.fully_connected),
+    "BatchNorm": Rule("BatchNorm", Output.SIGNED, products.batch_norm),
+    "ScalarMul": Rule("Mul", Output.SIGNED, products.batch_norm),
+    "MatMul": Rule("MatMul", Output.SIGNED_IF_AN_INPUT_IS, products.matmul, Widths.EQUAL, operands=2),
+    "InstanceNorm": Rule("InstanceNorm", Output.SIGNED, normalisation.normalise, Widths.OWN_AND_SIGNED),
+    "GroupNorm": Rule("GroupNorm", Output.SIGNED, normalisation.normalise),
+    "LayerNorm": Rule("LayerNorm", Output.SIGNED, normalisation.normalise),
+    "Add": _binary("Add"),
+    "Sub": _binary("Sub", Output.SIGNED),
+    "Mul": _binary("Mul"),
+    "Max": _binary("Eltwise"),
+    "Min": _binary("Eltwise"),
+    "Concat": Rule("Concat", Output.JOINED, arithmetic.concat, Widths.ANY, operands=None),
+    "Relu": _activation("relu", Output.UNSIGNED, activations.relu),
+    "LeakyRelu": _activation("leakyrelu", Output.SIGNED, activations.leaky_relu),
+    "PRelu": _activation("prelu", Output.SIGNED, activations.prelu),
+    "Clip": _activation("clip", Output.SIGNED, activations.clip),
+    **{op: _activation(op.lower(), Output.UNSIGNED) for op in ("HardSigmoid", "Sigmoid", "Softplus")},
+    **{
+        op: _activation(op.lower(), Output.SIGNED)
+        for op in ("Elu", "Gelu", "HardSwish", "Mish", "SiLU", "Tanh")
+    },
+    "Softmax": Rule("Softmax", Output.PROBABILITY, softmax.inner_softmax),
+    "AveragePool": _mover("Pooling", pooling.average_pool),
+    "GlobalAveragePool": _mover("Pooling", pooling.global_average),
+    "MaxPool": _mover("Pooling"),
+    "GlobalMaxPool": _mover("Pooling"),
+    "ReduceMean": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
+    "ReduceSum": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
+    "ReduceMax": _mover("Reduce"),
+    "ReduceMin": _mover("Reduce"),
+    "Resize": _mover("Resize", resize.resize),
+    "Expand": _mover("Tile"),
+    **{op: _mover("Reshape") for op in ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")},
+    **{
+        op: _mover(op)
+        for op in (
+            *("DepthToSpace", "Gather", "GatherElements", "GatherND", "Pad", "Slice"),
+            *("SpaceToDepth", "Split", "Tile", "Transpose"),
+        )
+    },
+    **{
+        op: _natural(op)
+        for op in (
+            *("Abs", "Cast", "Ceil", "Celu", "Cos", "Div", "Erf", "Exp", "Floor", "GridSample", "LogSoftmax"),
+            *("Log", "LpNormalization", "LRN", "Mean", "Neg", "Pow", "Reciprocal", "ReduceL1", "ReduceL2"),
+            *("ReduceSumSquare", "Round", "Selu", "Sign", "Sin", "Softsign", "Sqrt", "Sum", "Where"),
+            # These reach here only in forms that have no kernel, such as weights that are computed.
+            *("BatchNormalization", "Conv", "Gemm", "GroupNormalization", "InstanceNormalization"),
+            "LayerNormalization",
+        )
+    },
+}
+_FINAL_SOFTMAX = Rule("Softmax", Output.UNSIGNED, softmax.final_softmax)
+_RANKERS = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "TopK"})
+
+
+def rules_for(layers: Sequence[Operator], graph: Graph) -> list[Rule]:
+    ranked, read = set[str](), {name for layer in layers for name in layer.reads}
+    for layer in reversed(layers):
+        if layer.op in _RANKERS or not ranked.isdisjoint(layer.outputs):
+            ranked.update(layer.reads)
+    return [
+        _FINAL_SOFTMAX
+        if layer.op == "Softmax" and (layer.outputs[0] in ranked or layer.outputs[0] not in read)
+        else _rule_for(layer, graph)
+        for layer in layers
+    ]
+
+
+def _rule_for(layer: Operator, graph: Graph) -> Rule:
+    rule = RULES.get(layer.op)
+    if rule is None or not all(graph.specs[name].is_float for name in layer.outputs if name):
+        return replace(_natural(layer.op), floating=True)
+    if rule.kernel and not _fits_kernel(layer, rule, graph):
+        return _natural(rule.type)
+    if layer.activation:
+        rule = replace(rule, output=Output.SIGNED if layer.activation.op == "LeakyRelu" else Output.UNSIGNED)
+    match layer.op:
+        case "Convolution" if 1 < layer.attributes.get("group", 1) == graph.specs[layer.inputs[0]].shape[1]:
+            return replace(rule, type="DepthwiseConv")
+        case "Add" | "Sub" | "Mul" if len({graph.specs[name].shape for name in layer.inputs}) == 1:
+            return replace(rule, type="Eltwise")
+        case "Clip" if layer.attributes["min"] >= 0:
+            return replace(rule, output=Output.UNSIGNED)
+        case "ReduceMean" if pooling.is_spatial_mean(layer, graph):
+            return RULES["GlobalAveragePool"]
+    return rule
+
+
+def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
+    """Everything but the data must be a constant or an index."""
+    others = layer.inputs[rule.operands :] if rule.operands else []
+    if any(name and name not in graph.constants and graph.specs[name].is_float for name in others):
+        return False
+    match layer.op:
+        case "Max" | "Min":
+            return len(layer.inputs) == 2
+        case "Resize":
+            return resize.is_plain_resize(layer, graph)
+        case "ConvTranspose":
+            return layer.weight is not None
+        case "InstanceNorm" | "GroupNorm" | "LayerNorm":
+            return normalisation.group_size(layer, graph) > 4
+    return True
+
+
+def at_width(rule: Rule, formats: Sequence[Format], bits: int) -> Rule:
+    """`rule`, or the natural rule where its kernel does not cover these widths."""
+    widest = max(stored.bits for stored in formats) if formats else 0
+    narrow_only = rule.kernel is normalisation.normalise and max(widest, bits) > 8
+    return replace(rule, kernel=None) if narrow_only or (widest > 16 and rule.type == "Activation") else rule

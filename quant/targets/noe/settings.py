@@ -1,0 +1,226 @@
+"""The quantizer's settings, under the names and in the syntax of cixbuild's [Optimizer] section."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, get_args
+
+from npubench.errors import InputError
+from npubench.quant.formats import Method, Scheme
+from npubench.quant.strategies import Strategy
+
+#: What is used where there is no cfg. The vendor's own defaults are those of `LayerSettings`.
+RECOMMENDED = {
+    "quantize_method_for_activation": "per_tensor_asymmetric",
+    "quantize_method_for_weight": "per_channel_symmetric_restricted_range",
+    "cast_dtypes_for_lib": "True",
+}
+_OVERRIDE = re.compile(r"\s*<\s*(?:\[(?P<types>[^\]]*)\]|\{(?P<name>[^<>:]*)\})\s*:(?P<value>[^<>]*)>\s*")
+
+
+def _method(text: str) -> Method:
+    match = re.fullmatch(r"per_(tensor|channel|block)_(.*)", text)
+    if match and match[1] == "block":
+        raise ValueError("per-block weights are not simulated; use per_channel_symmetric_restricted_range")
+    for scheme in get_args(Scheme):
+        if match and match[2] == scheme:
+            return Method(scheme, per_channel=match[1] == "channel")
+    raise ValueError(f"use per_tensor_ or per_channel_, then one of {', '.join(get_args(Scheme))}")
+
+
+def _activation_method(text: str) -> Method:
+    method = _method(text)
+    if method.per_channel:
+        raise ValueError(f"per-channel activations are not simulated; use {Method(method.scheme)}")
+    return method
+
+
+def _strategy(text: str) -> Strategy:
+    if text == "in_ir":
+        raise ValueError("an ONNX file stores no ranges; use extrema, or reuse saved ranges with --ranges")
+    if text.startswith("weighted_scale_param"):
+        raise ValueError("this strategy is not simulated; use extrema, or clip with <R>percentile")
+    return Strategy.parse(text)
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ValueError(f"use a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _fraction(text: str) -> float:
+    if not (re.fullmatch(r"\d+\.?\d*|\.\d+", text) and float(text) <= 1):
+        raise ValueError("use a number from 0 to 1")
+    return float(text)
+
+
+def _switch(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise ValueError("use True or False")
+    return text == "true"
+
+
+def _float_type(text: str) -> str:
+    match = re.fullmatch(r"disable|(float16|bfloat16|float32)_preferred!?", text)
+    if match is None:
+        raise ValueError("use disable, float16_preferred, bfloat16_preferred or float32_preferred")
+    return match[1] or ""
+
+
+def _setting(default: Any, parse: Callable[[str], Any], json_key: str | None = None) -> Any:
+    return field(default=default, metadata={"parse": parse, "json_key": json_key})
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    """What applies to one layer. An empty `trigger_float_op` means integers."""
+
+    quantize_method_for_activation: Method = _setting(
+        Method("symmetric_full_range"), _activation_method, "q_mode_activation"
+    )
+    quantize_method_for_weight: Method = _setting(
+        Method("symmetric_restricted_range"), _method, "q_mode_weight"
+    )
+    calibration_strategy_for_activation: Strategy = _setting(
+        Strategy("mean"), _strategy, "q_strategy_activation"
+    )
+    calibration_strategy_for_weight: Strategy = _setting(Strategy("extrema"), _strategy, "q_strategy_weight")
+    activation_bits: int = _setting(8, _whole_number(8, 16), "q_bits_activation")
+    weight_bits: int = _setting(8, _whole_number(4, 16), "q_bits_weight")
+    bias_bits: int = _setting(32, _whole_number(16, 48), "q_bits_bias")
+    bias_effective_bits: int = _setting(32, _whole_number(16, 48))
+    lut_items_in_bits: int = _setting(8, _whole_number(8, 16))
+    multiplier_bits: int | None = _setting(None, _whole_number(2, 16))
+    running_statistic_momentum: float = _setting(0.9, _fraction)
+    trigger_float_op: str = _setting("", _float_type)
+    force_dtype_int: bool = _setting(False, _switch)
+    unify_shifts_for_aiff: bool = _setting(True, _switch)
+    cast_dtypes_for_lib: bool = _setting(False, _switch)
+
+    @property
+    def activation_method(self) -> Method:
+        method = self.quantize_method_for_activation
+        return (
+            Method("symmetric_restricted_range")
+            if self.activation_bits == 16 and not method.symmetric
+            else method
+        )
+
+    @property
+    def fit_bits(self) -> int:
+        return self.multiplier_bits or self.activation_bits
+
+
+_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(LayerSettings)}
+#: The name of each setting in an `opt_config` file.
+JSON_KEYS = {setting.metadata["json_key"] or setting.name: setting.name for setting in fields(LayerSettings)}
+KEYS = (*_PARSERS, "calibration_batch_size")
+
+
+@dataclass(frozen=True)
+class Override:
+    """One `<selector:value>`. It picks layers by `types`, or else by `pattern` at the start of the name."""
+
+    key: str
+    value: Any
+    types: frozenset[str] = frozenset()
+    pattern: re.Pattern[str] | None = None
+
+    @property
+    def selector(self) -> str:
+        return f"{{{self.pattern.pattern}}}" if self.pattern else f"[{', '.join(sorted(self.types))}]"
+
+    def picks(self, name: str, types: Iterable[str]) -> bool:
+        return (
+            bool(self.pattern.match(name))
+            if self.pattern
+            else not self.types.isdisjoint(map(str.lower, types))
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`by_layer` is an `opt_config` file's content. `text` is what the settings were parsed from."""
+
+    base: LayerSettings = field(default_factory=LayerSettings)
+    overrides: tuple[Override, ...] = ()
+    by_layer: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    calibration_batch_size: int = 1
+    text: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(
+        cls, text: Mapping[str, str], by_layer: Mapping[str, Mapping[str, str]] | None = None
+    ) -> "Settings":
+        """Both arguments are keyed by the names in `KEYS`."""
+        base, overrides = {}, list[Override]()
+        for key, line in text.items():
+            if key != "calibration_batch_size":
+                value, _, rest = line.partition("&")
+                base[key] = _parse_value(key, value, _PARSERS[key])
+                overrides += _parse_overrides(key, rest)
+        layers = {
+            name: {key: _parse_value(key, value, _PARSERS[key]) for key, value in chosen.items()}
+            for name, chosen in (by_layer or {}).items()
+        }
+        size = text.get("calibration_batch_size", "1")
+        batch_size = _parse_value("calibration_batch_size", size, _whole_number(1, 10**6))
+        return cls(LayerSettings(**base), tuple(overrides), layers, batch_size, dict(text))
+
+    def describe(self) -> dict[str, str]:
+        """Every setting as a cfg would state it, defaults included."""
+        defaults = {key: str(value) for key, value in vars(self.base).items() if value not in (None, "")}
+        return defaults | {"calibration_batch_size": str(self.calibration_batch_size)} | dict(self.text)
+
+    def for_layer(self, name: str, *types: str) -> LayerSettings:
+        """`types` is the vendor's layer type, then for an Activation its function.
+
+        The type beats the function, which beats the first matching name; `opt_config` beats them all.
+        """
+        picked = [override for override in self.overrides if override.picks(name, types)]
+        chosen = {override.key: override.value for override in reversed(picked) if override.pattern}
+        for kind in reversed(types):
+            chosen |= {override.key: override.value for override in picked if kind.lower() in override.types}
+        settings = replace(self.base, **chosen) if chosen else self.base
+        if types[0] == "DepthwiseConv":
+            method = replace(settings.quantize_method_for_weight, per_channel=True)
+            settings = replace(settings, quantize_method_for_weight=method)
+        if types[0] == "BatchNorm":
+            settings = replace(settings, weight_bits=16)
+        return replace(settings, **self.by_layer[name]) if name in self.by_layer else settings
+
+
+def _parse_value(key: str, text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(text.strip().lower())
+    except ValueError as error:
+        raise InputError(f"{key} = {text.strip()}: {error}.") from error
+
+
+def _parse_overrides(key: str, text: str) -> Iterable[Override]:
+    if leftover := _OVERRIDE.sub("", text).strip():
+        raise InputError(
+            f"{key}: cannot read {leftover!r}. An override is <[Type, Type]:value> or <{{regex}}:value>, and a "
+            "regex cannot hold <, > or a colon."
+        )
+    for match in _OVERRIDE.finditer(text):
+        value = _parse_value(key, match["value"], _PARSERS[key])
+        if match["types"] is None:
+            try:
+                yield Override(key, value, pattern=re.compile(match["name"]))
+            except re.error as error:
+                raise InputError(
+                    f"{key}: {{{match['name']}}} is not a regular expression: {error}."
+                ) from error
+        elif "(" in match["types"]:
+            raise InputError(
+                f"{key}: [{match['types']}] picks layers by id. Ids count the layers that the vendor's parser "
+                "inserts, so the ONNX file does not determine them. Pick the same layers by the start of their "
+                f"names, as in <{{/model.22/}}:{match['value'].strip()}>; cixbuild accepts that too."
+            )
+        else:
+            yield Override(key, value, frozenset(match["types"].lower().replace(",", " ").split()))
