@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from npubench.backends.base import Artifact, Backend, Facts, Options, Session
+from npubench.errors import UnsupportedError
 from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
@@ -14,9 +16,23 @@ from npubench.models.model import Model
 _FILE = "model.onnx"
 
 
+def _refusal(path: Path, message: str) -> str:
+    """ONNX Runtime's message, which for an unknown operator gives only its type, with the node's name."""
+    import onnx
+
+    reason = message.rpartition(f"{path} failed:")[2]
+    for node in onnx.load(path).graph.node:
+        if f"{node.domain}:{node.op_type}(" in reason:
+            return f"Node {node.name}: {reason}"
+    return reason
+
+
 class _Session(Session):
     def __init__(self, path: Path, threads: int) -> None:
-        self._executor = Executor(path, threads)
+        try:
+            self._executor = Executor(path, threads)
+        except (errors.Fail, errors.InvalidGraph, errors.NotImplemented) as error:
+            raise UnsupportedError(_refusal(path, str(error))) from error
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         return self._executor.run(feeds)

@@ -24,17 +24,17 @@ _BUILT_IN = {
 
 
 @cache
-def _locations() -> dict[str, str]:
+def backend_locations() -> dict[str, str]:
     added = sorted((entry.name, entry.value) for entry in entry_points(group=ENTRY_POINT_GROUP))
     return _BUILT_IN | {name: location for name, location in added if name not in _BUILT_IN}
 
 
 def backend_names() -> list[str]:
-    return list(_locations())
+    return list(backend_locations())
 
 
 def backend_type(name: str) -> type[Backend[Any]]:
-    location = _BUILT_IN.get(name) or _locations()[name]
+    location = _BUILT_IN.get(name) or backend_locations()[name]
     try:
         found: type[Backend[Any]] = resolve_name(location)
     except ImportError as error:

@@ -12,7 +12,7 @@ from typing import Any
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness import Harness
 from npubench.bench.progress import Progress, terminal_progress
-from npubench.bench.settings import ALL, BackendOptions, RunSettings, select_backends
+from npubench.bench.settings import ALL, BackendOptions, RunSettings, merge_options, select_backends
 from npubench.errors import InputError
 from npubench.models.executor import default_threads
 from npubench.reports.result import Result
@@ -51,6 +51,8 @@ def run(
         max_samples={ALL: max_samples} if isinstance(max_samples, int) else max_samples or {},
         save_outputs=save_outputs,
     )
+    # Refuses a bad setting before any work starts.
+    merge_options(options or {})
     created, environment = datetime.now(UTC), describe_environment()
     shown = terminal_progress() if progress else nullcontext(Progress())
     with shown as steps, Harness(settings, steps) as harness:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from pydantic import BaseModel
 
@@ -86,40 +86,32 @@ class ArtifactCache:
             file = lock.enter_context((entry / _MANIFEST).open("rb"))
             fcntl.flock(file, fcntl.LOCK_SH)
             manifest = _Manifest.model_validate_json(file.read())
-            # The entry may have been damaged, or removed while we waited for the lock.
-            same = os.path.samestat(os.fstat(file.fileno()), (entry / _MANIFEST).stat())
-            if same and _sizes(entry / "files") == manifest.sizes:
+            if _still_in_place(file) and _sizes(entry / "files") == manifest.sizes:
                 os.utime(entry)
                 self._locks.push(lock.pop_all())
                 return _moved(manifest.compiled, entry / "files")
         return None
 
     def store(self, key: str, compiled: Compiled) -> Compiled:
-        """Move the artifact in. If another run stored the same work first, that one is given."""
-        staging = self._unlisted()
+        """Move the artifact in."""
+        entry = self._unlisted()
+        self._locks.callback(shutil.rmtree, entry, ignore_errors=True)
         try:
-            staging.mkdir(parents=True)
-            shutil.move(compiled.artifact.folder, staging / "files")
-            manifest = _Manifest(compiled=_moved(compiled, Path()), sizes=_sizes(staging / "files"))
-            (staging / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
-            fcntl.flock(self._locks.enter_context((staging / _MANIFEST).open("rb")), fcntl.LOCK_SH)
-            if found := self.find(key):
-                return found
-            self._remove(self.folder / key)
-            try:
-                staging.rename(self.folder / key)
-            except OSError:
-                if found := self.find(key):
-                    return found
-                raise
-            return _moved(compiled, self.folder / key / "files")
+            entry.mkdir(parents=True)
+            shutil.move(compiled.artifact.folder, entry / "files")
+            manifest = _Manifest(compiled=_moved(compiled, Path()), sizes=_sizes(entry / "files"))
+            (entry / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+            fcntl.flock(self._locks.enter_context((entry / _MANIFEST).open("rb")), fcntl.LOCK_SH)
         except OSError as error:
             raise InputError(
                 f"The cache {self.folder} cannot be written ({error.strerror}). Run `bench cache --clear`, "
                 "or set NPUBENCH_CACHE_DIR to another folder."
             ) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        self._remove(self.folder / key)
+        # If another run has just stored the same work, this copy serves only this run.
+        with suppress(OSError):
+            entry = entry.rename(self.folder / key)
+        return _moved(compiled, entry / "files")
 
     def entries(self) -> dict[Path, int]:
         """Each entry's size in bytes, least recently used first."""
@@ -139,13 +131,15 @@ class ArtifactCache:
         for leftover in self.folder.glob(".unlisted-*"):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                    shutil.rmtree(leftover)
+                    self._remove(leftover)
 
     def _remove(self, entry: Path) -> bool:
         trash = self._unlisted()
         try:
             with (entry / _MANIFEST).open("ab") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _still_in_place(file):
+                    return False
                 entry.rename(trash)
         except OSError:
             return False
@@ -154,6 +148,11 @@ class ArtifactCache:
 
     def _unlisted(self) -> Path:
         return self.folder / f".unlisted-{uuid.uuid4().hex}"
+
+
+def _still_in_place(file: BinaryIO) -> bool:
+    """Another run may have replaced the entry between our opening its manifest and locking it."""
+    return os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import pkgutil
 import signal
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +25,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Exiting, unlike dying, removes a file that is half written.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except NpubenchError as error:
@@ -32,6 +35,8 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

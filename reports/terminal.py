@@ -87,8 +87,8 @@ def _heading(workload: Workload, result: Result) -> Table:
 def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
     figures = ("median ms", "95% range", "p90", "p99")
     grid = table("backend", "latency", *figures, "verdict", right=figures)
-    kinds = [None, "simulator", "measured"]
-    for run in sorted(runs, key=lambda run: -kinds.index(run.latency and run.latency.kind)):
+    # Measured and simulated times stay apart, since they cannot be compared.
+    for run in sorted(runs, key=lambda run: (0, run.latency.kind) if run.latency else (1, "")):
         verdict = plain(run.verdict or run.status, _STYLES.get(run.verdict or run.status, ""))
         if (latency := run.latency) is None:
             grid.add_row(plain(run.backend), *[""] * 5, verdict)

@@ -1,7 +1,6 @@
 """`bench run`."""
 
 import json
-import signal
 import sys
 from typing import Any
 
@@ -106,8 +105,6 @@ def command(
     from npubench.bench.settings import ALL, select_backends, split_names
     from npubench.reports.terminal import print_result
 
-    # Exiting, unlike dying, removes a file that is half written.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for flag, (family, key) in _SHORTHANDS.items():
         if (value := keywords.pop(flag)) is not None:
             options.setdefault(family, {})[key] = value

@@ -151,7 +151,7 @@ def serve(channel: socket.socket, backend: str) -> None:
     # Importing now overlaps with the harness reading the model. `probe` reports a failure.
     with suppress(Exception):
         backend_type(backend)
-    while stream.peek(1):  # type: ignore[attr-defined]
+    while stream.peek(1):
         function, args, kwargs = pickle.load(stream)
         try:
             value = function(host, *args, **kwargs)

@@ -42,12 +42,12 @@ class Worker:
     """
 
     def __init__(self, backend: str, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
         # The user's own modules stay importable, but cannot stand in for a library.
         path = sorted(map(str, sys.path), key=lambda entry: Path(entry).resolve() == Path.cwd())
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        self._channel, theirs = socket.socketpair()
+        with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps(path), str(theirs.fileno()), backend],
                 bufsize=0,
@@ -57,8 +57,7 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-            ours.settimeout(timeout)
-            self._stream = ours.makefile("rwb")
+        self._stream = self._channel.makefile("rwb")
 
     def __enter__(self) -> Self:
         return self
@@ -68,6 +67,7 @@ class Worker:
 
     def call(self, function: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `function(host, ...)` in the worker: a method of `Host`, or any module-level function."""
+        self._channel.settimeout(self.timeout)
         try:
             pickle.dump((function, args, kwargs), self._stream, pickle.HIGHEST_PROTOCOL)
             self._stream.flush()
@@ -77,7 +77,7 @@ class Worker:
         except TimeoutError:
             self._stop()
             raise WorkerTimeoutError(
-                f"No answer in {self._timeout:g} s during {function.__name__}, so the backend was stopped. "
+                f"No answer in {self.timeout:g} s during {function.__name__}, so the backend was stopped. "
                 "If it is only slow, raise --timeout."
             ) from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):
@@ -97,6 +97,7 @@ class Worker:
         self._stop()
         with suppress(OSError):
             self._stream.close()
+        self._channel.close()
         self._log.close()
 
     def _stop(self) -> None:
