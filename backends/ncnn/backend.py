@@ -1,0 +1,139 @@
+"""The `ncnn-cpu` and `ncnn-gpu` backends."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ncnn
+
+from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
+from npubench.backends.ncnn.conversion import convert
+from npubench.backends.ncnn.inspector import NcnnInspector
+from npubench.backends.ncnn.limits import check_limits
+from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, NcnnGpuOptions, NcnnOptions
+from npubench.backends.ncnn.own_model import adopt
+from npubench.backends.ncnn.parity import random_feeds
+from npubench.backends.ncnn.pnnx import find_pnnx
+from npubench.backends.ncnn.session import Engine, NcnnSession
+from npubench.errors import InputError, UnavailableError
+from npubench.findings import Finding, name_some
+from npubench.models.data.dataset import Dataset
+from npubench.models.model import Model
+
+_DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
+
+NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
+
+
+class _NcnnBackend(Backend[NcnnOptionsT]):
+    latency_kind = "measured"
+
+    def probe(self) -> Facts:
+        facts: Facts = {"ncnn": metadata.version("ncnn")}
+        if self.options.param is None:
+            find_pnnx()
+            facts["pnnx"] = metadata.version("pnnx")
+        return facts
+
+    def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
+        check_limits(model.graph)
+        # Noise can leave a detector's output empty, and one sample can leave a branch idle.
+        probes = [random_feeds(model.graph), *(sample.feeds for sample in islice(calibration, 1))]
+        if self.options.param:
+            binding, findings = adopt(model.graph, probes, self.options.param, folder, self.threads)
+        else:
+            binding, findings = convert(model.graph, probes, folder, self.options.fp16_weights, self.threads)
+        binding.save(folder)
+        engine = self._engine()
+        with engine.plan(folder) as net:
+            layers = [layer for layer in net.layers() if layer.type != "Input"]
+            flags = _flags_in_effect(net, layers)
+            on_cpu = [f"{layer.name} ({layer.type})" for layer in layers if not layer.support_vulkan]
+        # Nothing but the bytes of a user's .bin says how it stores weights.
+        precision: Facts = {
+            "fp16_weights": None if self.options.param else self.options.fp16_weights,
+            **flags,
+        }
+        if ignored := [
+            flag for flag, value in precision.items() if getattr(self.options, flag) and not value
+        ]:
+            message = f"{', '.join(ignored)} had no effect with this device, model and other flags."
+            findings.append(Finding("flag-ignored", message))
+        blobs: Facts = {port.name: port.blob for port in (*binding.inputs, *binding.outputs)}
+        facts: Facts = {"precision": precision, "layers": len(layers), "blobs": blobs}
+        if engine.gpu is not None:
+            facts["cpu_layers"] = list(on_cpu)
+            if on_cpu:
+                message = f"{len(on_cpu)} of {len(layers)} layers run on the CPU: {name_some(on_cpu)}."
+                findings.append(Finding("cpu-fallback", message))
+        return Artifact(folder, (PARAM, WEIGHTS), facts, tuple(findings))
+
+    def load(self, artifact: Artifact) -> Session:
+        return NcnnSession(artifact.folder, Binding.load(artifact.folder), self._engine())
+
+    def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
+        return NcnnInspector(artifact.folder, self._engine(), taps)
+
+    def _engine(self) -> Engine:
+        return Engine(self.options, self.threads)
+
+
+class NcnnCpuBackend(_NcnnBackend[NcnnOptions]):
+    name = "ncnn-cpu"
+    options_type = NcnnOptions
+
+    def probe(self) -> Facts:
+        return {"device": "CPU", **super().probe()}
+
+
+class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
+    name = "ncnn-gpu"
+    options_type = NcnnGpuOptions
+
+    def probe(self) -> Facts:
+        info = ncnn.get_gpu_info(self._device_index())
+        kind = _DEVICE_TYPES.get(info.type(), "other")
+        return {
+            "device": info.device_name() + (" (software Vulkan)" if kind == "cpu" else ""),
+            "device_type": kind,
+            "software": kind == "cpu",
+            "driver_version": info.driver_version(),
+            **super().probe(),
+        }
+
+    def _engine(self) -> Engine:
+        return Engine(self.options, self.threads, self._device_index())
+
+    def _device_index(self) -> int:
+        if not hasattr(ncnn, "get_gpu_count"):
+            raise UnavailableError("This build of ncnn has no Vulkan support. Install one that has.")
+        if not (count := ncnn.get_gpu_count()):
+            raise UnavailableError(
+                "No Vulkan device was found. Install your GPU's Vulkan driver, or for a software device run "
+                "`apt install libvulkan1 mesa-vulkan-drivers` (on macOS, install MoltenVK)."
+            )
+        if self.options.device is None:
+            return int(ncnn.get_default_gpu_index())
+        if self.options.device >= count:
+            devices = ", ".join(
+                f"{index}: {ncnn.get_gpu_info(index).device_name()}" for index in range(count)
+            )
+            raise InputError(f"There is no Vulkan device {self.options.device}. Choose from {devices}.")
+        return self.options.device
+
+
+def _flags_in_effect(net: Any, layers: list[Any]) -> dict[str, bool]:
+    """ncnn clears the flags that a GPU lacks, but a CPU's layers just pass over them."""
+    flags = {flag: bool(getattr(net.opt, f"use_{flag}")) for flag in HALF_PRECISION_FLAGS}
+    if not net.opt.use_vulkan_compute:
+        fp16 = flags["fp16_storage"] and any(layer.support_fp16_storage for layer in layers)
+        bf16 = flags["bf16_storage"] and any(layer.support_bf16_storage for layer in layers)
+        flags = dict.fromkeys(flags, False) | {
+            "fp16_storage": fp16,
+            "fp16_arithmetic": fp16 and flags["fp16_arithmetic"],
+            "bf16_storage": bf16,
+        }
+    return flags

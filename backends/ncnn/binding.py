@@ -1,0 +1,46 @@
+"""The files of an ncnn artifact, and which blob stands for which of the model's tensors."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from npubench.models.graph import TensorSpec
+
+PARAM = "model.ncnn.param"
+WEIGHTS = "model.ncnn.bin"
+#: The graph that the conversion must equal, under plain names. It is not deployed.
+SOURCE = "model.onnx"
+_BINDING = "binding.json"
+
+
+class Port(BaseModel, frozen=True):
+    """An input or output. ncnn keeps `batch_axis` out of a blob's shape, and holds its values as `dtype`."""
+
+    name: str
+    blob: str
+    shape: tuple[int, ...]
+    dtype: str
+    batch_axis: int | None
+
+    @classmethod
+    def of(cls, spec: TensorSpec, blob: str, batch_axis: int | None) -> Self:
+        dtype = "float32" if spec.is_float else "int32"
+        # A blob has at least one axis of its own.
+        batch_axis = batch_axis if len(spec.shape) > 1 else None
+        return cls(name=spec.name, blob=blob, shape=spec.shape, dtype=dtype, batch_axis=batch_axis)
+
+
+class Binding(BaseModel, frozen=True):
+    """`aliases` gives the name in `SOURCE` of each of the model's tensors."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    aliases: dict[str, str]
+
+    def save(self, folder: Path) -> None:
+        (folder / _BINDING).write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / _BINDING).read_bytes())

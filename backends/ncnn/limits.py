@@ -1,0 +1,30 @@
+"""What no ncnn model can do, refused before converting."""
+
+from npubench.errors import UnsupportedError
+from npubench.models.graph import Graph
+
+# A blob has four axes and a batch.
+_MOST_AXES = 5
+
+
+def check_limits(graph: Graph) -> None:
+    for node in graph.nodes:
+        where = f"Node {node.name!r} ({node.op})"
+        if node.op in ("If", "Loop", "Scan"):
+            raise UnsupportedError(f"{where} has a subgraph, and ncnn has no control flow.")
+        for name in filter(None, node.outputs):
+            if name not in graph.outputs:
+                continue
+            if name not in graph.specs:
+                raise UnsupportedError(f"{where} gives the output {name!r} a shape that depends on the data.")
+            if graph.specs[name].dtype != "float32":
+                kind = graph.specs[name].dtype
+                raise UnsupportedError(
+                    f"{where} gives the output {name!r} as {kind}; ncnn gives only float32."
+                )
+    for name in (*graph.inputs, *graph.outputs):
+        spec = graph.specs[name]
+        if len(spec.shape) > _MOST_AXES or not spec.size:
+            raise UnsupportedError(
+                f"{name!r} has the shape {spec.shape}; an ncnn blob has at most {_MOST_AXES} axes, none empty."
+            )

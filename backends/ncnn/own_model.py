@@ -1,0 +1,73 @@
+"""Taking a user's own conversion in place of pnnx's."""
+
+import math
+import shutil
+from pathlib import Path
+
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
+from npubench.backends.ncnn.param import Layer, missing_types, parse_layers
+from npubench.backends.ncnn.parity import find_difference
+from npubench.backends.ncnn.source import write_source
+from npubench.errors import BackendError, InputError, UnsupportedError
+from npubench.findings import Finding, name_some
+from npubench.models.graph import Graph, Tensors
+
+# Of an output's norm. The weights may be stored in fp16.
+_TOLERANCE = 5e-2
+
+
+def adopt(
+    graph: Graph, probes: list[Tensors], param: Path, folder: Path, threads: int
+) -> tuple[Binding, list[Finding]]:
+    try:
+        text = param.read_text(encoding="utf-8-sig")
+        layers = parse_layers(text)
+    except ValueError as error:
+        raise InputError(f"{param} is not an ncnn .param file in text form: {error}.") from None
+    if missing := missing_types(layers):
+        names = [f"{layer.name} ({layer.type})" for layer in layers if layer.type in missing]
+        raise UnsupportedError(f"{param.name} has layers that ncnn lacks: {name_some(names)}.")
+    (folder / PARAM).write_text(text, encoding="utf-8")
+    shutil.copyfile(param.with_suffix(".bin"), folder / WEIGHTS)
+    inputs, outputs = _blobs(graph, layers, param)
+    aliases = write_source(graph, folder)
+    findings, tolerance = [], _TOLERANCE
+    if any(layer.is_int8 for layer in layers):
+        message = f"{param.name} has int8 layers, so only its shapes were checked before measuring it."
+        findings, tolerance = [Finding("int8-conversion", message, "note")], math.inf
+
+    # A .param does not record whether the first axis was taken for the batch, so the results must tell.
+    faults = []
+    for batch_axis in (0, None) if max(len(spec.shape) for spec in graph.input_specs) < 5 else (0,):
+        binding = Binding(
+            inputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in inputs.items()],
+            outputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in outputs.items()],
+            aliases=aliases,
+        )
+        if not (fault := find_difference(graph, probes, folder, binding, threads, tolerance)):
+            return binding, findings
+        faults.append(fault)
+    raise BackendError(f"{param.name} does not compute what the ONNX model does. {faults[0]}")
+
+
+def _blobs(graph: Graph, layers: list[Layer], param: Path) -> tuple[dict[str, str], dict[str, str]]:
+    entries = [top for layer in layers if layer.type == "Input" for top in layer.tops]
+    computed = [top for layer in layers for top in layer.tops]
+    read = {bottom for layer in layers for bottom in layer.bottoms}
+    exits = [blob for blob in computed if blob not in read]
+    inputs = _pair(graph.inputs, entries, entries, "in")
+    outputs = _pair(graph.outputs, computed, exits, "out")
+    if inputs is None or outputs is None or len(inputs) != len(entries):
+        raise InputError(
+            f"{param.name} has the inputs {entries} and outputs {exits}, but the model has {graph.inputs} and "
+            f"{graph.outputs}. Name the blobs as the model does, or in0, in1, ... and out0, ... in its order."
+        )
+    return inputs, outputs
+
+
+def _pair(names: list[str], blobs: list[str], ends: list[str], prefix: str) -> dict[str, str] | None:
+    """By the model's names, else by pnnx's numbered ones, else the only one there is."""
+    for choice in (names, [f"{prefix}{index}" for index in range(len(names))]):
+        if set(choice) <= set(blobs):
+            return dict(zip(names, choice, strict=True))
+    return {names[0]: ends[0]} if len(names) == len(ends) == 1 else None

@@ -1,0 +1,97 @@
+"""Running a converted model through ncnn's Python binding."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ncnn
+import numpy as np
+
+from npubench.backends.base import Session
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
+from npubench.backends.ncnn.options import NcnnOptions
+from npubench.errors import BackendError
+from npubench.models.graph import Array, Tensors
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Where and how a net computes. `gpu` is a Vulkan device's index."""
+
+    options: NcnnOptions
+    threads: int
+    gpu: int | None = None
+
+    @classmethod
+    def exact(cls, threads: int) -> "Engine":
+        """The CPU in float32, without Winograd's rounding."""
+        return cls(NcnnOptions(winograd=False), threads)
+
+    def plan(self, folder: Path) -> Any:
+        """A net with its layers chosen and its flags settled, but no weights."""
+        net = ncnn.Net()
+        net.opt.num_threads = self.threads
+        for flag, value in self.options.net_flags().items():
+            setattr(net.opt, f"use_{flag}", value)
+        if self.gpu is not None:
+            net.opt.use_vulkan_compute = True
+            net.set_vulkan_device(self.gpu)
+        _check(net.load_param_mem((folder / PARAM).read_bytes()), "read the .param")
+        if self.gpu is not None and not net.opt.use_vulkan_compute:
+            raise BackendError(f"ncnn could not open Vulkan device {self.gpu}, and would have used the CPU.")
+        return net
+
+
+class NcnnSession(Session):
+    def __init__(self, folder: Path, binding: Binding, engine: Engine) -> None:
+        self._net = engine.plan(folder)
+        # A net that outlives ncnn's Vulkan instance crashes the process as it exits.
+        self._release = weakref.finalize(self, self._net.clear)
+        self._inputs, self._outputs = binding.inputs, binding.outputs
+        _check(self._net.load_model(os.fsencode(folder / WEIGHTS)), "load the weights")
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        with self.start(feeds) as extractor:
+            return self.finish(extractor)
+
+    def start(self, feeds: Mapping[str, Array]) -> Any:
+        """A new extractor with its inputs set. A used one would answer with its last result."""
+        extractor = self._net.create_extractor()
+        for port in self._inputs:
+            _check(extractor.input(port.blob, _to_mat(feeds[port.name], port)), "set an input")
+        return extractor
+
+    def finish(self, extractor: Any) -> Tensors:
+        return {
+            port.name: extract(extractor, port.blob, port.batch_axis).reshape(port.shape)
+            for port in self._outputs
+        }
+
+    def close(self) -> None:
+        self._release()
+
+
+def extract(extractor: Any, blob: str, batch_axis: int | None = None) -> Array:
+    """A copy of a blob, in ncnn's shape."""
+    mat = ncnn.Mat()
+    if (code := extractor.extract(blob, mat)) or mat.empty():
+        raise BackendError(f"ncnn could not compute the blob {blob} (code {code}).")
+    return np.array(mat if mat.n == 1 else mat.numpy(batch_index=batch_axis or 0), np.float32, order="C")
+
+
+def _to_mat(value: Array, port: Port) -> Any:
+    # ncnn.Mat ignores strides and types, and borrows memory that layers then overwrite.
+    value = np.ascontiguousarray(value, port.dtype)
+    if port.batch_axis is not None:
+        if value.shape[port.batch_axis] > 1:
+            return ncnn.Mat(value, batch_index=port.batch_axis)
+        value = value.squeeze(port.batch_axis)
+    return ncnn.Mat(value).clone()
+
+
+def _check(code: int, action: str) -> None:
+    if code:
+        raise BackendError(f"ncnn could not {action} (code {code}).")
