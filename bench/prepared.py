@@ -1,7 +1,7 @@
 """A workload with its files opened and checked: all that the harness needs."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
@@ -23,13 +23,21 @@ class Task:
     value_range: tuple[float, float] = (0.0, 1.0)
 
 
+class Labels(Protocol):
+    """An array, or entries that are read from disk one at a time."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Array: ...
+
+
 @dataclass(frozen=True)
 class PreparedWorkload:
     """`reference` is the float model to score against, usually `model` itself.
 
     `state` maps an input to the output that feeds it on the next frame; `evaluation` gives those inputs'
     starting values with every sample, and `calibration` already has the state rolled forward. `labels` has
-    one entry (a class, a matte or a picture) for each evaluation sample, and may be memory-mapped. `options`
+    one entry (a class, a matte or a picture) for each evaluation sample. `options`
     holds each backend's settings, not yet validated.
     """
 
@@ -40,6 +48,6 @@ class PreparedWorkload:
     calibration: Dataset
     state: dict[str, str] = field(default_factory=dict)
     task: Task | None = None
-    labels: Array | None = None
+    labels: Labels | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()

@@ -48,8 +48,9 @@ def _reference(workload: Workload, model: Model, data: WorkloadData) -> Model:
     theirs = [spec.name for spec in file.inputs if spec.name not in pins]
     if set(theirs) != set(model.graph.inputs) or not set(file.outputs) >= set(model.graph.outputs):
         raise InputError(
-            f"The reference {file.path} maps {', '.join(theirs)} to {', '.join(file.outputs)}, but the model maps "
-            f"{', '.join(model.graph.inputs)} to {', '.join(model.graph.outputs)}. The names must be the same."
+            f"The reference {file.path} maps {', '.join(theirs)} to {', '.join(file.outputs)}, but the "
+            f"model maps {', '.join(model.graph.inputs)} to {', '.join(model.graph.outputs)}. The names "
+            "must be the same."
         )
     try:
         reference = file.load(
@@ -88,5 +89,6 @@ def _caveats(workload: Workload, data: WorkloadData) -> Iterator[Finding]:
     if data.evaluates_on_calibration():
         yield Finding(
             "evaluated-on-calibration",
-            "The evaluation data is the calibration data, which flatters int8 accuracy. Give different --calib and --input.",
+            "The evaluation data is the calibration data, which flatters int8 accuracy. Give different "
+            "--calib and --input.",
         )

@@ -40,8 +40,8 @@ class WorkloadData:
         for each in stored:
             if normalises and not each.preprocessed and not each.synthetic:
                 message = (
-                    f"{each.origin} holds input values, which were used as stored. Preprocessing applies only to "
-                    "images, video and uint8 arrays."
+                    f"{each.origin} holds input values, which were used as stored. Preprocessing applies "
+                    "only to images, video and uint8 arrays."
                 )
                 findings.append(Finding("preprocessing-unused", message, "note"))
         return findings
@@ -100,7 +100,7 @@ class WorkloadData:
         return dataset
 
     def _fix_state_shapes(self) -> None:
-        """A dynamic state takes the shape that the model returns for it from a start of size 1, as RVM's does."""
+        """A dynamic state takes the shape that the model returns from a start of size 1, as RVM's does."""
         state, inputs = self._workload.state, self._inputs()
         if not state:
             return
@@ -137,6 +137,7 @@ def _check_state(model: Model, state: dict[str, str]) -> None:
         taken, given = model.graph.specs[name], model.graph.specs.get(output)
         if given and (given.shape, given.dtype) != (taken.shape, taken.dtype):
             raise InputError(
-                f"--state cannot feed the output {output!r} ({given.dtype} {show_shape(given.shape)}) into the "
-                f"input {name!r} ({taken.dtype} {show_shape(taken.shape)}). They must have one shape and type."
+                f"--state cannot feed the output {output!r} ({given.dtype} {show_shape(given.shape)}) "
+                f"into the input {name!r} ({taken.dtype} {show_shape(taken.shape)}). They must have one "
+                "shape and type."
             )

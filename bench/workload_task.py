@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from math import prod
 
-from npubench.bench.prepared import Task
+from npubench.bench.prepared import Labels, Task
 from npubench.bench.workload_schema import TaskSettings, Workload
 from npubench.errors import InputError
 from npubench.models.data.fitting import layout_of
 from npubench.models.data.sources import StoredDataset
-from npubench.models.graph import Array, Graph, TensorSpec
+from npubench.models.graph import Graph, TensorSpec
 from npubench.models.inputs import check_names, show_shape
 
 
 def task_and_labels(
     workload: Workload, graph: Graph, stored: StoredDataset | None
-) -> tuple[Task | None, Array | None]:
+) -> tuple[Task | None, Labels | None]:
     """Labels without a task mean the first task that the model's outputs allow."""
     if workload.task is None and workload.labels is None:
         return None, None

@@ -7,7 +7,7 @@ from npubench.models.tidying import tensor_names, unused_name
 
 
 def fold_batch_norms(graph: Graph) -> None:
-    """The layer keeps its name and takes the norm's output. It gets new constants, so shared ones are safe."""
+    """The layer keeps its name and takes the norm's output. New constants keep shared ones safe."""
     producers, consumers = graph.producers(), graph.consumers()
     taken = tensor_names(graph)
     for norm in [node for node in graph.nodes if node.op == "BatchNormalization"]:

@@ -54,8 +54,8 @@ class InputSpec:
     def fixed(self, shape: Shape) -> "InputSpec":
         if not self.accepts(shape):
             raise InputError(
-                f"The shape {show_shape(shape)} does not fit the input {self}. Only the dimensions shown as ? "
-                "can be chosen; export the model again to change the others."
+                f"The shape {show_shape(shape)} does not fit the input {self}. Only the dimensions shown "
+                "as ? can be chosen; export the model again to change the others."
             )
         if prod(shape) > limits.SAMPLE_VALUES:
             raise InputError(

@@ -26,6 +26,7 @@ from npubench.models.model import Model
 from npubench.models.normalise import normalise
 from npubench.models.onnx_file import declared_inputs, graphs, lift_half_precision, read_onnx
 from npubench.models.parity import first_difference
+from npubench.models.pooling import settle_pool_sizes
 from npubench.models.serde import from_proto, to_proto, without_weights
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
@@ -97,7 +98,7 @@ class ModelFile:
         pins: Mapping[str, Any] | None = None,
         examples: Iterable[Sample] = (),
     ) -> Model:
-        """Fix the inputs and normalise. A rewrite is checked on the first of `examples`, or on random values."""
+        """Fix the inputs and normalise. A rewrite is checked on the first example, or on random values."""
         shapes, pins = shapes or {}, pins or {}
         inputs = with_shapes(self.inputs, shapes)
         pinned = self.pinned_values(shapes, pins)
@@ -114,11 +115,14 @@ class ModelFile:
                 f"{self.path.name} is stored in 16-bit floats. It was lifted to float32 for the reference."
             )
             findings.append(Finding("fp16-lifted", message, "note"))
-        with self._refusing({spec.name: spec.shape for spec in specs}):
-            # Without weights or optimisation this takes milliseconds, and it checks operators, types and shapes.
+        fixed = {spec.name: spec.shape for spec in specs}
+        with self._refusing(fixed):
+            source = settle_pool_sizes(source)
+            # Without weights this takes milliseconds, and it checks operators, types and most shapes.
             Executor(without_weights(source), threads=1, optimise=False)
             graph, rewritten = normalise(source)
-            if rewritten or self._lifted or self._inlined:
+            # Only a run shows whether the model really takes the sizes that were chosen for it.
+            if rewritten or self._lifted or self._inlined or self._chosen(fixed):
                 feeds = next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
                 findings += self._check_parity(graph, feeds, pinned)
         choices = (self._digest, specs, self.outputs, {name: each.tobytes() for name, each in pinned.items()})
@@ -179,17 +183,21 @@ class ModelFile:
                 f"{self.path} is not valid ONNX: {_brief(str(error))}. Export it again."
             ) from error
 
+    def _chosen(self, shapes: Mapping[str, Shape]) -> list[str]:
+        """Those of `shapes` that the file alone would not give."""
+        return [
+            f"{spec.name}={show_shape(shapes[spec.name])}"
+            for spec in self.inputs
+            if spec.name in shapes and shapes[spec.name] != spec.default_shape
+        ]
+
     def _explain(self, refusal: str, shapes: Mapping[str, Shape]) -> str:
         if newest := re.search(r"official support for domain ai\.onnx is till opset (\d+)", refusal):
             return (
                 f"{self.path} has opset {self._graph.opset}, but ONNX Runtime loads up to {newest[1]}. "
                 f"Export it at opset {newest[1]} or lower."
             )
-        chosen = [
-            f"{spec.name}={show_shape(shapes[spec.name])}"
-            for spec in self.inputs
-            if shapes.get(spec.name, spec.shape) != spec.shape
-        ]
+        chosen = self._chosen(shapes)
         fix = (
             f"Check that it takes the shape {', '.join(chosen)} (--shape), or export" if chosen else "Export"
         )

@@ -116,7 +116,8 @@ def _load_external(tensor: TensorProto, model_path: Path) -> bytes:
     location = Path(entries.get("location", ""))
     if location.is_absolute() or ".." in location.parts:
         raise InputError(
-            f"{model_path} keeps weights in {location}, outside its own folder. Save it with its weights beside it."
+            f"{model_path} keeps weights in {location}, outside its own folder. Save it with its "
+            "weights beside it."
         )
     side_file, size = model_path.parent / location, _stored_bytes(tensor)
     try:
@@ -142,8 +143,8 @@ def _declared_input(value: onnx.ValueInfoProto, leading_symbols: set[str]) -> In
     tensor = value.type.tensor_type
     if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         raise InputError(
-            f"The input {value.name!r} is not a tensor of numbers, which is all that an NPU takes. Export the "
-            "model without the step that reads it."
+            f"The input {value.name!r} is not a tensor of numbers, which is all that an NPU takes. Export "
+            "the model without the step that reads it."
         )
     file_dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     dtype = np.dtype(np.float32) if tensor.elem_type in _HALF_TYPES else file_dtype

@@ -142,5 +142,5 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
         raise InputError(
-            f"{path} is damaged or is not an npy or npz file ({error}). Save it with numpy.save or numpy.savez."
+            f"{path} is damaged or is not an npy or npz file ({error}). Save it again with numpy."
         ) from error

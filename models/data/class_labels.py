@@ -33,7 +33,8 @@ def read_classes(labels: Path | Array, scores: TensorSpec, data: StoredDataset) 
         raise InputError(f"{origin} has {len(values)} labels, but {data.origin} has {count} samples.")
     if outside := values[(values < 0) | (values >= classes)].tolist():
         raise InputError(
-            f"{origin} has the label {outside[0]}, but the output {scores.name!r} has classes 0 to {classes - 1}."
+            f"{origin} has the label {outside[0]}, but the output {scores.name!r} has classes "
+            f"0 to {classes - 1}."
         )
     return values.reshape(len(data), batch) if batch > 1 else values
 
@@ -111,6 +112,7 @@ def _check_order_is_plain(files: Sequence[Path], origin: str) -> None:
     for earlier, later in pairwise(files):
         if earlier.parts > later.parts:
             raise InputError(
-                f"{origin} lists labels by position, but whether {earlier.name} comes before {later.name} depends "
-                "on how the names are sorted. Use a CSV with `file` and `label` columns."
+                f"{origin} lists labels by position, but whether {earlier.name} comes before "
+                f"{later.name} depends on how the names are sorted. Use a CSV with `file` and "
+                "`label` columns."
             )

@@ -11,8 +11,8 @@ import charset_normalizer
 from npubench.errors import InputError
 from npubench.models import limits
 
-# A whole number, also as a spreadsheet (7,0) or numpy.savetxt (7.000e+00) writes it.
-_CLASS = re.compile(r"[+-]?[0-9]{1,9}([.,]0+)?|[0-9]\.[0-9]+[eE]\+0?[0-8]")
+# A whole number, also as a spreadsheet (7,0) or numpy.savetxt (7.00e+00) writes it. 7,000 is ambiguous.
+_CLASS = re.compile(r"[+-]?[0-9]{1,9}([.,](?!000$)0+)?|[0-9](\.[0-9]+)?[eE]\+0?[0-8]")
 _LABEL_HEADING = re.compile(
     r"(true |ground truth |gt )?(labels?|class|target|category|gt|y)( ?(id|index|idx))?"
 )

@@ -1,7 +1,9 @@
 """The true matte or picture of each evaluation sample."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,31 @@ from npubench.models.data.folders import list_data
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.data.sources import StoredDataset, open_source
 from npubench.models.graph import Array, TensorSpec
-from npubench.models.inputs import InputSpec
+from npubench.models.inputs import InputSpec, Shape
 
 _FLOAT = np.dtype(np.float32)
+
+
+class PictureLabels:
+    """Kept in a scratch file and not mapped, so that memory does not grow with their number."""
+
+    def __init__(self, entries: Iterable[Array], shape: Shape) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._shape, self._count = shape, 0
+        self.least, self.most, self.gain = np.inf, -np.inf, 1
+        for entry in entries:
+            self._file.write(entry.data)
+            self._count += 1
+            self.least, self.most = min(self.least, entry.min()), max(self.most, entry.max())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Array:
+        size = prod(self._shape) * _FLOAT.itemsize
+        self._file.seek(range(self._count)[index] * size)
+        return np.frombuffer(self._file.read(size), _FLOAT).reshape(self._shape) * self.gain
 
 
 def read_picture_labels(
@@ -24,8 +48,8 @@ def read_picture_labels(
     geometry: Preprocess,
     value_range: tuple[float, float],
     is_matte: bool,
-) -> Array:
-    """Entries of the output's shape in `value_range`, resized as the inputs are, and mapped from disk."""
+) -> PictureLabels:
+    """Entries of the output's shape in `value_range`, resized as the inputs are."""
     low, high = value_range
     pixels_to_range = {"scale": high - low, "mean": (-low,), "std": (1.0,), "layout": None}
     settings = geometry.model_copy(update=pixels_to_range | ({"pad": 0} if is_matte else {}))
@@ -37,26 +61,21 @@ def read_picture_labels(
     else:
         source = open_source(Source(path=labels), [spec], settings)
         entries = (sample.feeds[output.name] for sample in source)
-    with tempfile.TemporaryFile() as file:
-        count, least, most = 0, np.inf, -np.inf
-        for entry in entries:
-            file.write(entry.data)
-            count, least, most = count + 1, min(least, entry.min()), max(most, entry.max())
-        if count != len(data):
-            raise InputError(f"{origin} has {count} labels, but {data.origin} has {len(data)} samples.")
-        # Resampled floats overshoot a little; another range is far out.
-        slack = (high - low) / 4
-        if least < low - slack or most > high + slack:
-            raise InputError(
-                f"{origin} spans {least:g} to {most:g}, but the output {output.name!r} spans {low:g} to {high:g}. "
-                "Rescale the labels, save them as uint8, or give a picture's range with --value-range."
-            )
-        file.flush()
-        values = np.memmap(file, _FLOAT, "r+", shape=(count, *output.shape))
-    if is_matte and most == np.float32(1 / 255):
+    stored = PictureLabels(entries, output.shape)
+    if len(stored) != len(data):
+        raise InputError(f"{origin} has {len(stored)} labels, but {data.origin} has {len(data)} samples.")
+    # Resampled floats overshoot a little; another range is far out.
+    slack = (high - low) / 4
+    if stored.least < low - slack or stored.most > high + slack:
+        raise InputError(
+            f"{origin} spans {stored.least:g} to {stored.most:g}, but the output {output.name!r} spans "
+            f"{low:g} to {high:g}. Rescale the labels, save them as uint8, or give a picture's range with "
+            "--value-range."
+        )
+    if is_matte and stored.most == np.float32(1 / 255):
         # A mask saved as the bytes 0 and 1.
-        values *= 255
-    return values
+        stored.gain = 255
+    return stored
 
 
 def _paired(labels: Sequence[Path], inputs: Sequence[Path]) -> Sequence[Path]:

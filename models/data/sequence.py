@@ -62,8 +62,8 @@ class RolledState(Dataset):
             for name, value in state.items():
                 if not np.isfinite(value).all():
                     raise InputError(
-                        f"The float model's state {name!r} is not finite after frame {index} of {self.origin}. "
-                        "Check --state and the preprocessing."
+                        f"The float model's state {name!r} is not finite after frame {index} of "
+                        f"{self.origin}. Check --state and the preprocessing."
                     )
             feeds = frame.feeds | state
             yield Sample(feeds, frame.pictures)

@@ -34,6 +34,8 @@ def _locate(path: Path, info: ValidationInfo) -> Path:
 
 
 def _path_or_array(value: Any, info: ValidationInfo) -> Path | Array:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("is empty")
     if isinstance(value, str | Path):
         return _locate(Path(value), info)
     if isinstance(value, np.ndarray | np.generic | list | tuple):

@@ -158,8 +158,8 @@ class _Binder:
         if missing := [str(self.inputs[name]) for name in self.required if name not in given]:
             holds = f" Its keys are {name_some([repr(key) for key in keys], 8)}." if keys else ""
             raise InputError(
-                f"{origin} has no data for the input {name_some(missing, 8)}.{holds} Use an npz keyed by input "
-                "name, or give each input NAME=DATA, --pin NAME=VALUES or --state NAME=OUTPUT."
+                f"{origin} has no data for the input {name_some(missing, 8)}.{holds} Use an npz keyed by "
+                "input name, or give each input NAME=DATA, --pin NAME=VALUES or --state NAME=OUTPUT."
             )
 
     def _target(self, name: str | None, origin: str) -> InputSpec:
@@ -208,7 +208,7 @@ class _Binder:
             if any(key in named and key != name for key, name in zip(keys, order, strict=True)):
                 raise InputError(
                     f"The arrays of {file} bind by stored order, as in cixbuild, but they are stored as "
-                    f"{', '.join(keys)} while the inputs are {', '.join(order)}. Save them in the inputs' order."
+                    f"{', '.join(keys)} while the inputs are {', '.join(order)}. Save them in that order."
                 )
         elif named or len(keys) != len(order) or (len(keys) > 1 and not all(map(_is_unnamed, keys))):
             self.check_complete(named, str(file), keys)

@@ -148,7 +148,7 @@ def array_stream(array: AnyArray, spec: InputSpec, source: Source, settings: Pre
 
 
 def raw_stream(path: Path, spec: InputSpec) -> Stream:
-    """A bin file has no header, so it must be exactly one sample, in the type that the model's file declares."""
+    """A bin file has no header, so it must be one sample, in the type that the model's file declares."""
     (static,) = static_specs([spec])
     size, expected = path.stat().st_size, prod(static.shape) * spec.file_dtype.itemsize
     if size != expected:
@@ -173,7 +173,7 @@ def _at_any_size(spec: InputSpec, settings: Preprocess) -> InputSpec | None:
 def _whole_batches(pictures: int, batch: int, holder: str, spec: InputSpec) -> int:
     if pictures % batch:
         raise InputError(
-            f"{holder} {pictures} pictures, but the input {spec} takes them {batch} at a time. Give a multiple "
-            f"of {batch}, or export the model with a batch of 1."
+            f"{holder} {pictures} pictures, but the input {spec} takes them {batch} at a time. Give a "
+            f"multiple of {batch}, or export the model with a batch of 1."
         )
     return pictures // batch

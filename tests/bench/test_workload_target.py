@@ -80,6 +80,7 @@ def test_options_override_a_file_key_by_key(toml, tmp_path, monkeypatch):
         ("mean = 0.5", "mean = nan", "finite"),
         ("1x3x8x8", "1x3x-1x8", "greater than 0"),
         ("0.25", '"a quarter"', "`pin.ratio`: should be a number"),
+        ('"photos"', '""', "`input.path`: is empty"),
         ("[-1, 1]", "[1, -1]", "low to high"),
         ("net.onnx", "faces.toml", "not a .toml"),
         ('"photos"', '"C:\\Users\\photos"', "line 3.*single quotes"),

@@ -91,6 +91,12 @@ def test_dynamic_dimensions_print_the_flags_needed(tmp_path):
         ModelFile(path).load({"a": (1, 3, 100_000, 100_000)})
 
 
+def test_a_shape_that_the_model_cannot_run_at_is_named(tmp_path):
+    text = "g (float[1,T] x) => (float[] y) <int64[2] square = {2, 2}> { y = Reshape(x, square) }"
+    with pytest.raises(InputError, match=r"Reshape.*takes the shape x=1x5 \(--shape\)"):
+        ModelFile(write_onnx(tmp_path / "m.onnx", text)).load({"x": (1, 5)})
+
+
 def test_one_shape_fixes_the_dimensions_that_share_its_names(tmp_path):
     path = write_onnx(tmp_path / "m.onnx", "g (float[N,T] a, float[N,T] b) => (float[] y) { y = Add(a, b) }")
     assert ModelFile(path).load({"a": (2, 7)}).graph.specs["b"].shape == (2, 7)

@@ -53,7 +53,8 @@ def test_batch_norm_folds_into_the_layer_before(tmp_path, layer, shape, weight):
 
 
 def test_batch_norm_stays_when_its_input_is_an_output(tmp_path):
-    text = "g (float[1,2,3,3] x) => (float[] t, float[] y) { t = Conv(x, w) y = BatchNormalization(t, g, b, m, v) }"
+    text = """g (float[1,2,3,3] x) => (float[] t, float[] y) {
+        t = Conv(x, w)  y = BatchNormalization(t, g, b, m, v) }"""
     graph = normalised(write_onnx(tmp_path / "m.onnx", text, w=noise(2, 2, 1, 1), **norm_weights(2)))
     assert ops(graph) == ["Conv", "BatchNormalization"]
 
@@ -80,13 +81,15 @@ def test_layers_that_a_vendor_sees_are_not_fused_or_dropped(tmp_path):
 
 def test_identity_and_dropout_go_but_output_names_stay(tmp_path):
     text = """g (float[1,4] x) => (float[] z, float[] y, float[] same) {
-        a = Identity(x)  b = Relu(a)  c, mask = Dropout(b)  y = Identity(c)  z = Identity(c)  same = Identity(x) }"""
+        a = Identity(x)  b = Relu(a)  c, mask = Dropout(b)
+        y = Identity(c)  z = Identity(c)  same = Identity(x) }"""
     assert ops(normalised(write_onnx(tmp_path / "m.onnx", text))) == ["Relu", "Identity", "Identity"]
 
 
 def test_shape_arithmetic_and_constant_splits_fold(tmp_path):
     text = """g (float[N,2,H,W] x) => (float[] y, int64[] size) <int64[1] zero = {0}, int64[1] rest = {-1}> {
-        size = Shape(x)  n = Gather(size, zero)  flat = Concat<axis=0>(n, rest)  [flatten] r = Reshape(x, flat)
+        size = Shape(x)  n = Gather(size, zero)  flat = Concat<axis=0>(n, rest)
+        [flatten] r = Reshape(x, flat)
         top, bottom = Split(w)  both = Add(top, bottom)  [add] y = Add(r, both) }"""
     graph = normalised(write_onnx(tmp_path / "m.onnx", text, w=noise(2, 72)), x=(1, 2, 6, 6))
     assert ops(graph) == ["Identity", "Reshape", "Add"]
@@ -168,6 +171,17 @@ def test_shapes_are_found_past_an_operator_of_onnx_runtime(tmp_path):
         "Gelu",
         "Expand",
     ]
+
+
+@pytest.mark.parametrize("pool", ["MaxPool<", "AveragePool<count_include_pad=1, "])
+@pytest.mark.parametrize(
+    "window",
+    ["kernel_shape=[2,2], pads=[1,1,1,1]", "kernel_shape=[2,3], pads=[1,1,1,1]", "kernel_shape=[1,1]"],
+)
+def test_a_ceil_mode_pool_has_the_size_that_it_runs_at(tmp_path, pool, window):
+    layer = f"{pool}ceil_mode=1, strides=[2,2], {window}>"
+    text = f"g (float[1,1,H,W] x) => (float[] y) {{ t = {layer}(x)  y = {layer}(t) }}"
+    assert len(normalised(write_onnx(tmp_path / "m.onnx", text), x=(1, 1, 5, 6)).nodes) == 2
 
 
 def test_a_shape_that_depends_on_the_data_has_no_spec(tmp_path):

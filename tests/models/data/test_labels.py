@@ -45,6 +45,7 @@ def mattes(labels, data, output=MATTE, value_range=(0.0, 1.0)):
         "7 001.jpg\n0 002.jpg\n9 é 3.jpg\n",
         "# validation\n7\n0\n9\n\n",
         "7.000000000000000000e+00\n0.000000000000000000e+00\n9.000000000000000000e+00\n",
+        "7E+00\n0E+00\n9E+00",
         "7,0,9\n",
         "7 0 9\n",
         ",label\n0,7\n1,0\n2,9\n",
@@ -65,6 +66,7 @@ def test_labels_as_people_save_them(photos, content):
         ("7\n0\n10\n", "label 10, but the output 'scores' has classes 0 to 9"),
         ("7\n0.5\n1\n", "'0.5' is not a class number"),
         ("file,label,target\n001.jpg,1,2\n", "either of which could be the label"),
+        ("file;label\n001.jpg;1.000\n", "'1.000' is not a class number"),
         ("", "holds no labels"),
     ],
 )
@@ -96,7 +98,7 @@ def test_matte_files_pair_by_name_and_may_be_cut_outs(photos, tmp_path):
         mattes(folder, photos)
     Image.new("RGBA", (8, 8), (9, 9, 9, 102)).save(folder / "é 3.png")
     values = mattes(folder, photos)
-    assert values.shape == (3, 1, 1, 4, 4)
+    assert [entry.shape for entry in values] == [MATTE.shape] * 3
     np.testing.assert_allclose([entry.mean() for entry in values], [1, 0.2, 0.4], rtol=1e-6)
 
 
