@@ -100,7 +100,8 @@ class Harness:
         self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})), blames_input=True)
         self._each("Building for", compile_, blames_input=True)
         self._progress.step("Loading")
-        self._each(None, Lane.renew)
+        for lane in self._running_rows():
+            lane.renew()
         self._each(None, Lane.ready)
         self._each(None, Lane.load, blames_input=True)
 

@@ -26,7 +26,7 @@ _COMPILING_LIBRARIES = ("numpy", "onnx", "onnxruntime", "onnxscript")
 
 
 class Lane:
-    """Call `probe`, `compile`, `renew` and `load` in that order, each inside `attempt`."""
+    """Call `probe`, `compile`, `renew`, `ready`, `load` and `first_run` in that order, inside `attempt`."""
 
     description: Description | None = None
     compiled: Compiled | None = None

@@ -29,7 +29,7 @@ _TASK_LABELS = {
 }
 _NAME_WIDTH = 12
 _MOST_OUTPUTS = 8
-_MOST_OF_ONE_FINDING = 3
+_MOST_OF_ONE_FINDING = 4
 _FRAME_COLUMNS = 7
 _SPOILT = "NaN"
 
@@ -108,11 +108,11 @@ def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType
     if any(run.latency and run.latency.kind == "simulator" for run in runs):
         yield Text("simulator: this host's time to simulate the chip, not the chip's own time.", "dim")
     for run in filter(_is_software, runs):
-        yield plain(f"* {run.runtime['device']}", "dim")
+        yield plain(f"* {run.runtime.get('device')}", "dim")
 
 
 def _is_software(run: Run) -> bool:
-    return "software" in str(run.runtime.get("device", "")).lower()
+    return run.runtime.get("software") is True
 
 
 def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
@@ -285,6 +285,7 @@ def _abridged(findings: Sequence[Finding]) -> Iterator[Finding]:
     for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
         by_code[finding.code].append(finding)
     for code, alike in by_code.items():
-        yield from alike[:_MOST_OF_ONE_FINDING]
-        if rest := alike[_MOST_OF_ONE_FINDING:]:
+        shown = len(alike) if len(alike) <= _MOST_OF_ONE_FINDING else _MOST_OF_ONE_FINDING - 1
+        yield from alike[:shown]
+        if rest := alike[shown:]:
             yield Finding(code, f"{len(rest)} more of the kind {code} in result.json.", rest[0].severity)

@@ -46,7 +46,7 @@ def result_with(names, **figures):
             latency=latency,
             outputs=outputs,
             findings=[SYNTHETIC],
-            runtime={"device": device},
+            runtime={"device": device, "software": "software" in device},
         )
 
     workload = Workload(
