@@ -90,7 +90,7 @@ def _by_file(rows: list[LabelRow], files: Sequence[Path], path: Path) -> Array:
     if missing:
         raise InputError(
             f"{path} has no label for {name_some(missing)}. Its first row, on line {rows[0].line}, is for "
-            f"{rows[0].key!r}. Give each file a row."
+            f"{rows[0].key!r}. Give each file a row, and save as UTF-8 if names look garbled."
         )
     return np.array(values, np.int64)
 
