@@ -94,8 +94,8 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
     options_type = NcnnGpuOptions
 
     def probe(self) -> Facts:
-        info = ncnn.get_gpu_info(self._device_index())
-        kind = _DEVICE_TYPES.get(info.type(), "other")
+        index = self._device_index()
+        info, kind = ncnn.get_gpu_info(index), _device_type(index)
         return {
             "device": info.device_name() + (" (software Vulkan)" if kind == "cpu" else ""),
             "device_type": kind,
@@ -105,7 +105,10 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
         }
 
     def _engine(self) -> Engine:
-        return Engine(self.options, self.threads, self._device_index())
+        options, index = self.options, self._device_index()
+        if options.winograd is None and _device_type(index) == "cpu":
+            options = options.model_copy(update={"winograd": False})
+        return Engine(options, self.threads, index)
 
     def _device_index(self) -> int:
         if not hasattr(ncnn, "get_gpu_count"):
@@ -125,6 +128,10 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
         return self.options.device
 
 
+def _device_type(index: int) -> str:
+    return _DEVICE_TYPES.get(ncnn.get_gpu_info(index).type(), "other")
+
+
 def _flags_in_effect(net: Any, layers: list[Any]) -> dict[str, bool]:
     """ncnn clears the flags that a GPU lacks, but a CPU's layers just pass over them."""
     flags = {flag: bool(getattr(net.opt, f"use_{flag}")) for flag in HALF_PRECISION_FLAGS}
@@ -136,4 +143,4 @@ def _flags_in_effect(net: Any, layers: list[Any]) -> dict[str, bool]:
             "fp16_arithmetic": fp16 and flags["fp16_arithmetic"],
             "bf16_storage": bf16,
         }
-    return flags
+    return flags | {"winograd": bool(net.opt.use_winograd_convolution)}

@@ -12,6 +12,8 @@ WEIGHTS = "model.ncnn.bin"
 #: The graph that the conversion must equal, under plain names. It is not deployed.
 SOURCE = "model.onnx"
 _BINDING = "binding.json"
+#: A blob has one to four axes of its own, and a batch.
+MOST_AXES = 5
 
 
 class Port(BaseModel, frozen=True):
@@ -26,8 +28,10 @@ class Port(BaseModel, frozen=True):
     @classmethod
     def of(cls, spec: TensorSpec, blob: str, batch_axis: int | None) -> Self:
         dtype = "float32" if spec.is_float else "int32"
-        # A blob has at least one axis of its own.
-        batch_axis = batch_axis if len(spec.shape) > 1 else None
+        if len(spec.shape) < 2:
+            batch_axis = None
+        elif len(spec.shape) == MOST_AXES and batch_axis is None:
+            batch_axis = 0
         return cls(name=spec.name, blob=blob, shape=spec.shape, dtype=dtype, batch_axis=batch_axis)
 
 

@@ -9,7 +9,7 @@ from npubench.backends.ncnn.binding import Binding, Port
 from npubench.backends.ncnn.matching import match_blobs
 from npubench.backends.ncnn.parity import find_difference
 from npubench.backends.ncnn.pnnx import Outcome, run_pnnx
-from npubench.backends.ncnn.rewrites import rewrite
+from npubench.backends.ncnn.rewrites import rewrite, without_idle_inputs
 from npubench.backends.ncnn.source import write_source
 from npubench.errors import BackendError, UnsupportedError
 from npubench.findings import Finding, name_some
@@ -56,8 +56,9 @@ def _first_unconvertible(graph: Graph, fault: str) -> Node:
         start = replace(graph, nodes=graph.nodes[: last + 1])
         readers = start.consumers()
         ends = [name for name in start.producers() if name not in readers and name in graph.specs]
+        start = without_idle_inputs(start.computing(ends))
         with TemporaryDirectory() as folder:
-            write_source(start.computing(ends), Path(folder))
+            write_source(start, Path(folder))
             return run_pnnx(Path(folder)).fault == fault
 
     return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=has_fault)]

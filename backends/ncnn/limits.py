@@ -1,10 +1,8 @@
 """What no ncnn model can do, refused before converting."""
 
+from npubench.backends.ncnn.binding import MOST_AXES
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Graph
-
-# A blob has four axes and a batch.
-_MOST_AXES = 5
 
 
 def check_limits(graph: Graph) -> None:
@@ -24,7 +22,7 @@ def check_limits(graph: Graph) -> None:
                 )
     for name in (*graph.inputs, *graph.outputs):
         spec = graph.specs[name]
-        if len(spec.shape) > _MOST_AXES or not spec.size:
+        if len(spec.shape) > MOST_AXES or not spec.size:
             raise UnsupportedError(
-                f"{name!r} has the shape {spec.shape}; an ncnn blob has at most {_MOST_AXES} axes, none empty."
+                f"{name!r} has the shape {spec.shape}; ncnn takes at most {MOST_AXES} axes, none empty."
             )

@@ -38,7 +38,7 @@ def adopt(
 
     # A .param does not record whether the first axis was taken for the batch, so the results must tell.
     faults = []
-    for batch_axis in (0, None) if max(len(spec.shape) for spec in graph.input_specs) < 5 else (0,):
+    for batch_axis in (0, None):
         binding = Binding(
             inputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in inputs.items()],
             outputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in outputs.items()],
@@ -59,7 +59,7 @@ def _blobs(graph: Graph, layers: list[Layer], param: Path) -> tuple[dict[str, st
     outputs = _pair(graph.outputs, computed, exits, "out")
     if inputs is None or outputs is None or len(inputs) != len(entries):
         raise InputError(
-            f"{param.name} has the inputs {entries} and outputs {exits}, but the model has {graph.inputs} and "
+            f"{param.name} has inputs {entries} and outputs {exits}, but the model has {graph.inputs} and "
             f"{graph.outputs}. Name the blobs as the model does, or in0, in1, ... and out0, ... in its order."
         )
     return inputs, outputs

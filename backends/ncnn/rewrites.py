@@ -13,11 +13,14 @@ from npubench.models.serde import infer_specs
 # Adds nodes that do the work of one, and gives their result. None leaves the node alone.
 Rule = Callable[[GraphBuilder, Graph, Node], str | None]
 
+_MOST_GATHERED = 64
+# pnnx runs a model once, with 7 for every integer input.
+_TRIAL_ROWS = 8
 _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def rewrite(graph: Graph) -> tuple[Graph, list[Finding]]:
-    """Tensors keep their names. Inputs that nothing reads are dropped, as pnnx would."""
+    """Tensors keep their names."""
     graph = _with_float_inputs(graph)
     builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *graph.producers()])
     nodes, changed = builder.graph.nodes, []
@@ -35,12 +38,8 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Finding]]:
             changed.append(node)
         else:
             nodes.append(node)
-    readers = graph.consumers()
-    graph = replace(
-        graph,
-        nodes=nodes,
-        inputs=[name for name in graph.inputs if name in readers or name in graph.outputs],
-        constants=graph.constants | builder.graph.constants,
+    graph = without_idle_inputs(
+        replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants)
     )
     if not changed:
         return graph, []
@@ -49,6 +48,12 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Finding]]:
     finding = Finding("rewritten-for-pnnx", message, "note", tuple(node.name for node in changed))
     inferred = infer_specs(graph.computing(graph.outputs))
     return replace(inferred, specs=inferred.specs | graph.specs), [finding]
+
+
+def without_idle_inputs(graph: Graph) -> Graph:
+    """pnnx crashes on an input that nothing reads."""
+    readers = graph.consumers()
+    return replace(graph, inputs=[name for name in graph.inputs if name in readers or name in graph.outputs])
 
 
 def _with_float_inputs(graph: Graph) -> Graph:
@@ -85,14 +90,16 @@ def _tile(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def _explicit_pads(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    if node.attributes.get("auto_pad") != "SAME_LOWER":
+    mode = node.attributes.get("auto_pad", "")
+    if not mode.startswith("SAME"):
         return None
     sizes, results = (graph.specs[name].shape[2:] for name in (node.inputs[0], node.outputs[0]))
     kernel = np.array(node.attributes.get("kernel_shape") or graph.specs[node.inputs[1]].shape[2:])
     reach = (kernel - 1) * node.attributes.get("dilations", 1) + 1
     total = np.maximum((np.array(results) - 1) * node.attributes.get("strides", 1) + reach - sizes, 0)
     attributes = {key: value for key, value in node.attributes.items() if key != "auto_pad"}
-    return builder.add(node.op, *node.inputs, pads=[*(total - total // 2), *(total // 2)], **attributes)
+    begins = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return builder.add(node.op, *node.inputs, pads=[*begins, *(total - begins)], **attributes)
 
 
 def _conv_transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
@@ -107,7 +114,7 @@ def _conv_transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | No
 
 
 def _resize(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Nearest-neighbour upsampling by whole factors repeats pixels, under ONNX's defaults as under PyTorch's."""
+    """Upsampling by whole factors repeats pixels, under ONNX's default rounding as under PyTorch's."""
     attributes = node.attributes
     before, after = (np.array(graph.specs[name].shape) for name in (node.inputs[0], node.outputs[0]))
     if (
@@ -118,8 +125,15 @@ def _resize(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     ):
         return None
     scales = (after / before).astype(np.float32)
-    torch_style = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return builder.add("Resize", node.inputs[0], "", scales, **torch_style)  # type: ignore[arg-type]
+    return builder.add(
+        "Resize",
+        node.inputs[0],
+        "",
+        scales,
+        mode="nearest",
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
 
 
 def _strided_slice(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
@@ -153,19 +167,64 @@ def _transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     return builder.add("Transpose", node.inputs[0], perm=list(reversed(range(rank))))
 
 
-def _softsign(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    x = node.inputs[0]
-    return builder.add("Div", x, builder.add("Add", builder.add("Abs", x), np.float32(1)))
+def _space_to_depth(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx takes it for PyTorch's PixelUnshuffle, which orders the channels differently."""
+    block, ends = node.attributes["blocksize"], np.array(graph.specs[node.inputs[0]].shape[2:])
+    parts = []
+    for offset in np.ndindex(block, block):
+        window = builder.add("Slice", node.inputs[0], np.array(offset), ends, np.array([2, 3]))
+        parts.append(builder.add("MaxPool", window, kernel_shape=[1, 1], strides=[block] * 2))
+    return builder.add("Concat", *parts, axis=1)
+
+
+def _embedding(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx sees an embedding only where the axis goes unsaid, and crashes on a short table."""
+    table = graph.constants[node.inputs[0]]
+    if node.attributes.get("axis", 0) != 0 or ("axis" not in node.attributes and len(table) >= _TRIAL_ROWS):
+        return None
+    padded = np.resize(table, (max(len(table), _TRIAL_ROWS), *table.shape[1:]))
+    return builder.add("Gather", padded, node.inputs[1])
+
+
+def _gather(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Of a list of indices, as in a swap of RGB for BGR, pnnx keeps only the first."""
+    if node.inputs[0] in graph.constants:
+        return _embedding(builder, graph, node)
+    indices = graph.constants.get(node.inputs[1])
+    if indices is None or indices.ndim != 1 or indices.size > _MOST_GATHERED:
+        return None
+    axis = node.attributes.get("axis", 0)
+    starts = indices.astype(np.int64).reshape(-1, 1) % graph.specs[node.inputs[0]].shape[axis]
+    parts = [builder.add("Slice", node.inputs[0], start, start + 1, np.array([axis])) for start in starts]
+    return builder.add("Concat", *parts, axis=axis)
+
+
+def _reduce(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx loses an axis that is given alone as an input, and keeps one that is given twice."""
+    axes = graph.constants.get(node.input(1))
+    if axes is None or axes.size != 1:
+        return None
+    return builder.add(node.op, node.inputs[0], axes.repeat(2), **node.attributes)
+
+
+def _identity(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx crashes when an input is also an output."""
+    if node.inputs[0] not in graph.inputs:
+        return None
+    return builder.add("Neg", builder.add("Neg", node.inputs[0]))
 
 
 _RULES: dict[str, Rule] = {
     "Conv": _explicit_pads,
     "ConvTranspose": _conv_transpose,
     "DepthToSpace": _depth_to_space,
+    "Gather": _gather,
+    "Identity": _identity,
     "MaxPool": _explicit_pads,
+    **dict.fromkeys(["ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"], _reduce),
     "Resize": _resize,
     "Slice": _strided_slice,
-    "Softsign": _softsign,
+    "SpaceToDepth": _space_to_depth,
     "Tile": _tile,
     "Transpose": _transpose,
 }
