@@ -1,17 +1,22 @@
 """The `ascend` backend: the simulated ATC, then the simulated pyACL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
+from npubench.backends.ascend.header import Gear
 from npubench.backends.ascend.options import AscendOptions
-from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
+from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
 from npubench.errors import UnsupportedError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
 
 _OM = "model.om"
+# What pyACL does not tell: each tensor's type in the ONNX model, and the picture that AIPP expects.
+_PORTS = "ports.json"
 # The float graph, from which `inspect` lowers again with taps.
 _SOURCE = "source.onnx"
 
@@ -32,7 +37,14 @@ class AscendBackend(Backend[AscendOptions]):
 
         if refusal := operator_refusal(model):
             raise UnsupportedError(str(refusal))
-        findings = compile_om([((), model.graph)], self.options, folder / _OM).findings
+        compiled = compile_om([((), model.graph)], self.options, folder / _OM)
+        findings, (gear,) = compiled.findings, compiled.header.gears
+        for port in gear.inputs:
+            if port.aipp and port.shape[0] > 1:
+                raise UnsupportedError(
+                    f"Pictures go through DVPP one at a time, so {port.name} needs a batch of 1."
+                )
+        (folder / _PORTS).write_bytes(TypeAdapter(Gear).dump_json(gear))
         if refusal := opset_refusal(model, self.options.soc):
             findings += (Finding("atc-would-refuse", f"ATC would refuse this file. {refusal}"),)
         (folder / _SOURCE).write_bytes(to_proto(model.graph).SerializeToString())
@@ -40,38 +52,17 @@ class AscendBackend(Backend[AscendOptions]):
         return Artifact(folder, (_OM,), facts, findings)
 
     def load(self, artifact: Artifact) -> Session:
-        return _Session(artifact.folder / _OM, self.threads)
+        from npubench.backends.ascend.session import AscendSession
+
+        return AscendSession(artifact.folder / _OM, _read_gear(artifact), self.options, self.threads)
 
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
-        return _Inspector(artifact.folder / _SOURCE, self.options, taps, self.threads)
+        from npubench.backends.ascend.session import AscendInspector
+
+        return AscendInspector(
+            artifact.folder / _SOURCE, _read_gear(artifact), self.options, taps, self.threads
+        )
 
 
-class _Session(Session):
-    def __init__(self, path, threads):
-        from npubench.backends.ascend.om import OmFile
-        from npubench.backends.ascend.program import Program
-
-        self.program = Program(OmFile(path.read_bytes(), str(path)), threads)
-
-    def run(self, feeds):
-        gear = self.program.header.gears[0]
-        results = self.program.run(gear, [feeds[port.name] for port in gear.inputs])
-        return {port.name: y for port, y in zip(gear.outputs, results, strict=True)}
-
-    def close(self):
-        del self.program
-
-
-class _Inspector(Inspector):
-    def __init__(self, path, options, taps, threads):
-        import onnx
-
-        from npubench.backends.ascend.atc.precision import read_precision
-        from npubench.models.serde import from_proto, infer_specs
-        from npubench.quant.targets.ascend.execution import Simulation
-
-        graph = infer_specs(from_proto(onnx.load(path)))
-        self.simulation = Simulation(graph, read_precision(options, graph), taps, threads=threads)
-
-    def run(self, feeds: Mapping) -> Inspection:
-        return Inspection(*self.simulation.run(feeds))
+def _read_gear(artifact: Artifact) -> Gear:
+    return TypeAdapter(Gear).validate_json((artifact.folder / _PORTS).read_bytes())

@@ -2,67 +2,20 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import onnx
 from pydantic import TypeAdapter, ValidationError
 
+from npubench.backends.ascend.header import Gear, Header
 from npubench.backends.container import Container
 from npubench.errors import InputError
-from npubench.quant.targets.ascend.aipp import Aipp
 from npubench.quant.targets.ascend.soc import Overflow
 
 OM = Container(".om", "ATC", version=1)
 
-#: The extra input of a model with gears.
-GEAR_INPUT = "ascend_mbatch_shape_data"
-
 _SMALLEST_SHARED_WEIGHT = 4096
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output in one gear. `shape` and `model_dtype` are the ONNX model's, and `dtype` is what
-    the buffer holds. An axis whose length depends on the data is -1."""
-
-    name: str
-    shape: tuple[int, ...]
-    model_dtype: str
-    dtype: str
-    aipp: Aipp | None = None
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return self.aipp.dims(self.shape[0]) if self.aipp else self.shape
-
-    @property
-    def stored_dims(self) -> tuple[int, ...]:
-        return self.aipp.stored_dims(self.shape[0]) if self.aipp else self.shape
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if -1 in self.shape else prod(self.stored_dims) * np.dtype(self.dtype).itemsize
-
-
-@dataclass(frozen=True)
-class Gear:
-    """The model at one size. `key` is (batch,), (height, width), or empty for a static model."""
-
-    key: tuple[int, ...]
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-
-
-@dataclass(frozen=True)
-class Header:
-    """The largest gear is last."""
-
-    soc: str
-    overflow: Overflow
-    gears: tuple[Gear, ...]
 
 
 _HEADER = TypeAdapter(Header)

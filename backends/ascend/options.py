@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 from npubench.backends.base import Options
 from npubench.quant.targets.ascend.precision import Mode
@@ -23,10 +23,10 @@ def _mode(value: Any) -> Any:
 
 
 class AscendOptions(Options):
-    """All but the last three have ATC's names and spellings.
+    """The settings down to `is_weight_clip` have ATC's names and spellings.
 
-    `dvpp_fit` and `dvpp_interpolation` say how a picture gets to AIPP's source size: stretched, cut to the
-    centre, or pasted whole on black.
+    The `dvpp_` ones say how a picture becomes what AIPP reads. `dvpp_swap` delivers NV21 or BGR, which by
+    default is done when the AIPP file swaps channels.
     """
 
     soc_version: Annotated[str, BeforeValidator(lambda name: find_soc(str(name)).name)] = DEFAULT_SOC
@@ -35,11 +35,12 @@ class AscendOptions(Options):
     modify_mixlist: Path | None = None
     insert_op_conf: Path | None = None
     input_fp16_nodes: str = ""
-    output_type: Annotated[str, AfterValidator(str.strip)] = ""
+    output_type: str = ""
     is_weight_clip: bool = True
     overflow_mode: Overflow | None = None
-    dvpp_fit: Literal["stretch", "crop", "pad"] = "stretch"
+    dvpp_resize: Literal["stretch", "crop", "letterbox"] = "stretch"
     dvpp_interpolation: int = 0
+    dvpp_swap: bool | None = None
 
     @property
     def soc(self) -> Soc:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npubench.backends.ascend.om import Port
+from npubench.backends.ascend.header import Port
 from npubench.models.graph import Array
 from npubench.quant.targets.ascend.rounding import to_fp16
 from npubench.quant.targets.ascend.soc import Overflow

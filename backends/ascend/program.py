@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from threading import Lock
 
-from npubench.backends.ascend.om import Gear, OmFile
+from npubench.backends.ascend.header import Gear
+from npubench.backends.ascend.om import OmFile
 from npubench.backends.ascend.ports import from_buffer, to_buffer
 from npubench.models.executor import Executor
 from npubench.models.graph import Array

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from npubench.backends.ascend.atc.interface import input_ports, output_ports
 from npubench.backends.ascend.atc.precision import read_precision
-from npubench.backends.ascend.om import Gear, Header, OmWriter
+from npubench.backends.ascend.header import Gear, Header
+from npubench.backends.ascend.om import OmWriter
 from npubench.backends.ascend.options import AscendOptions
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph
@@ -62,7 +63,8 @@ def _missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
     if not names:
         return None
     message = (
-        f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(names)}. They are simulated in "
+        f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(names)}. They are "
+        "simulated in "
         "fp32, but ATC may move them to the much slower AI CPU, or refuse them."
     )
     return Finding("no-fp32-kernel", message, layers=tuple(names))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from npubench.backends.ascend.atc.errors import AtcError
-from npubench.backends.ascend.om import Port
+from npubench.backends.ascend.header import Port
 from npubench.backends.ascend.options import AscendOptions
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph

@@ -48,7 +48,8 @@ def _kept_nodes(path: Path, graph: Graph) -> frozenset[str]:
             hint = f"Did you mean {close[0]}?" if close else "Give one node name or OpType::Name a line."
             raise AtcError(
                 "E10016",
-                f"{line} in {path} matches no node that is left once constants and BatchNorms are folded. {hint}",
+                f"{line} in {path} matches no node that is left once constants and BatchNorms are "
+                f"folded. {hint}",
             )
         kept.update(matches)
     return frozenset(kept)

@@ -1,8 +1,9 @@
 """Running a lowered graph at nearly the speed of the float one.
 
 ONNX Runtime keeps tensors in a blocked layout from one convolution to the next, but leaves it at any Cast.
-Rounding works element by element and is right in any layout. So each rounding is swapped for a one-operand Sum,
-which the layout passes through, ONNX Runtime optimises the graph for this CPU, and the roundings are put back.
+Rounding works element by element and is right in any layout. So each rounding is swapped for a one-operand
+Sum, which the layout passes through; ONNX Runtime optimises the graph for this CPU; and the roundings are
+put back.
 """
 
 import tempfile

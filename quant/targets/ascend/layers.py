@@ -13,7 +13,7 @@ _FUSING_HEADS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def fused_layers(graph: Graph, plan: Mapping[str, Formats]) -> list[Layer]:
-    """A layer is a convolution or matrix product with its bias and one activation, or any other node alone."""
+    """A layer is a convolution or matrix product with its bias and one activation, or else one node."""
 
     def absorbs(layer: Layer, node: Node) -> bool:
         if layer.head.op not in _FUSING_HEADS or layer.nodes[-1].op in FUSED_ACTIVATIONS:

@@ -1,0 +1,91 @@
+"""The simulated pyACL. `bench exec` and the `npu_simulators` fixture offer it as `acl`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from npubench.backends.ascend.acl import mdl as mdl
+from npubench.backends.ascend.acl import media as media
+from npubench.backends.ascend.acl import rt as rt
+from npubench.backends.ascend.acl import util as util
+from npubench.backends.ascend.runtime.calls import bare, not_simulated, status
+from npubench.backends.ascend.runtime.datasets import DATA_TYPES, DataBuffer
+from npubench.backends.ascend.runtime.state import Runtime
+from npubench.backends.ascend.runtime.status import AclError, Status
+
+__getattr__ = not_simulated("acl")
+
+_BF16 = 27
+_TYPE_SIZES = {number: np.dtype(name).itemsize for name, number in DATA_TYPES.items()} | {_BF16: 2}
+
+
+@status
+def init(runtime: Runtime, config_path: str | None = None) -> None:
+    """The configuration must be JSON, but nothing in it is simulated."""
+    try:
+        if config_path:
+            json.loads(Path(config_path).read_bytes().strip() or "{}")
+    except OSError as error:
+        raise AclError(
+            Status.INVALID_FILE, "bad-file", f"cannot read {config_path}: {error.strerror}."
+        ) from error
+    except ValueError as error:
+        raise AclError(Status.PARSE_FILE, "bad-file", f"{config_path} is not JSON: {error}.") from error
+    runtime.init()
+
+
+@status
+def finalize(runtime: Runtime) -> None:
+    runtime.finalize()
+
+
+@bare()
+def get_soc_name(runtime: Runtime) -> str:
+    return runtime.soc.name
+
+
+@bare()
+def get_recent_err_msg(runtime: Runtime) -> str | None:
+    """The calling thread's last failure, once."""
+    thread = runtime.diagnostics.thread
+    message, thread.error = thread.error, None
+    return message
+
+
+@bare()
+def app_log(runtime: Runtime, level: int, text: str) -> None:
+    runtime.diagnostics.log(level, text)
+
+
+def data_type_size(data_type: int) -> int:
+    return _TYPE_SIZES.get(data_type, 0)
+
+
+@bare()
+def create_data_buffer(runtime: Runtime, address: int, size: int) -> int:
+    return runtime.handles.add(DataBuffer(address, size))
+
+
+@status
+def update_data_buffer(runtime: Runtime, handle: int, address: int, size: int) -> None:
+    buffer = runtime.handles.get(handle, DataBuffer)
+    buffer.address, buffer.size = address, size
+
+
+@status
+def destroy_data_buffer(runtime: Runtime, handle: int) -> None:
+    runtime.handles.remove(handle, DataBuffer)
+
+
+@bare()
+def get_data_buffer_addr(runtime: Runtime, handle: int) -> int:
+    return runtime.handles.get(handle, DataBuffer).address
+
+
+@bare()
+def get_data_buffer_size(runtime: Runtime, handle: int) -> int:
+    return runtime.handles.get(handle, DataBuffer).size
+
+
+get_data_buffer_size_v2 = get_data_buffer_size

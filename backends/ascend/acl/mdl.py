@@ -1,0 +1,298 @@
+"""`acl.mdl`: loading, describing and running models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from npubench.backends.ascend.header import GEAR_INPUT, Port
+from npubench.backends.ascend.runtime import models
+from npubench.backends.ascend.runtime.calls import bare, not_simulated, status, with_status
+from npubench.backends.ascend.runtime.datasets import DATA_TYPES, DataBuffer, Dataset
+from npubench.backends.ascend.runtime.hazards import Use
+from npubench.backends.ascend.runtime.models import Inference, Interface, LoadedModel, ModelDesc
+from npubench.backends.ascend.runtime.state import Runtime
+from npubench.backends.ascend.runtime.status import AclError, Status
+from npubench.backends.ascend.runtime.streams import Stream
+
+__getattr__ = not_simulated("acl.mdl")
+
+_T = TypeVar("_T")
+_UNDEFINED, _NCHW, _NHWC, _ND = -1, 0, 1, 2
+
+
+@with_status()
+def load_from_file(runtime: Runtime, path: str) -> int:
+    runtime.context()
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        message = f"cannot read {path}: {error.strerror}."
+        raise AclError(Status.GE_EXEC_MODEL_PATH_INVALID, "bad-model", message) from error
+    if not data:
+        raise AclError(Status.GE_EXEC_MODEL_PATH_INVALID, "bad-model", f"{path} is empty.")
+    return models.load(runtime, data, str(path))
+
+
+@with_status()
+def load_from_mem(runtime: Runtime, address: int, size: int) -> int:
+    return models.load(runtime, runtime.memory.region(address, size, "the model").data.tobytes(), "The data")
+
+
+@status
+def unload(runtime: Runtime, model_id: int) -> None:
+    model = runtime.models.get(model_id, LoadedModel)
+    if model.context.alive:
+        runtime.check_release(model.context, "model")
+    else:
+        runtime.warn("release-order", "a model should be unloaded before its context is destroyed.")
+    if pending := model.uses.conflict(0, 1, True, None):
+        runtime.warn(
+            "free-in-use", f"the run from {pending[1].site} may not have finished; synchronise first."
+        )
+    runtime.models.remove(model_id, LoadedModel)
+
+
+@status
+def execute(runtime: Runtime, model_id: int, inputs: int, outputs: int) -> None:
+    inference = Inference(runtime, model_id, inputs, outputs)
+    _check_model_is_free(runtime, inference.model, runtime.callbacks.held_stream)
+    runtime.check_order(inference.regions)
+    with runtime.lock:
+        if model_id in runtime.executing:
+            runtime.warn(
+                "model-shared", "another thread is running this model. Use a lock, or load it twice."
+            )
+        if runtime.executing:
+            runtime.warn_if_fragile("running models on several threads at once")
+        runtime.executing.append(model_id)
+    try:
+        inference.run()
+    finally:
+        runtime.executing.remove(model_id)
+
+
+@status
+def execute_async(runtime: Runtime, model_id: int, inputs: int, outputs: int, stream: int) -> None:
+    queue = runtime.stream(stream)
+    inference = Inference(runtime, model_id, inputs, outputs)
+    _check_model_is_free(runtime, inference.model, queue)
+    runtime.warn_if_fragile("running a model asynchronously")
+    clock = runtime.launch(queue, inference.run, inference.regions)
+    inference.model.uses.add(Use(queue, 0, 1, True), clock[queue], runtime.diagnostics.thread.call)
+
+
+@bare()
+def create_desc(runtime: Runtime) -> int:
+    return runtime.handles.add(ModelDesc())
+
+
+@status
+def get_desc(runtime: Runtime, desc: int, model_id: int) -> None:
+    runtime.handles.get(desc, ModelDesc).interface = runtime.models.get(model_id, LoadedModel).interface
+
+
+@status
+def destroy_desc(runtime: Runtime, desc: int) -> None:
+    runtime.handles.remove(desc, ModelDesc)
+
+
+@bare()
+def get_num_inputs(runtime: Runtime, desc: int) -> int:
+    return len(_interface(runtime, desc).inputs)
+
+
+@bare()
+def get_num_outputs(runtime: Runtime, desc: int) -> int:
+    return len(_interface(runtime, desc).largest.outputs)
+
+
+@bare()
+def get_input_size_by_index(runtime: Runtime, desc: int, index: int) -> int:
+    return _input(runtime, desc, index).nbytes
+
+
+@bare()
+def get_output_size_by_index(runtime: Runtime, desc: int, index: int) -> int:
+    return _output(runtime, desc, index).nbytes
+
+
+@bare("")
+def get_input_name_by_index(runtime: Runtime, desc: int, index: int) -> str:
+    return _input(runtime, desc, index).name
+
+
+@bare("")
+def get_output_name_by_index(runtime: Runtime, desc: int, index: int) -> str:
+    return _output(runtime, desc, index).name
+
+
+@with_status()
+def get_input_index_by_name(runtime: Runtime, desc: int, name: str) -> int:
+    return _index_of(_interface(runtime, desc).inputs, name)
+
+
+@with_status()
+def get_output_index_by_name(runtime: Runtime, desc: int, name: str) -> int:
+    return _index_of(_interface(runtime, desc).largest.outputs, name)
+
+
+@bare(_UNDEFINED)
+def get_input_data_type(runtime: Runtime, desc: int, index: int) -> int:
+    return DATA_TYPES.get(_input(runtime, desc, index).dtype, _UNDEFINED)
+
+
+@bare(_UNDEFINED)
+def get_output_data_type(runtime: Runtime, desc: int, index: int) -> int:
+    return DATA_TYPES.get(_output(runtime, desc, index).dtype, _UNDEFINED)
+
+
+@bare(_UNDEFINED)
+def get_input_format(runtime: Runtime, desc: int, index: int) -> int:
+    return _format(_input(runtime, desc, index))
+
+
+@bare(_UNDEFINED)
+def get_output_format(runtime: Runtime, desc: int, index: int) -> int:
+    return _format(_output(runtime, desc, index))
+
+
+@with_status({})
+def get_input_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    return _input_dims(runtime, desc, index, stored=False)
+
+
+@with_status({})
+def get_input_dims_v2(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    return _input_dims(runtime, desc, index, stored=True)
+
+
+@with_status({})
+def get_output_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    port = _output(runtime, desc, index)
+    return _dims(port, port.shape)
+
+
+@with_status({})
+def get_cur_output_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    return _dims(_output(runtime, desc, index), _interface(runtime, desc).output_shapes[index])
+
+
+@with_status({})
+def get_dynamic_batch(runtime: Runtime, desc: int) -> dict[str, Any]:
+    batches = [gear.key[0] for gear in _interface(runtime, desc).header.gears if len(gear.key) == 1]
+    return {"batchCount": len(batches), "batch": batches}
+
+
+@with_status({})
+def get_dynamic_hw(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    sizes = [list(gear.key) for gear in _interface(runtime, desc).header.gears if len(gear.key) == 2]
+    return {"hwCount": len(sizes), "hw": sizes}
+
+
+@status
+def set_dynamic_batch_size(runtime: Runtime, model_id: int, dataset: int, index: int, batch: int) -> None:
+    _set_gear(runtime, model_id, dataset, index, (batch,))
+
+
+@status
+def set_dynamic_hw_size(
+    runtime: Runtime, model_id: int, dataset: int, index: int, height: int, width: int
+) -> None:
+    _set_gear(runtime, model_id, dataset, index, (height, width))
+
+
+@bare()
+def create_dataset(runtime: Runtime) -> int:
+    return runtime.handles.add(Dataset())
+
+
+@status
+def destroy_dataset(runtime: Runtime, dataset: int) -> None:
+    runtime.handles.remove(dataset, Dataset)
+
+
+@with_status()
+def add_dataset_buffer(runtime: Runtime, dataset: int, buffer: int) -> int:
+    runtime.handles.get(dataset, Dataset).buffers.append(runtime.handles.get(buffer, DataBuffer).handle)
+    return dataset
+
+
+@bare()
+def get_dataset_num_buffers(runtime: Runtime, dataset: int) -> int:
+    return len(runtime.handles.get(dataset, Dataset).buffers)
+
+
+@bare()
+def get_dataset_buffer(runtime: Runtime, dataset: int, index: int) -> int:
+    return _at(runtime.handles.get(dataset, Dataset).buffers, index)
+
+
+def _check_model_is_free(runtime: Runtime, model: LoadedModel, stream: Stream | None) -> None:
+    if pending := model.uses.conflict(0, 1, True, stream):
+        runtime.warn(
+            "model-on-two-streams",
+            f"the model may still be running on another stream, from {pending[1].site}. Synchronise that "
+            "stream, or load the model once for each.",
+        )
+
+
+def _set_gear(runtime: Runtime, model_id: int, handle: int, index: int, key: tuple[int, ...]) -> None:
+    interface, dataset = (
+        runtime.models.get(model_id, LoadedModel).interface,
+        runtime.handles.get(handle, Dataset),
+    )
+    if not interface.largest.key:
+        message = "the model has no gears. Convert it with --dynamic_batch_size or --dynamic_image_size."
+        raise AclError(Status.MODEL_NOT_DYNAMIC, "bad-gear", message)
+    _at(dataset.buffers, index)
+    if _at(interface.inputs, index).name != GEAR_INPUT:
+        raise AclError(Status.INVALID_PARAM, "bad-gear", f"the index must be that of the input {GEAR_INPUT}.")
+    interface.output_shapes = [port.shape for port in interface.gear(key).outputs]
+    dataset.gear = key
+
+
+def _interface(runtime: Runtime, desc: int) -> Interface:
+    interface = runtime.handles.get(desc, ModelDesc).interface
+    if interface is None:
+        raise AclError(Status.INVALID_PARAM, "bad-handle", "fill the descriptor with acl.mdl.get_desc first.")
+    return interface
+
+
+def _input(runtime: Runtime, desc: int, index: int) -> Port:
+    return _at(_interface(runtime, desc).inputs, index)
+
+
+def _output(runtime: Runtime, desc: int, index: int) -> Port:
+    return _at(_interface(runtime, desc).largest.outputs, index)
+
+
+def _at(items: Sequence[_T], index: int) -> _T:
+    if not 0 <= index < len(items):
+        raise AclError(
+            Status.INVALID_PARAM, "bad-argument", f"index {index} is not in 0 to {len(items) - 1}."
+        )
+    return items[index]
+
+
+def _index_of(ports: Sequence[Port], name: str) -> int:
+    names = [port.name for port in ports]
+    if name not in names:
+        # acllite asks for the gear input before every inference, to learn whether there is one.
+        kind = None if name.startswith("ascend_") else "bad-argument"
+        raise AclError(Status.INVALID_PARAM, kind, f"{name} is not among {', '.join(names)}.")
+    return names.index(name)
+
+
+def _input_dims(runtime: Runtime, desc: int, index: int, stored: bool) -> dict[str, Any]:
+    port, gears = _input(runtime, desc, index), _interface(runtime, desc).header.gears
+    forms = [port] if port.name == GEAR_INPUT else [gear.inputs[index] for gear in gears]
+    axes = zip(*(form.stored_dims if stored else form.dims for form in forms), strict=True)
+    return _dims(port, [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in axes])
+
+
+def _dims(port: Port, dims: Sequence[int]) -> dict[str, Any]:
+    return {"name": port.name, "dimCount": len(dims), "dims": list(dims)}
+
+
+def _format(port: Port) -> int:
+    return _NHWC if port.aipp else _NCHW if len(port.shape) == 4 else _ND

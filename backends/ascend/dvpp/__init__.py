@@ -1,0 +1,1 @@
+"""The simulated picture engines: JPEGD, JPEGE and VPC."""

@@ -1,0 +1,110 @@
+"""pyACL's calling conventions, and the runtime that a call goes to."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+
+from npubench.backends.ascend.runtime.diagnostics import DEBUG, Call
+from npubench.backends.ascend.runtime.state import DEFAULT_DEVICES, Runtime
+from npubench.backends.ascend.runtime.status import AclError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Body = Callable[Concatenate[Runtime, P], T]
+
+#: How `bench exec` passes its settings on to the program's child processes.
+SOC_VARIABLE, DEVICES_VARIABLE = "NPUBENCH_ASCEND_SOC", "NPUBENCH_ASCEND_DEVICES"
+
+#: A runtime for the calling thread alone, so that backends for different chips can share a process.
+private_runtime: ContextVar[Runtime | None] = ContextVar("private_runtime", default=None)
+
+_shared: list[Runtime] = []
+
+
+def current() -> Runtime:
+    runtime = private_runtime.get()
+    if runtime is None and not _shared:
+        devices = int(os.environ.get(DEVICES_VARIABLE, DEFAULT_DEVICES))
+        _shared.append(Runtime(os.environ.get(SOC_VARIABLE), devices))
+    return runtime or _shared[-1]
+
+
+@contextmanager
+def installed(runtime: Runtime) -> Iterator[Runtime]:
+    """Send every thread's calls to `runtime`, and close it afterwards."""
+    _shared.append(runtime)
+    try:
+        yield runtime
+    finally:
+        runtime.close()
+        _shared.remove(runtime)
+
+
+def _api(body: Callable[..., Any], succeed: Callable[[Any], Any], fail: Callable[[AclError], Any]) -> Any:
+    module = body.__module__.rpartition(".")[2]
+
+    @wraps(body)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        runtime = current()
+        diagnostics = runtime.diagnostics
+        name = f"acl.{call.__name__}" if module == "acl" else f"acl.{module}.{call.__name__}"
+        diagnostics.thread.call = this = Call(name, diagnostics.site(sys._getframe(1)))
+        if diagnostics.level == DEBUG:
+            diagnostics.log(DEBUG, f"{this.site}: {name}")
+        try:
+            return succeed(body(runtime, *args, **kwargs))
+        except AclError as error:
+            diagnostics.fail(error, this)
+            return fail(error)
+
+    return call
+
+
+def status(body: Body[P, None]) -> Callable[P, int]:
+    """The function returns only a status."""
+    wrapped: Callable[P, int] = _api(body, lambda _: 0, lambda error: int(error.status))
+    return wrapped
+
+
+def with_status(failed: Any = 0) -> Callable[[Body[P, T]], Callable[P, tuple[T, int]]]:
+    """The function returns its value and a status."""
+    return lambda body: _api(body, lambda value: (value, 0), lambda error: (failed, int(error.status)))
+
+
+def several_with_status(count: int) -> Callable[[Body[P, tuple[int, ...]]], Callable[P, tuple[int, ...]]]:
+    """The function returns `count` numbers and a status."""
+    return lambda body: _api(
+        body, lambda values: (*values, 0), lambda error: (*[0] * count, int(error.status))
+    )
+
+
+def bare(failed: Any = 0) -> Callable[[Body[P, T]], Callable[P, T]]:
+    """The function returns its value alone."""
+    return lambda body: _api(body, lambda value: value, lambda _: failed)
+
+
+def raising(body: Body[P, T]) -> Callable[P, T]:
+    """The function has no way to report a failure, and the real one would crash."""
+
+    def fail(error: AclError) -> NoReturn:
+        raise RuntimeError(f"acl.util.{body.__name__}: {error}") from None
+
+    wrapped: Callable[P, T] = _api(body, lambda value: value, fail)
+    return wrapped
+
+
+def not_simulated(module: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`."""
+
+    def missing(name: str) -> NoReturn:
+        raise AttributeError(
+            f"{module}.{name} is not in npubench's simulated pyACL, which has no single "
+            "operators, video codecs, "
+            "dynamic AIPP, dumping or profiling."
+        )
+
+    return missing

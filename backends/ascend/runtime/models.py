@@ -1,0 +1,156 @@
+"""Loaded models, and the checks on running one."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npubench.backends.ascend.header import GEAR_INPUT, Gear, Header, Port
+from npubench.backends.ascend.runtime.datasets import DataBuffer, Dataset
+from npubench.backends.ascend.runtime.handles import Resource
+from npubench.backends.ascend.runtime.hazards import Uses
+from npubench.backends.ascend.runtime.memory import Region
+from npubench.backends.ascend.runtime.state import Runtime
+from npubench.backends.ascend.runtime.status import AclError, Status
+from npubench.backends.ascend.runtime.streams import Context
+from npubench.errors import InputError
+from npubench.models.graph import Array
+
+if TYPE_CHECKING:
+    from npubench.backends.ascend.program import Program
+
+# The real runtime lets a buffer be this much smaller than the model's tensor.
+_SIZE_TOLERANCE = 64
+
+
+@dataclass
+class Interface:
+    """What a descriptor knows. `output_shapes` follows the chosen gear and the last run."""
+
+    header: Header
+    output_shapes: list[tuple[int, ...]]
+
+    @property
+    def largest(self) -> Gear:
+        return self.header.gears[-1]
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        key = self.largest.key
+        return (*self.largest.inputs, *([Port(GEAR_INPUT, (len(key),), "int64", "int64")] if key else []))
+
+    def gear(self, key: tuple[int, ...] | None) -> Gear:
+        for gear in reversed(self.header.gears):
+            if key in (None, gear.key):
+                return gear
+        compiled = ", ".join(str(list(gear.key)) for gear in self.header.gears)
+        message = f"{list(key or ())} is not among the model's gears: {compiled}."
+        raise AclError(Status.GE_DYNAMIC_BATCH_SIZE_INVALID, "bad-gear", message)
+
+
+@dataclass(eq=False)
+class LoadedModel(Resource):
+    noun = "model"
+    invalid = Status.GE_EXEC_MODEL_ID_INVALID
+    context: Context
+    program: "Program"
+    interface: Interface
+    uses: Uses = field(default_factory=Uses)
+
+
+@dataclass(eq=False)
+class ModelDesc(Resource):
+    noun = "model descriptor"
+    interface: Interface | None = None
+
+
+def load(runtime: Runtime, data: bytes, origin: str) -> int:
+    # A program that loads no model does not pay for ONNX Runtime.
+    from npubench.backends.ascend.om import OmFile
+    from npubench.backends.ascend.program import Program
+
+    context = runtime.context()
+    try:
+        file = OmFile(data, origin)
+    except InputError as error:
+        raise AclError(Status.GE_EXEC_MODEL_DATA_SIZE_INVALID, "bad-model", str(error)) from error
+    runtime.accept_model_for(file.header.soc)
+    interface = Interface(file.header, [port.shape for port in file.header.gears[-1].outputs])
+    return runtime.models.add(LoadedModel(context, Program(file, runtime.threads), interface))
+
+
+class Inference:
+    """One run, with its buffers checked and looked up."""
+
+    def __init__(self, runtime: Runtime, model_id: int, inputs: int, outputs: int) -> None:
+        context = runtime.context()
+        self.model = runtime.models.get(model_id, LoadedModel)
+        if self.model.context is not context:
+            message = (
+                f"the model from {self.model.site} belongs to the context from "
+                f"{self.model.context.site}, but "
+                f"this thread is using the one from {context.site}."
+            )
+            raise AclError(Status.RT_MODEL_CONTEXT, "wrong-context", message)
+        given, wanted = runtime.handles.get(inputs, Dataset), runtime.handles.get(outputs, Dataset)
+        self._gear = gear = self.model.interface.gear(given.gear)
+        _check_count(given, self.model.interface.inputs, "input")
+        _check_count(wanted, gear.outputs, "output")
+        self._inputs = [
+            self._region(runtime, *x, False) for x in zip(given.buffers, gear.inputs, strict=False)
+        ]
+        self._outputs = [
+            self._region(runtime, *x, True) for x in zip(wanted.buffers, gear.outputs, strict=True)
+        ]
+        self.regions = [*self._inputs, *self._outputs]
+
+    def run(self) -> None:
+        stored = [_read(x.data, port) for x, port in zip(self._inputs, self._gear.inputs, strict=True)]
+        try:
+            results = self.model.program.run(self._gear, stored)
+        except Exception as error:
+            # ONNX Runtime's exceptions share no other base.
+            raise AclError(Status.RT_MODEL_EXECUTE, "model-failed", str(error)) from error
+        for region, port, result in zip(self._outputs, self._gear.outputs, results, strict=True):
+            if not port.nbytes and result.nbytes > len(region.data):
+                message = (
+                    f"output {port.name} came to {result.nbytes} bytes, but its buffer has "
+                    f"{len(region.data)}."
+                )
+                raise AclError(Status.GE_PARAM_INVALID, "buffer-size", message)
+            region.data[: result.nbytes] = result.reshape(-1).view(np.uint8)[: len(region.data)]
+        self.model.interface.output_shapes = [result.shape for result in results]
+
+    def _region(self, runtime: Runtime, handle: int, port: Port, is_output: bool) -> Region:
+        buffer = runtime.handles.get(handle, DataBuffer)
+        what = f"the buffer for {'output' if is_output else 'input'} {port.name}"
+        needed = port.nbytes or buffer.size
+        if buffer.size < needed or (buffer.size > needed and not self._gear.key):
+            message = (
+                f"{what} has {buffer.size} bytes, but {port.dtype} {list(port.stored_dims)} takes {needed}."
+            )
+            if buffer.size + _SIZE_TOLERANCE < needed and not self._gear.key:
+                raise AclError(Status.GE_PARAM_INVALID, "buffer-size", message)
+            runtime.warn("buffer-size", message)
+        region = runtime.memory.region(buffer.address, min(buffer.size, needed), what, is_output)
+        if not region.on_device:
+            message = f"{what} is host memory. Copy through memory from acl.rt.malloc."
+            raise AclError(Status.RT_MODEL_EXECUTE, "host-memory", message)
+        if region.block and region.block.context.device != self.model.context.device:
+            message = f"{what} is on device {region.block.context.device}, not on the model's."
+            raise AclError(Status.RT_MODEL_EXECUTE, "wrong-device", message)
+        return region
+
+
+def _check_count(dataset: Dataset, ports: tuple[Port, ...], side: str) -> None:
+    if len(dataset.buffers) != len(ports):
+        names = ", ".join(port.name for port in ports)
+        message = (
+            f"the {side} dataset has {len(dataset.buffers)} buffers, but the model has {len(ports)}: {names}."
+        )
+        raise AclError(Status.GE_PARAM_INVALID, "buffer-count", message)
+
+
+def _read(data: Array, port: Port) -> Array:
+    whole = data if len(data) >= port.nbytes else np.pad(data, (0, port.nbytes - len(data)))
+    return whole[: port.nbytes].view(port.dtype).reshape(port.stored_dims)

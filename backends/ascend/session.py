@@ -1,0 +1,94 @@
+"""The backend's runs, and its view inside the model."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from time import perf_counter
+
+import onnx
+
+from npubench.backends.ascend.atc.precision import read_precision
+from npubench.backends.ascend.client import Device, DeviceModel, upload
+from npubench.backends.ascend.header import Gear, Port
+from npubench.backends.ascend.options import AscendOptions
+from npubench.backends.ascend.ports import from_buffer, to_buffer
+from npubench.backends.base import Inspection, Inspector, Session
+from npubench.models.graph import Array, Tensors
+from npubench.models.serde import from_proto, infer_specs
+from npubench.quant.targets.ascend.execution import Simulation
+
+
+class _Inputs:
+    """Turns feeds into what the model's input buffers hold."""
+
+    def __init__(self, device: Device, ports: Sequence[Port], options: AscendOptions) -> None:
+        self._ports, self._overflow = ports, options.overflow
+        self.pipelines = {}
+        for port in ports:
+            if port.aipp:
+                # Only pictures need OpenCV.
+                from npubench.backends.ascend.preprocessing import PicturePipeline
+
+                self.pipelines[port.name] = PicturePipeline(device, port.name, port.aipp, options)
+
+    def prepare(self, feeds: Mapping[str, Array]) -> tuple[list[Array], dict[str, float]]:
+        stored, stage_ms = [], dict[str, float]()
+        for port in self._ports:
+            if port.aipp:
+                values, stages = self.pipelines[port.name].run(feeds[port.name])
+                stage_ms |= {stage: ms + stage_ms.get(stage, 0) for stage, ms in stages.items()}
+            else:
+                values = to_buffer(port, feeds[port.name], self._overflow)
+            stored.append(values)
+        return stored, stage_ms
+
+
+class AscendSession(Session):
+    def __init__(self, om: Path, gear: Gear, options: AscendOptions, threads: int) -> None:
+        self._ports = gear.outputs
+        self._device = Device(options.soc_version, threads)
+        with self._device.active():
+            self._model = DeviceModel(self._device, om)
+            self._inputs = _Inputs(self._device, gear.inputs, options)
+        self.decodes = frozenset(self._inputs.pipelines)
+        self._stage_ms: dict[str, float] = {}
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        with self._device.active():
+            stored, self._stage_ms = self._inputs.prepare(feeds)
+            start = perf_counter()
+            for binding, values in zip(self._model.inputs, stored, strict=True):
+                upload(binding.address, binding.size, values)
+            self._model.execute()
+            results = self._model.results()
+        if self.decodes:
+            self._stage_ms["AIPP and model"] = (perf_counter() - start) * 1e3
+        return {
+            x.name: y.astype(x.model_dtype, copy=False) for x, y in zip(self._ports, results, strict=True)
+        }
+
+    def stage_ms(self) -> dict[str, float]:
+        return self._stage_ms
+
+    def close(self) -> None:
+        self._device.close()
+
+
+class AscendInspector(Inspector):
+    def __init__(
+        self, source: Path, gear: Gear, options: AscendOptions, taps: Sequence[str], threads: int
+    ) -> None:
+        graph = infer_specs(from_proto(onnx.load(source)))
+        self._simulation = Simulation(graph, read_precision(options, graph), taps, threads=threads)
+        self._gear, self._overflow = gear, options.overflow
+        self._device = Device(options.soc_version, threads)
+        with self._device.active():
+            self._inputs = _Inputs(self._device, gear.inputs, options)
+
+    def run(self, feeds: Mapping[str, Array]) -> Inspection:
+        with self._device.active():
+            stored, _ = self._inputs.prepare(feeds)
+        seen = {port.name: from_buffer(port, x) for port, x in zip(self._gear.inputs, stored, strict=True)}
+        tensors, overflows = self._simulation.run(seen)
+        for port in self._gear.outputs:
+            tensors[port.name] = to_buffer(port, tensors[port.name], self._overflow).astype(port.model_dtype)
+        return Inspection(tensors, overflows)

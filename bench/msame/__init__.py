@@ -1,0 +1,1 @@
+"""The simulated msame and ais_bench."""

@@ -1,0 +1,41 @@
+"""pytest fixtures. Every pytest run imports this module, so each fixture does its own importing."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from npubench.bench.programs.simulators import Simulators
+
+
+class NpuMisuseWarning(UserWarning):
+    """A test leaked or misused a simulated NPU's resources."""
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "npu(soc=None, devices=4, strict=False): settings for npubench's npu_simulators fixture"
+    )
+
+
+@pytest.fixture
+def npu_simulators(request: pytest.FixtureRequest) -> Iterator["Simulators"]:
+    """Makes `acl`, `libnoe` and `NOE_Engine` importable, on fresh simulated chips.
+
+    Leaks and misuse become warnings, or with `@pytest.mark.npu(strict=True)` a failure.
+    """
+    import warnings
+
+    from npubench.bench.programs.simulators import Simulators
+
+    markers = reversed(list(request.node.iter_markers("npu")))
+    settings = {key: value for marker in markers for key, value in marker.kwargs.items()}
+    strict = settings.pop("strict", False)
+    with Simulators(**settings, script=str(request.path)) as simulators:
+        yield simulators
+    problems = simulators.problems()
+    if strict and problems:
+        pytest.fail("\n".join(["Leaks and misuse:", *problems]), pytrace=False)
+    for problem in problems:
+        warnings.warn(problem, NpuMisuseWarning, stacklevel=1)
