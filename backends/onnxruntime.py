@@ -35,7 +35,10 @@ class _Session(Session):
             raise UnsupportedError(_refusal(path, str(error))) from error
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
-        return self._executor.run(feeds)
+        try:
+            return self._executor.run(feeds)
+        except (errors.Fail, errors.InvalidArgument, errors.RuntimeException) as error:
+            raise UnsupportedError(f"Check the input's values: {error}") from error
 
     def close(self) -> None:
         del self._executor

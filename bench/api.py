@@ -1,5 +1,6 @@
 """`npubench.run`, which `bench run` calls too."""
 
+import errno
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ def run(
     backend: str | Sequence[str] = ALL,
     options: BackendOptions | None = None,
     threads: int | None = None,
-    time_budget: float = 1.0,
+    time_budget: float = 0.5,
     timeout: float = 300.0,
     max_samples: int | Mapping[str, int] | None = None,
     out: str | Path | bool = False,
@@ -96,6 +97,10 @@ def _output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
         ) from error
     try:
         yield folder
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(f"The disk of {folder} is full. Make room, or give --out another folder.") from error
     finally:
         if made:
             with suppress(OSError):

@@ -12,6 +12,7 @@ from npubench.bench.lane import Lane
 from npubench.bench.pictures import render, write_picture
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
+from npubench.bench.reference import Reference
 from npubench.bench.saved_outputs import SavedOutputs
 from npubench.bench.scorecard import Scorecard
 from npubench.bench.settings import RunSettings
@@ -73,7 +74,7 @@ class Entry:
 
 class Evaluation:
     def __init__(
-        self, workload: PreparedWorkload, reference: Lane, lanes: list[Lane], settings: RunSettings
+        self, workload: PreparedWorkload, reference: Reference, lanes: list[Lane], settings: RunSettings
     ) -> None:
         self._workload, self._reference = workload, reference
         self._reference_state: Tensors = {}
@@ -91,7 +92,6 @@ class Evaluation:
             entry.saved = SavedOutputs(folder, files)
 
     def run(self, progress: Progress) -> None:
-        """Stops early if the reference fails."""
         progress.step("Comparing outputs", 0, self._samples)
         for chunk in _chunks(self._answers()):
             for entry in self.entries.values():
@@ -106,11 +106,7 @@ class Evaluation:
         task, labels = self._workload.task, self._workload.labels
         for index, sample in enumerate(islice(self._workload.evaluation, self._samples)):
             sample = replace(sample, feeds=sample.feeds | self._reference_state)
-            if self._reference.ok:
-                with self._reference.attempt():
-                    outputs = self._reference.run(sample.feeds)
-            if not self._reference.ok:
-                return
+            outputs = self._reference.run(sample.feeds)
             self._reference_state = self._next_state(outputs)
             scores = (
                 score_task(task, outputs, np.asarray(labels[index])) if task and labels is not None else {}
@@ -121,7 +117,11 @@ class Evaluation:
         return {name: outputs[source] for name, source in self._workload.state.items()}
 
     def _score(self, entry: Entry, answer: _Answer) -> None:
-        task, labels, is_reference = self._workload.task, self._workload.labels, entry.lane is self._reference
+        task, labels, is_reference = (
+            self._workload.task,
+            self._workload.labels,
+            entry.lane is self._reference.lane,
+        )
         outputs = answer.outputs if is_reference else self._run(entry, answer)
         entry.card.add(answer.outputs, outputs)
         entry.ranges.add(answer.sample.feeds)
@@ -145,11 +145,10 @@ class Evaluation:
         taps = sorted(lane.loaded.decodes)
         if (taps or entry.watches_overflow) and (seen := lane.worker.call(Host.inspect, feeds, taps)):
             entry.card.add_overflows(seen.overflows)
-            if seen.tensors and self._reference.ok:
+            if seen.tensors:
                 floats = answer.sample.feeds
                 pixels = {name: tap.astype(floats[name].dtype) for name, tap in seen.tensors.items()}
-                with self._reference.attempt():
-                    entry.card.add_split(answer.outputs, self._reference.run(floats | pixels), outputs)
+                entry.card.add_split(answer.outputs, self._reference.run(floats | pixels), outputs)
         entry.state = self._next_state(outputs)
         return outputs
 

@@ -11,11 +11,11 @@ from npubench.bench.evaluation import Evaluation
 from npubench.bench.lane import Lane
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
+from npubench.bench.reference import Reference
 from npubench.bench.rounds import ROUNDS
 from npubench.bench.rows import describe_run, describe_workload
 from npubench.bench.settings import BackendOptions, RunSettings, merge_options
 from npubench.bench.workers.host import Host
-from npubench.errors import BackendError, InputError
 from npubench.reports.result import Run, Workload
 
 _LONG_WAIT_SECONDS = 120
@@ -34,7 +34,7 @@ class Harness:
             self._cache = self._resources.enter_context(ArtifactCache())
             self._rows = [self._start(backend) for backend in self._settings.backends]
             listed = [lane for lane in self._rows if lane.backend == REFERENCE]
-            self._reference = listed[0] if listed else self._start(REFERENCE)
+            self._first_reference = listed[0] if listed else self._start(REFERENCE)
             self._resources = self._resources.pop_all()
         return self
 
@@ -45,8 +45,10 @@ class Harness:
         self, workload: PreparedWorkload, options: BackendOptions, folder: Path | None
     ) -> tuple[Workload, list[Run]]:
         """`options` override the workload's own. Pictures and saved outputs go into `folder`."""
-        if self._reference in self._rows and workload.reference.digest != workload.model.digest:
-            self._reference = self._start(REFERENCE)
+        lane = self._first_reference
+        if lane in self._rows and workload.reference.digest != workload.model.digest:
+            lane = self._start(REFERENCE)
+        self._reference = Reference(lane, lambda: self._spare_reference(workload))
         first = next(iter(workload.evaluation))
         self._build(workload, merge_options(workload.options, options))
         self._each("Running", lambda lane: lane.first_run(first))
@@ -61,7 +63,7 @@ class Harness:
         calibrated = any(lane.description and lane.description.calibrates for lane in self._rows)
         summary = describe_workload(workload, calibrated)
         return summary, [
-            describe_run(summary, lane, evaluation.entries.get(lane), lane is self._reference, folder)
+            describe_run(summary, lane, evaluation.entries.get(lane), lane is self._reference.lane, folder)
             for lane in self._rows
         ]
 
@@ -76,25 +78,25 @@ class Harness:
 
     def _each(self, verb: str | None, step: Callable[[Lane], object], blames_input: bool = False) -> None:
         """One lane at a time, so that none disturbs another's clock, and the reference first."""
-        for lane in sorted(self._lanes, key=lambda lane: lane is not self._reference):
+        for lane in sorted(self._lanes, key=lambda lane: lane is not self._reference.lane):
             if lane.ok:
                 if verb:
                     self._progress.step(f"{verb} {lane.backend}")
                 with lane.attempt(blames_input):
                     step(lane)
-            self._require_reference()
+            self._reference.check()
 
-    def _require_reference(self) -> None:
-        if not self._reference.ok:
-            error = InputError if self._reference.status == "unsupported" else BackendError
-            raise error(
-                "ONNX Runtime could not run the float model, so there is nothing to compare with. "
-                f"{self._reference.message}"
-            )
+    def _spare_reference(self, workload: PreparedWorkload) -> Lane:
+        lane = self._start(REFERENCE)
+        with lane.attempt():
+            lane.probe({})
+            lane.compile(workload.reference, workload.calibration, self._cache)
+            lane.load()
+        return lane
 
     def _build(self, workload: PreparedWorkload, options: BackendOptions) -> None:
         def compile_(lane: Lane) -> None:
-            model = workload.reference if lane is self._reference else workload.model
+            model = workload.reference if lane is self._reference.lane else workload.model
             lane.compile(model, workload.calibration, self._cache)
 
         self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})), blames_input=True)
@@ -114,7 +116,6 @@ class Harness:
                 if lane.timings.wants_turn(index, budget):
                     with lane.attempt():
                         lane.take_turn(min(budget / ROUNDS, self._settings.timeout / 2))
-        self._require_reference()
         for lane in self._running_rows():
             seconds = lane.timings.median_ms / 1e3 * self._settings.sample_limit(lane.backend, samples)
             if seconds > _LONG_WAIT_SECONDS:

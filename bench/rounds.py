@@ -14,9 +14,8 @@ from npubench.reports.result import Latency
 
 ROUNDS = 10
 
-_FEWEST_RUNS = 3
-# How far a slow backend may go past its budget to reach the fewest runs.
-_OVERRUN = 10
+# A slow backend may spend so many budgets to reach so many turns: three for a median, six for an interval.
+_OVERRUNS = {3: 20, 6: 4}
 _NOISY_WIDTH = 0.25
 
 
@@ -43,11 +42,10 @@ class Timings:
         return median(self._run_ms)
 
     def wants_turn(self, round_index: int, budget: float) -> bool:
-        """A backend whose one run outlasts a round sits some rounds out, so that its runs stay spread."""
+        """A backend whose runs outlast a round sits rounds out until its budget catches up."""
         spent = sum(self._run_ms) / 1e3
-        if len(self._run_ms) < _FEWEST_RUNS:
-            return spent < budget * _OVERRUN
-        return spent < budget * (round_index + 1) / ROUNDS
+        overruns = (budgets for turns, budgets in _OVERRUNS.items() if len(self._turns) < turns)
+        return spent < budget * max(overruns, default=(round_index + 1) / ROUNDS)
 
     def latency(self, kind: Literal["measured", "simulator"]) -> Latency:
         percentiles = np.percentile(self._run_ms, range(101)).tolist()

@@ -14,8 +14,8 @@ from npubench.models.graph import Array, Tensors
 # Long enough to refill the caches, and for the last backend's threads to stop spinning.
 _WARM_UP_SECONDS = 0.025
 _FIRST_WARM_UP_RUNS = 3
-# The first run is warm-up enough for a backend this slow.
-_SLOW_SECONDS = 0.25
+# A run this slow hardly feels cold caches, so the first run is warm-up enough.
+_SLOW_SECONDS = 0.1
 _MOST_RUNS_IN_A_TURN = 20_000
 
 

@@ -1,8 +1,7 @@
 """A result as tables that fit 80 columns."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from math import floor
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -135,8 +134,7 @@ def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
 
 
 def _cosine(value: float | None) -> str:
-    # Rounding down keeps 1.000000 for outputs that deserve it.
-    return _SPOILT if value is None else f"{floor(value * 1e6 + 1e-6) / 1e6:.6f}"
+    return _SPOILT if value is None else f"{value:.6f}"
 
 
 def _error(value: float | None) -> str:
@@ -191,49 +189,52 @@ def _output_figures(output: Output) -> list[str]:
     ]
 
 
-def _by_output(runs: Sequence[Run]) -> Iterator[tuple[Run, Output]]:
-    for name in _shown_outputs(runs):
-        yield from ((run, output) for run in runs for output in run.outputs if output.name == name)
-
-
-def _output_table(title: str, figures: Sequence[str]) -> Table:
+def _by_output(
+    title: str, figures: Sequence[str], runs: Sequence[Run], cells: Callable[[Output], Sequence[str]]
+) -> Iterator[RenderableType]:
+    """A table of the outputs for which `cells` gives any."""
     grid = table("output", "backend", *figures, right=figures)
-    grid.title, grid.title_justify, grid.title_style, grid.min_width = title, "left", "none", len(title)
     grid.columns[1].no_wrap = True
-    return grid
+    for name in _shown_outputs(runs):
+        label = plain(name)
+        for run in runs:
+            if row := cells(next(output for output in run.outputs if output.name == name)):
+                grid.add_row(label, plain(run.backend), *row)
+                label = Text()
+    if grid.rows:
+        yield Text(title)
+        yield grid
 
 
 def _agreement(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    grid = _output_table("Agreement with the reference's best class", ("top-1", "top-5"))
-    for run, output in _by_output(runs):
-        if output.top1_agreement is not None:
-            shares = (f"{share:.1%}" for share in (output.top1_agreement, output.top5_agreement))
-            grid.add_row(plain(output.name), plain(run.backend), *shares)
-    if grid.rows:
-        yield grid
+    def cells(output: Output) -> list[str]:
+        return [
+            f"{share:.1%}" for share in (output.top1_agreement, output.top5_agreement) if share is not None
+        ]
+
+    return _by_output("Agreement with the reference's best class", ("top-1", "top-5"), runs, cells)
 
 
 def _split(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    grid = _output_table("MSE by cause", ("preprocessing", "arithmetic"))
-    for run, output in _by_output(runs):
-        if split := output.split:
-            errors = map(_error, (split.preprocessing_mse, split.arithmetic_mse))
-            grid.add_row(plain(output.name), plain(run.backend), *errors)
-    if grid.rows:
-        yield grid
+    def cells(output: Output) -> list[str]:
+        split = output.split
+        return [_error(split.preprocessing_mse), _error(split.arithmetic_mse)] if split else []
+
+    return _by_output("MSE by cause", ("preprocessing", "arithmetic"), runs, cells)
 
 
 def _frames(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    rows = [(run, output) for run, output in _by_output(runs) if output.frames and not output.is_state]
-    longest = max((output.frames for _, output in rows), key=len, default=[])
+    longest = max((output.frames for run in runs for output in run.outputs), key=len, default=[])
     if len(longest) < 2:
         return
     points = sorted({round(n * (len(longest) - 1) / (_FRAME_COLUMNS - 1)) for n in range(_FRAME_COLUMNS)})
-    grid = _output_table("SQNR in dB by frame", [str(longest[point].index) for point in points])
-    for run, output in rows:
-        cells = (_decibels(output.frames[point].sqnr_db) for point in points if point < len(output.frames))
-        grid.add_row(plain(output.name), plain(run.backend), *cells)
-    yield grid
+    only_states = all(output.is_state for output in runs[0].outputs)
+
+    def cells(output: Output) -> list[str]:
+        frames = output.frames if only_states or not output.is_state else []
+        return [_decibels(frames[point].sqnr_db) for point in points if point < len(frames)]
+
+    yield from _by_output("SQNR in dB by frame", [str(longest[point].index) for point in points], runs, cells)
 
 
 def _task_metrics(runs: Sequence[Run]) -> Iterator[RenderableType]:

@@ -63,8 +63,8 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
     "--time-budget",
     type=float,
     metavar="SECONDS",
-    default=1.0,
-    help="Timed runs of each backend (default 1).",
+    default=0.5,
+    help="Timed runs of each backend (default 0.5).",
 )
 @click.option(
     "--timeout",

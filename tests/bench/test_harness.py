@@ -3,10 +3,12 @@ import pytest
 from PIL import Image
 
 import npubench
+from npubench.bench.lane import Lane
 from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 from npubench.reports.result import Result
 
+from support import fakes
 from support.graphs import save
 
 pytestmark = pytest.mark.usefixtures("fake_backends")
@@ -166,3 +168,27 @@ def test_bad_input_found_by_a_compiler_ends_the_run_and_leaves_no_folder(doublin
             doubling_model, backend="fake-a", options={"fake": {"fault": "refuse"}}, out=tmp_path / "o"
         )
     assert not (tmp_path / "o").exists()
+
+
+def test_the_others_finish_when_the_reference_s_worker_dies(doubling_model, tmp_path, monkeypatch):
+    take_turn = Lane.take_turn
+
+    def dying(lane, seconds):
+        if lane.backend == "onnxruntime":
+            lane.worker.call(fakes.die)
+        take_turn(lane, seconds)
+
+    monkeypatch.setattr(Lane, "take_turn", dying)
+    np.save(tmp_path / "x.npy", X[:2])
+    runs = npubench.run(doubling_model, input=tmp_path / "x.npy", backend="onnxruntime,fake-a", **QUICK).runs
+    assert [(run.status, run.verdict) for run in runs] == [("failed", None), ("ok", "match")]
+    assert "SIGKILL" in runs[0].message
+
+
+def test_a_sample_that_the_float_model_refuses_is_bad_input(tmp_path):
+    builder = GraphBuilder()
+    builder.add("Gather", np.float32([1, 2]), builder.input("id", (1,), np.int64), name="lookup", output="y")
+    model = save(builder.finish(["y"]), tmp_path / "table.onnx")
+    np.save(tmp_path / "ids.npy", np.array([[1], [7]]))
+    with pytest.raises(InputError, match="lookup"):
+        npubench.run(model, input=tmp_path / "ids.npy", backend="onnxruntime", **QUICK)

@@ -42,6 +42,11 @@ def test_a_slow_backend_runs_few_times_and_claims_no_interval(seconds, runs, mon
     assert (latency.runs, latency.median_interval_ms, elapsed) == (runs, None, seconds * (runs + 1))
 
 
+def test_a_backend_too_slow_for_ten_rounds_still_gets_an_interval(monkeypatch):
+    _, latency, _ = timed(0.5, monkeypatch)
+    assert (latency.runs, latency.median_interval_ms) == (6, (500, 500))
+
+
 def test_the_interval_is_that_of_the_sign_test():
     assert median_interval([1, 2, 3, 4, 5]) is None
     assert median_interval([6, 2, 3, 4, 5, 1]) == (1, 6)

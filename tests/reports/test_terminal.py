@@ -16,7 +16,7 @@ SYNTHETIC = Finding("synthetic-input", "The inputs are made up.")
 
 def result_with(names, **figures):
     unknown = {name: None for name, field in Output.model_fields.items() if field.is_required()}
-    known = {"cosine": 0.9999999, "mse": 1.2e-10, "sqnr_db": -12.3, "max_error": 3e4, "worst_sample": 9999}
+    known = {"cosine": 0.999999, "mse": 1.2e-10, "sqnr_db": -12.3, "max_error": 3e4, "worst_sample": 9999}
     outputs = [
         Output(**unknown | known | figures | {"name": name, "dead_channels": [], "non_finite": 0})
         for name in names

@@ -25,6 +25,10 @@ def register(folder):
     return folder
 
 
+def die(host):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 class FakeOptions(Options):
     fault: str = ""
     bias: float = 0.0

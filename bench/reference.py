@@ -1,0 +1,37 @@
+"""The float model that every backend is scored against."""
+
+from collections.abc import Callable
+
+from npubench.bench.lane import Lane
+from npubench.errors import BackendError, InputError, NpubenchError
+from npubench.models.graph import Tensors
+
+
+class Reference:
+    """If its worker dies, that row fails and one loaded `spare` takes over, so that the others finish."""
+
+    def __init__(self, lane: Lane, spare: Callable[[], Lane]) -> None:
+        self.lane = lane
+        self._spares = [spare]
+
+    def check(self) -> None:
+        """Raise if no spare could do better."""
+        if self.lane.status in ("unsupported", "unavailable"):
+            raise self._failure()
+
+    def run(self, feeds: Tensors) -> Tensors:
+        while True:
+            if self.lane.ok:
+                with self.lane.attempt():
+                    return self.lane.run(feeds)
+            self.check()
+            if not self._spares:
+                raise self._failure()
+            self.lane = self._spares.pop()()
+
+    def _failure(self) -> NpubenchError:
+        kind = InputError if self.lane.status == "unsupported" else BackendError
+        return kind(
+            f"ONNX Runtime could not run the float model, so there is nothing to compare with. "
+            f"{self.lane.message}"
+        )
