@@ -10,9 +10,10 @@ from npubench.models.model import Model
 from npubench.quant.verdicts import verdict
 from npubench.reports.result import Data, ModelFile, Run, Workload
 
+_ABOUT_CALIBRATION = ("synthetic-calibration", "evaluated-on-calibration")
+
 
 def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
-    findings = (*workload.findings, *workload.model.findings)
     return Workload(
         name=workload.name,
         model=_model_file(workload.model),
@@ -22,7 +23,7 @@ def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
         calibration=_data(workload.calibration) if calibrated else None,
         state=workload.state,
         task=workload.task.kind if workload.task else None,
-        findings=list(dict.fromkeys(findings)),
+        findings=[found for found in workload.findings if calibrated or found.code not in _ABOUT_CALIBRATION],
     )
 
 

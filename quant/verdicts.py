@@ -1,6 +1,7 @@
 """From figures to plain words: what is wrong with an output, and how good a backend is overall."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import inf
 from typing import Literal
 
 from npubench.findings import Finding, name_some
@@ -13,6 +14,7 @@ BROKEN_DB = 10.0
 
 _COLLAPSED_SPREAD = 0.1
 _LOST_DETAIL_COSINE = 0.5
+_ALIKE = 0.75
 _BAD_SAMPLE_DB = 6.0
 _DRIFT_DB = 6.0
 _FEWEST_DRIFT_FRAMES = 8
@@ -22,14 +24,14 @@ _ROUNDING_NOISE = 1e-3
 def verdict(
     sqnrs_db: Iterable[float], findings: Iterable[Finding]
 ) -> Literal["match", "close", "degraded", "broken"]:
-    """The worst output decides, and a finding can only make it worse. NaN reaches no threshold."""
+    """From the outputs' SQNRs and all their findings. The worst decides, and NaN reaches no threshold."""
     sqnrs_db, findings = list(sqnrs_db), list(findings)
 
     def reach(threshold: float) -> bool:
         return all(sqnr >= threshold for sqnr in sqnrs_db)
 
     warnings = {finding.code for finding in findings if finding.severity == "warning"}
-    if not reach(BROKEN_DB) or any(finding.severity == "error" for finding in findings):
+    if not reach(-inf) or any(finding.severity == "error" for finding in findings):
         return "broken"
     if reach(MATCH_DB) and warnings <= {"overflow"}:
         # An attention mask overflows to no effect.
@@ -80,11 +82,14 @@ def accuracy_findings(meter: OutputMeter) -> Iterator[Finding]:
     yield from _ranking_findings(meter)
     if total.sqnr_db < CLOSE_DB:
         wrong_scale = " The cosine is high, so suspect a scale." if total.cosine > 0.9999 else ""
+        # Noisy scores that still pick the same class are not yet broken.
+        decides_alike = meter.rankings and proportion_interval(meter.top1_hits, meter.rankings)[0] > _ALIKE
+        broken = total.sqnr_db < BROKEN_DB and (wrong_scale or not decides_alike)
         yield Finding(
             "large-error",
             f"The error in {name} is {10 ** (-total.sqnr_db / 20):.0%} of the signal "
             f"({total.sqnr_db:.1f} dB).{wrong_scale}",
-            "error" if total.sqnr_db < BROKEN_DB else "warning",
+            "error" if broken else "warning",
         )
     elif meter.worst_sample_mse * total.samples > total.signal * 10 ** (-_BAD_SAMPLE_DB / 10):
         yield Finding(

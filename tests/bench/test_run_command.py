@@ -57,7 +57,8 @@ def test_an_unavailable_backend_fails_the_run_only_if_named(
     (path,) = tmp_path.glob("bench-out/*-double/result.json")
     run = json.loads(path.read_text())["runs"][-1]
     assert run["status"] == "unavailable"
-    assert "synthetic-input" in [finding["code"] for finding in run["findings"]]
+    # No backend calibrated, so the made-up calibration data is not worth a warning.
+    assert [finding["code"] for finding in run["findings"]] == ["synthetic-input"]
 
 
 def test_backends_lists_devices_and_settings(bench, monkeypatch):

@@ -86,6 +86,13 @@ def test_a_wrong_scale_is_broken_though_the_cosine_is_one(rng):
     assert (codes, verdict) == ({"large-error"}, "broken")
 
 
+def test_noisy_scores_that_pick_the_same_class_are_only_degraded(rng):
+    reference = rng.normal(size=(50, 1, 100)) + 8 * np.eye(100)[:50, None]
+    meter, _, verdict = measure(reference, reference + rng.normal(0, 0.5, reference.shape))
+    assert (meter.total.sqnr_db < 10, meter.top1_hits, verdict) == (True, 50, "degraded")
+    assert measure(reference, 2 * reference)[2] == "broken"
+
+
 def test_a_scrambled_ranking_is_broken_though_the_sqnr_is_high(rng):
     reference = 1000 + 0.1 * rng.normal(size=(50, 1, 100))
     meter, codes, verdict = measure(reference, reference.astype(np.float16))
