@@ -53,7 +53,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         *operands, stride=strides, padding=pads[:2], dilation=dilations
     ),
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
-    "MaxPool": lambda x, kernel_shape, strides, pads: functional.max_pool2d(x, kernel_shape, strides, pads[:2]),
+    "MaxPool": lambda x, kernel_shape, strides, pads: functional.max_pool2d(
+        x, kernel_shape, strides, pads[:2]
+    ),
     "Mul": torch.mul,
     "Relu": torch.relu,
     "Resize": lambda x, scales, **_: functional.interpolate(x, scale_factor=scales[2:], mode="bilinear"),

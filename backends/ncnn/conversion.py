@@ -31,8 +31,8 @@ def convert(
         aliases=aliases,
     )
     if difference := find_difference(original, probes, folder, binding, threads):
-        node = _first_unmatched(graph, set(match_blobs(folder, binding, threads, probes[0])))
-        where = f" from node {node.name!r} ({node.op}) on" if node else ""
+        suspect = _first_unmatched(graph, set(match_blobs(folder, binding, threads, probes[0])))
+        where = f" from node {suspect.name!r} ({suspect.op}) on" if suspect else ""
         raise UnsupportedError(
             f"pnnx's conversion computes something else than the model{where}. {difference}{_quote(outcome)}"
         )

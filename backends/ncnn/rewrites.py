@@ -108,7 +108,8 @@ def _conv_transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | No
     begins = pads[: len(pads) // 2]
     if pads == begins * 2:
         return None
-    whole = builder.add(node.op, *node.inputs, **(node.attributes | {"pads": [0] * len(pads)}))
+    attributes = {key: value for key, value in node.attributes.items() if key != "pads"}
+    whole = builder.add(node.op, *node.inputs, **attributes)
     ends = np.add(begins, graph.specs[node.outputs[0]].shape[2:])
     return builder.add("Slice", whole, np.array(begins, np.int64), ends, np.arange(2, 2 + len(begins)))
 

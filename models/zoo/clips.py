@@ -25,7 +25,7 @@ _BACKDROP_SIZE = (256, 256)
 
 @dataclass(frozen=True)
 class Clip:
-    """Frames x height x width x channels, in 0..1. `foreground` means something only where `alpha` is not 0."""
+    """Frames x height x width x channels, in 0..1. `foreground` counts only where `alpha` is not 0."""
 
     frames: Array
     foreground: Array
@@ -67,5 +67,6 @@ def film(subject: Array, backdrop: Array, length: int, size: int, random: np.ran
 
 
 def _placement(anchor: tuple[float, ...], target: Array, degrees: float, zoom: float) -> Array:
-    matrix = cv2.getRotationMatrix2D(anchor, degrees, zoom)
-    return matrix + np.column_stack([np.zeros((2, 2)), target - anchor])
+    matrix: Array = cv2.getRotationMatrix2D(anchor, degrees, zoom)
+    matrix[:, 2] += target - anchor
+    return matrix

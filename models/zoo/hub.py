@@ -16,7 +16,7 @@ def download_weights(repository: str) -> StoredWeights:
         path = hf_hub_download(repository, "model.safetensors")
     except OSError as error:
         raise InputError(
-            f"cannot download the weights of {repository} from Hugging Face: {str(error).splitlines()[0]} "
+            f"Cannot download {repository} from Hugging Face ({type(error).__name__}). "
             "Run once with a network and without HF_HUB_OFFLINE, or point HF_HOME at a cache that has them."
         ) from error
     return StoredWeights(load_file(path))

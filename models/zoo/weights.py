@@ -17,7 +17,7 @@ class Weights(ABC):
 
     @abstractmethod
     def linear(self, path: str, shape: tuple[int, ...], norm: str | None, gain: float) -> tuple[Array, Array]:
-        """A layer's kernel and bias, with the BatchNorm at `norm` folded in. `gain` scales an untrained one."""
+        """Kernel and bias, with the BatchNorm at `norm` folded in. `gain` scales an untrained kernel."""
 
 
 class SeededWeights(Weights):

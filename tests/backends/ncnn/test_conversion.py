@@ -1,0 +1,143 @@
+import numpy as np
+import pytest
+
+from npubench.backends.ncnn import conversion, pnnx
+from npubench.backends.ncnn.binding import PARAM
+from npubench.errors import UnsupportedError
+
+from support.ncnn import assert_computes, codes, compile_graph, conv, cpu, graph_of, normal
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def tiled_attributes(b, x):
+    """StarGAN's input, as PyTorch exports it."""
+    planes = b.add("Expand", b.reshape(b.input("attributes", (1, 2)), (1, 2, 1, 1)), ints(1, 1, 1, 1))
+    return b.add(
+        "Conv", b.add("Concat", x, b.add("Tile", planes, ints(1, 1, 6, 8)), axis=1), normal(3, 6, 1, 1)
+    )
+
+
+REWRITTEN = {
+    "stargan": tiled_attributes,
+    "tile": lambda b, x: b.add("Tile", conv(b, x), ints(1, 2, 1, 3)),
+    "same-lower": lambda b, x: b.add("Conv", x, normal(4, 4, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER"),
+    "same-pool": lambda b, x: b.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER"),
+    "uneven-deconv": lambda b, x: b.add(
+        "ConvTranspose", x, normal(4, 4, 3, 3), strides=[2, 2], pads=[0, 1, 1, 0]
+    ),
+    "default-resize": lambda b, x: b.add("Resize", conv(b, x), "", np.array([1, 1, 2, 3], np.float32)),
+    "strided-slice": lambda b, x: b.add("Slice", conv(b, x), ints(1), ints(8), ints(3), ints(2)),
+    "depth-to-space": lambda b, x: b.add("DepthToSpace", b.add("Conv", x, normal(8, 4, 1, 1)), blocksize=2),
+    "space-to-depth": lambda b, x: b.add("SpaceToDepth", conv(b, x), blocksize=2),
+    "channel-swap": lambda b, x: b.add("Gather", conv(b, x), ints(-1, 1, 0), axis=1),
+    "one-axis-sum": lambda b, x: b.reduce("ReduceSum", conv(b, x), [2]),
+    "default-transpose": lambda b, x: b.add("Transpose", x),
+    "pass-through": lambda b, x: b.add("Identity", x),
+}
+
+
+@pytest.mark.parametrize("body", REWRITTEN.values(), ids=REWRITTEN)
+def test_what_pnnx_breaks_is_rewritten(body, tmp_path):
+    graph = graph_of(body)
+    artifact = compile_graph(cpu(), graph, tmp_path)
+    assert codes(artifact) == ["rewritten-for-pnnx"]
+    assert_computes(cpu(), artifact, graph)
+
+
+LAYOUTS = {
+    "trailing-permute": (
+        lambda b, x: b.reshape(b.add("Transpose", conv(b, x), perm=[0, 2, 3, 1]), (1, -1, 2)),
+        (1, 4, 6, 8),
+    ),
+    "moved-batch": (
+        lambda b, x: b.add("MatMul", b.add("Transpose", x, perm=[1, 0, 2]), normal(8, 4)),
+        (1, 3, 8),
+    ),
+    "batch-of-three": (conv, (3, 4, 5, 5)),
+    "rank-1": (lambda b, x: b.add("Abs", x), (5,)),
+    "rank-2": (lambda b, x: b.add("Gemm", x, normal(5, 3), normal(3)), (2, 5)),
+    "rank-5": (lambda b, x: b.add("Abs", x), (2, 3, 2, 3, 5)),
+    "idle-input": (lambda b, x: b.add("Relu", b.input("y", (1, 3))), (1, 2)),
+}
+
+
+@pytest.mark.parametrize(("body", "shape"), LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts_are_the_models_own(body, shape, tmp_path):
+    graph = graph_of(body, shape)
+    assert_computes(cpu(), compile_graph(cpu(), graph, tmp_path), graph)
+
+
+def test_integer_inputs_index_a_short_table_or_are_cast(tmp_path):
+    def body(b, x):
+        tokens = b.add("Gather", normal(3, 4), b.input("ids", (1, 5), np.int64), axis=0)
+        mask = b.cast(b.add("Unsqueeze", b.input("mask", (1, 5), np.int64), ints(2)), np.float32)
+        return b.add("Add", b.add("Mul", tokens, mask), x)
+
+    graph = graph_of(body, (1, 5, 4))
+    feeds = {"x": normal(1, 5, 4), "ids": ints([2, 0, 1, 1, 2]), "mask": ints([1, 1, 3, 0, 1])}
+    assert_computes(cpu(), compile_graph(cpu(), graph, tmp_path), graph, feeds)
+
+
+REFUSED = {
+    "missing-layer": (
+        lambda b, x: conv(b, b.add("LpNormalization", conv(b, x), axis=1, name="odd one")),
+        r"layer LpNormalization, which ncnn lacks, at node 'odd one'",
+    ),
+    "other-values": (
+        lambda b, x: conv(
+            b,
+            b.add(
+                "Resize",
+                conv(b, x),
+                "",
+                np.array([1, 1, 2, 2], np.float32),
+                mode="linear",
+                coordinate_transformation_mode="asymmetric",
+                name="up",
+            ),
+        ),
+        r"something else than the model from node 'up' \(Resize\) on\. In float32, .* differs",
+    ),
+    "other-shape": (
+        lambda b, x: b.add("Tile", conv(b, x), ints(2, 1, 1, 1), name="more"),
+        r"node 'more'.* has the shape \(4, 6, 8\) .* pnnx warned: .*batch",
+    ),
+    "integer-output": (lambda b, x: b.add("ArgMax", x, name="best"), r"'best' \(ArgMax\) .* int64"),
+    "rank-6": (lambda b, x: b.reshape(x, (1, 2, 2, 2, 3, 8)), "at most 5 axes"),
+}
+
+
+@pytest.mark.parametrize(("body", "message"), REFUSED.values(), ids=REFUSED)
+def test_refusals_name_the_cause(body, message, tmp_path):
+    with pytest.raises(UnsupportedError, match=message):
+        compile_graph(cpu(), graph_of(body), tmp_path)
+
+
+def test_a_crash_of_pnnx_names_the_node(tmp_path, monkeypatch):
+    program = tmp_path / "pnnx"
+    program.write_text(f'#!/bin/sh\ngrep -q Tanh "$1" && kill -SEGV $$\nexec "{pnnx.find_pnnx()}" "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setattr(pnnx, "find_pnnx", lambda: program)
+    graph = graph_of(lambda b, x: conv(b, b.add("Tanh", conv(b, x), name="culprit")))
+    with pytest.raises(UnsupportedError, match=r"pnnx crashes \(SIGSEGV\) at node 'culprit' \(Tanh\)"):
+        compile_graph(cpu(), graph, tmp_path)
+
+
+def test_a_fault_that_only_real_data_shows_is_caught(tmp_path, monkeypatch):
+    def lose_the_abs(folder):
+        outcome = pnnx.run_pnnx(folder)
+        (folder / PARAM).write_text((folder / PARAM).read_text().replace("UnaryOp", "Noop"))
+        return outcome
+
+    monkeypatch.setattr(conversion, "run_pnnx", lose_the_abs)
+    with pytest.raises(UnsupportedError, match="something else"):
+        compile_graph(cpu(), graph_of(lambda b, x: b.add("Abs", x), (1, 9)), tmp_path, [{"x": normal(1, 9)}])
+
+
+def test_a_warning_of_pnnx_is_a_finding(tmp_path):
+    artifact = compile_graph(cpu(), graph_of(lambda b, x: b.add("ReduceMean", conv(b, x))), tmp_path)
+    assert codes(artifact) == ["converter-warning"]
+    assert "along batch axis" in artifact.findings[0].message
