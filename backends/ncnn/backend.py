@@ -94,8 +94,8 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
     options_type = NcnnGpuOptions
 
     def probe(self) -> Facts:
-        index = self._device_index()
-        info, kind = ncnn.get_gpu_info(index), _device_type(index)
+        info = ncnn.get_gpu_info(self._device_index())
+        kind = _DEVICE_TYPES.get(info.type(), "other")
         return {
             "device": info.device_name() + (" (software Vulkan)" if kind == "cpu" else ""),
             "device_type": kind,
@@ -105,10 +105,7 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
         }
 
     def _engine(self) -> Engine:
-        options, index = self.options, self._device_index()
-        if options.winograd is None and _device_type(index) == "cpu":
-            options = options.model_copy(update={"winograd": False})
-        return Engine(options, self.threads, index)
+        return Engine(self.options, self.threads, self._device_index())
 
     def _device_index(self) -> int:
         if not hasattr(ncnn, "get_gpu_count"):
@@ -126,10 +123,6 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
             )
             raise InputError(f"There is no Vulkan device {self.options.device}. Choose from {devices}.")
         return self.options.device
-
-
-def _device_type(index: int) -> str:
-    return _DEVICE_TYPES.get(ncnn.get_gpu_info(index).type(), "other")
 
 
 def _flags_in_effect(net: Any, layers: list[Any]) -> dict[str, bool]:

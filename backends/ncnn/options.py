@@ -18,8 +18,7 @@ class NcnnOptions(Options):
     fp16_arithmetic: bool = False
     bf16_packed: bool = False
     bf16_storage: bool = False
-    #: On unless the device is software Vulkan, where compiling its shaders takes longer than all else.
-    winograd: bool | None = None
+    winograd: bool = True
     #: The user's own conversion, with its .bin beside it.
     param: Path | None = None
 
@@ -29,7 +28,7 @@ class NcnnOptions(Options):
     def net_flags(self) -> dict[str, bool]:
         """Each is `use_NAME` in `ncnn::Option`."""
         flags = self.model_dump(include=set(HALF_PRECISION_FLAGS))
-        return flags | {"winograd_convolution": self.winograd is not False}
+        return flags | {"winograd_convolution": self.winograd}
 
 
 class NcnnGpuOptions(NcnnOptions):

@@ -29,7 +29,7 @@ GRAPHS: dict[str, Callable[[], Graph]] = {
 }
 
 DATA_WRITERS: dict[str, Callable[[Path], None]] = {
-    "matting": partial(write_clips, size=RVM_SMALL.size, length=10),
+    "matting": partial(write_clips, size=RVM_SMALL.size, length=8),
     "rvm-resnet50": partial(write_clips, size=RVM_RESNET50.size, length=3),
     "stargan": write_faces,
 }
