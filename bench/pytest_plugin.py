@@ -1,5 +1,7 @@
 """pytest fixtures. Every pytest run imports this module, so each fixture does its own importing."""
 
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,15 @@ class NpuMisuseWarning(UserWarning):
     """A test leaked or misused a simulated NPU's resources."""
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("npu_modules", "Let test modules import the simulated acl and libnoe at their top.", "bool")
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getini("npu_modules"):
+        from npubench.bench.programs import MODULES
+
+        sys.path.insert(0, MODULES)
     config.addinivalue_line(
         "markers", "npu(soc=None, devices=4, strict=False): settings for npubench's npu_simulators fixture"
     )
@@ -25,8 +35,6 @@ def npu_simulators(request: pytest.FixtureRequest) -> Iterator["Simulators"]:
 
     Leaks and misuse become warnings, or with `@pytest.mark.npu(strict=True)` a failure.
     """
-    import warnings
-
     from npubench.bench.programs.simulators import Simulators
 
     markers = reversed(list(request.node.iter_markers("npu")))

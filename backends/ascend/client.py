@@ -103,10 +103,6 @@ class Binding:
 
     def shape_in(self, gear: Sequence[int]) -> tuple[int, ...]:
         """An input's shape in a gear: (batch,), (height, width) or ()."""
-        if len(gear) == 2 and self.dims.count(-1) == 1:
-            # The gears all have one height or one width. The last axis is the channels' behind AIPP.
-            is_width = self.dims.index(-1) == len(self.dims) - (2 if self.dims[-1] in (1, 3, 4) else 1)
-            gear = gear[is_width:]
         lengths = iter(gear)
         return tuple(next(lengths) if length < 0 else length for length in self.dims)
 

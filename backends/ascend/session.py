@@ -15,6 +15,7 @@ from npubench.backends.base import Inspection, Inspector, Session
 from npubench.models.graph import Array, Tensors
 from npubench.models.serde import from_proto, infer_specs
 from npubench.quant.targets.ascend.execution import Simulation
+from npubench.quant.targets.ascend.rounding import count_overflows
 
 
 class _Inputs:
@@ -88,7 +89,14 @@ class AscendInspector(Inspector):
         with self._device.active():
             stored, _ = self._inputs.prepare(feeds)
         seen = {port.name: from_buffer(port, x) for port, x in zip(self._gear.inputs, stored, strict=True)}
-        tensors, overflows = self._simulation.run(seen)
+        tensors, inside = self._simulation.run(seen)
+        overflows = _overflows(self._gear.inputs, feeds) | inside | _overflows(self._gear.outputs, tensors)
         for port in self._gear.outputs:
             tensors[port.name] = to_buffer(port, tensors[port.name], self._overflow).astype(port.model_dtype)
         return Inspection(tensors, overflows)
+
+
+def _overflows(ports: Sequence[Port], values: Mapping[str, Array]) -> dict[str, int]:
+    """What does not fit the buffers that hold fp16, by tensor."""
+    counts = {port.name: count_overflows(values[port.name]) for port in ports if port.dtype == "float16"}
+    return {name: count for name, count in counts.items() if count}

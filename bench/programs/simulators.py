@@ -10,9 +10,8 @@ from unittest.mock import patch
 
 from npubench.backends.ascend.runtime.calls import DEVICES_VARIABLE, SOC_VARIABLE, installed
 from npubench.backends.ascend.runtime.state import DEFAULT_DEVICES, Runtime
+from npubench.bench.programs import MODULES
 from npubench.errors import InputError
-
-MODULES = str(Path(__file__).with_name("modules"))
 
 
 class Simulators:

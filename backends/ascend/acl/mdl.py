@@ -287,7 +287,12 @@ def _input_dims(runtime: Runtime, desc: int, index: int, stored: bool) -> dict[s
     port, gears = _input(runtime, desc, index), _interface(runtime, desc).header.gears
     forms = [port] if port.name == GEAR_INPUT else [gear.inputs[index] for gear in gears]
     axes = zip(*(form.stored_dims if stored else form.dims for form in forms), strict=True)
-    return _dims(port, [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in axes])
+    dims = [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in axes]
+    if len(gears[0].key) == 2 and dims.count(-1) == 1:
+        # The gears share one height or one width, but that axis is dynamic too.
+        heights_differ = len({gear.key[0] for gear in gears}) > 1
+        dims[dims.index(-1) + (1 if heights_differ else -1)] = -1
+    return _dims(port, dims)
 
 
 def _dims(port: Port, dims: Sequence[int]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from npubench.backends.ascend.runtime import host
 from npubench.backends.ascend.runtime.calls import not_simulated, raising, status, with_status
+from npubench.backends.ascend.runtime.memory import Region
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
 from npubench.models.graph import Array
@@ -42,7 +43,7 @@ def numpy_contiguous_to_ptr(runtime: Runtime, array: Array) -> tuple[int, Array]
 
 @raising
 def ptr_to_bytes(runtime: Runtime, address: int, size: int) -> bytes:
-    return _read(runtime, address, size).tobytes()
+    return _read(runtime, address, size).data.tobytes()
 
 
 @raising
@@ -51,7 +52,10 @@ def ptr_to_numpy(runtime: Runtime, address: int, shape: Sequence[int], npy_type:
     if npy_type not in _NPY_TYPES:
         raise AclError(Status.INVALID_PARAM, "bad-argument", f"{npy_type!r} is not a numpy type number.")
     dtype = np.dtype(_NPY_TYPES[npy_type])
-    return _read(runtime, address, prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    region = _read(runtime, address, prod(shape) * dtype.itemsize)
+    if region.block:
+        region.block.viewed = True
+    return region.data.view(dtype).reshape(shape)
 
 
 @with_status()
@@ -73,7 +77,7 @@ def _address(runtime: Runtime, array: Array) -> int:
     return address
 
 
-def _read(runtime: Runtime, address: int, size: int) -> Array:
+def _read(runtime: Runtime, address: int, size: int) -> Region:
     region = runtime.memory.region(address, size, "the pointer")
     if region.on_device:
         message = (
@@ -81,4 +85,4 @@ def _read(runtime: Runtime, address: int, size: int) -> Array:
         )
         runtime.warn("device-pointer", message)
     runtime.check_order([region])
-    return region.data
+    return region

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npubench.backends.ascend.atc.interface import input_ports, output_ports
-from npubench.backends.ascend.atc.precision import read_precision
+from npubench.backends.ascend.atc.precision import folded_selectors, read_precision
 from npubench.backends.ascend.header import Gear, Header
 from npubench.backends.ascend.om import OmWriter
 from npubench.backends.ascend.options import AscendOptions
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph
+from npubench.models.model import Model
 from npubench.models.serde import to_proto
 from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.operators import selects
@@ -24,20 +25,33 @@ class Compiled:
 
 
 def compile_om(
-    graphs: Iterable[tuple[tuple[int, ...], Graph]], options: AscendOptions, path: Path
+    models: Iterable[tuple[tuple[int, ...], Model]], options: AscendOptions, path: Path
 ) -> Compiled:
-    """`graphs` gives each gear's key and the model at that size; a static model has one, with the key ()."""
+    """`models` gives each gear's key and the model at that size; a static model has one, with the key ()."""
     writer = OmWriter()
     findings: dict[str, Finding] = {}
-    for key, graph in graphs:
+    for key, model in models:
+        graph, folded = model.graph, _folded_keeps(options.keep_dtype, model)
         inputs = input_ports(graph, options, sizes_vary=len(key) == 2)
         gear = Gear(key, inputs, output_ports(graph, options.output_type))
         precision = read_precision(options, graph)
         lowered = lower(graph, precision)
         writer.add(gear, to_proto(lowered.graph))
-        found = (_clipped_weights(lowered.clipped_weights), _missing_kernels(graph, precision))
+        found = (folded, _clipped_weights(lowered.clipped_weights), _missing_kernels(graph, precision))
         findings |= {finding.code: finding for finding in found if finding}
     return Compiled(writer.write(path, options.soc_version, options.overflow), tuple(findings.values()))
+
+
+def _folded_keeps(path: Path | None, model: Model) -> Finding | None:
+    lines = folded_selectors(path, model) if path else []
+    if not lines:
+        return None
+    message = (
+        f"keep_dtype has no effect on {name_some(lines)}, which became part of a weight or of "
+        "another node. List "
+        "that node instead."
+    )
+    return Finding("keep-dtype-folded", message)
 
 
 def _clipped_weights(counts: dict[str, int]) -> Finding | None:

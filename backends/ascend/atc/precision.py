@@ -9,6 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from npubench.backends.ascend.atc.errors import AtcError
 from npubench.backends.ascend.options import AscendOptions
 from npubench.models.graph import Graph
+from npubench.models.model import Model
+from npubench.models.onnx_file import read_onnx
 from npubench.quant.targets.ascend.operators import CANN_TYPES, CUBE, MIXED_BLACK_LIST
 from npubench.quant.targets.ascend.precision import Precision
 
@@ -34,25 +36,33 @@ def read_precision(options: AscendOptions, graph: Graph) -> Precision:
     )
 
 
-def _kept_nodes(path: Path, graph: Graph) -> frozenset[str]:
-    names = [node.name for node in graph.nodes]
-    kept = set()
-    for line in filter(None, map(str.strip, _read(path, "keep_dtype").splitlines())):
-        if line.startswith("OpType::"):
-            op = line.removeprefix("OpType::").strip()
-            matches = [node.name for node in graph.nodes if node.op in (op, CANN_TYPES.get(op))]
-        else:
-            matches = [line] if line in names else []
-        if not matches:
-            close = get_close_matches(line, [*names, *{f"OpType::{node.op}" for node in graph.nodes}], 1)
+def folded_selectors(path: Path, model: Model) -> list[str]:
+    """The lines of a `keep_dtype` file whose nodes were folded away. One that never matched is refused."""
+    known = {line for node in model.graph.nodes for line in _spellings(node.name, node.op)}
+    unmatched = [line for line in _selectors(path) if line not in known]
+    nodes = read_onnx(model.path)[0].graph.node if unmatched else ()
+    original = {line for node in nodes for line in _spellings(node.name, node.op_type)}
+    for line in unmatched:
+        if line not in original:
+            close = get_close_matches(line, known, 1)
             hint = f"Did you mean {close[0]}?" if close else "Give one node name or OpType::Name a line."
-            raise AtcError(
-                "E10016",
-                f"{line} in {path} matches no node that is left once constants and BatchNorms are "
-                f"folded. {hint}",
-            )
-        kept.update(matches)
-    return frozenset(kept)
+            raise AtcError("E10016", f"{line} in {path} matches no node of the model. {hint}")
+    return unmatched
+
+
+def _kept_nodes(path: Path, graph: Graph) -> frozenset[str]:
+    lines = set(_selectors(path))
+    return frozenset(x.name for x in graph.nodes if not lines.isdisjoint(_spellings(x.name, x.op)))
+
+
+def _selectors(path: Path) -> list[str]:
+    lines = (line.strip() for line in _read(path, "keep_dtype").splitlines())
+    return [line for line in lines if line]
+
+
+def _spellings(name: str, op: str) -> set[str]:
+    """The lines that select a node."""
+    return {name, f"OpType::{op}", *(f"OpType::{cann}" for cann, onnx in CANN_TYPES.items() if onnx == op)}
 
 
 def _mix_lists(path: Path) -> tuple[frozenset[str], frozenset[str]]:

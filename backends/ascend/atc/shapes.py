@@ -70,7 +70,8 @@ def shapes_in_gear(inputs: Sequence[InputSpec], given: Mapping[str, Shape], gear
                 f"Value [-1] for input [{spec.name}] is invalid. Give sizes in place of -1 in "
                 f'--input_shape="{spec.name}:{",".join(map(str, shape))}", or add gears.',
             )
-        if open_axes and (len(open_axes) != len(gear) or (len(gear) == 1 and open_axes != [0])):
+        first = open_axes[0] if open_axes and len(gear) == 2 else 0
+        if open_axes and open_axes != list(range(first, first + len(gear))):
             axes = "the first axis" if len(gear) == 1 else "the height and the width"
             raise AtcError(
                 "E10001", f"In --input_shape, {spec.name} must have -1 on {axes} and nowhere else."

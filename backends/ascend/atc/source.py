@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -61,7 +62,7 @@ class Source:
             fits = all(spec.accepts(shapes[spec.name]) for shapes in gears for spec in self.inputs)
             file = ModelFile(self.path if fits else self._with_open_shapes(Path(folder)), outputs)
             for shapes in gears:
-                yield file.load(shapes)
+                yield replace(file.load(shapes), path=self.path)
 
     def _with_open_shapes(self, folder: Path) -> Path:
         """`--input_shape` overrides the sizes that a file was exported with."""

@@ -15,8 +15,8 @@ from npubench.backends.ascend.om import OM
 from npubench.backends.ascend.options import V2_MODES, AscendOptions
 from npubench.backends.container import ForeignFileError
 from npubench.findings import Finding
-from npubench.models.graph import Graph
 from npubench.models.inputs import Shape
+from npubench.models.model import Model
 
 _REQUIRED = ("model", "framework", "output")
 _CHOICES = {
@@ -59,7 +59,7 @@ def _convert(
     outputs = source.outputs(flags.get("out_nodes", ""))
     options = _with_tensor_names(options, source, outputs)
 
-    def graphs() -> Iterator[tuple[Shape, Graph]]:
+    def models() -> Iterator[tuple[Shape, Model]]:
         for gear, model in zip(gears, source.models(shapes, outputs), strict=True):
             if refusal := operator_refusal(model) or opset_refusal(model, options.soc):
                 raise refusal
@@ -69,9 +69,9 @@ def _convert(
                     "ai.onnx in opset_import."
                 )
                 raise AtcError("E16005", message)
-            yield gear, model.graph
+            yield gear, model
 
-    return list(compile_om(graphs(), options, path).findings)
+    return list(compile_om(models(), options, path).findings)
 
 
 def _with_tensor_names(options: AscendOptions, source: Source, outputs: list[str]) -> AscendOptions:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
@@ -27,6 +28,12 @@ class _Callback:
 class _Running(threading.local):
     stream: Stream | None = None
     told_to_stop = False
+
+
+def _until_exit(function: Callable[[], object]) -> None:
+    """`Callbacks.process` ends a thread with SystemExit."""
+    with suppress(SystemExit):
+        function()
 
 
 class Callbacks:
@@ -53,14 +60,14 @@ class Callbacks:
             while blocks and not callback.done.wait(_POLL_SECONDS):
                 if stream.subscriber != thread or thread not in sys._current_frames():
                     self._finish(callback)
-                    raise AclError(Status.RT_THREAD_SUBSCRIBE, None, "its thread stopped before running it.")
+                    raise AclError(Status.RT_THREAD_SUBSCRIBE, None, "its thread stopped first.")
 
         with self._lock:
             stream.blocking_callbacks += blocks
         stream.submit(hand_over, call)
 
     def process(self, timeout_ms: int, is_subscribed: Callable[[], bool]) -> None:
-        """Run one callback. Programs start their thread before subscribing it, so neither failure is misuse."""
+        """Run one callback. Programs start a thread before subscribing it, so neither failure is misuse."""
         if self._running.told_to_stop:
             raise SystemExit
         seconds = timeout_ms / 1000 if timeout_ms >= 0 else None
@@ -79,7 +86,7 @@ class Callbacks:
             raise AclError(Status.RT_THREAD_SUBSCRIBE, None, "this thread is subscribed to no stream.")
 
     def start_thread(self, function: Callable[[], object]) -> int:
-        thread = threading.Thread(target=function, daemon=True)
+        thread = threading.Thread(target=lambda: _until_exit(function), daemon=True)
         thread.start()
         assert thread.ident is not None
         self._threads[thread.ident] = thread
@@ -99,8 +106,9 @@ class Callbacks:
         return not thread.is_alive()
 
     def close(self) -> None:
-        for ident in list(self._threads):
+        for ident, thread in list(self._threads.items()):
             self._queue(ident).put(None)
+            thread.join(_POLL_SECONDS * 10)
 
     def _queue(self, thread: int) -> SimpleQueue[_Callback | None]:
         with self._lock:

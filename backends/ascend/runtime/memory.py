@@ -37,6 +37,8 @@ class Block:
     data: Array
     address: int
     freed_at: str | None = None
+    #: The program has an array on this memory.
+    viewed: bool = False
     uses: Uses = field(default_factory=Uses)
 
 
@@ -110,14 +112,16 @@ class Memory:
                 call = pending[1]
                 message = f"{call.function} at {call.site} may still be using this memory; synchronise first."
                 self._diagnostics.warn("free-in-use", message)
-            elif hasattr(mmap, "MADV_DONTNEED"):
+            elif hasattr(mmap, "MADV_DONTNEED") and not block.viewed:
                 block.mapping.madvise(mmap.MADV_DONTNEED)
             self.used[block.context.device] -= 0 if pool == "host" else block.size
-            self._freed.append(address)
+            if block.viewed:
+                # The array keeps its values, as it usually does on a board, and the pages go when it does.
+                self._forget(address)
+            else:
+                self._freed.append(address)
             if len(self._freed) > _QUARANTINE:
-                oldest = self._freed.popleft()
-                self._addresses.remove(oldest)
-                del self._blocks[oldest]
+                self._forget(self._freed.popleft())
 
     def live(self) -> list[Block]:
         return [block for block in list(self._blocks.values()) if not block.freed_at]
@@ -150,6 +154,10 @@ class Memory:
             )
             raise AclError(Status.RT_PARAM_INVALID, "out-of-bounds", message)
         return Region(address, block.data[offset : offset + size], writes, block.uses, block)
+
+    def _forget(self, address: int) -> None:
+        del self._addresses[bisect_right(self._addresses, address) - 1]
+        del self._blocks[address]
 
     def _host_region(self, address: int, size: int, what: str, writes: bool) -> Region:
         known = self.objects.find(address)

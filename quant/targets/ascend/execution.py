@@ -64,6 +64,12 @@ def _hide_roundings(
     readers = Counter(name for node in nodes for name in node.input)
     constants = {tensor.name: tensor for tensor in graph.initializer}
 
+    # A stand-in on a constant would be folded away, and its rounding with it.
+    varying = {value.name for value in graph.input}
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input):
+            varying.update(node.output)
+
     def source(node: onnx.NodeProto, op: str) -> onnx.NodeProto | None:
         before = producers.get(node.input[0])
         return before if before and before.op_type == op and readers[node.input[0]] == 1 else None
@@ -71,7 +77,7 @@ def _hide_roundings(
     roundings: dict[str, list[onnx.NodeProto]] = {}
     limits = []
     for node in nodes:
-        narrowing = source(node, "Cast") if node.op_type == "Cast" else None
+        narrowing = source(node, "Cast") if node.op_type == "Cast" and node.input[0] in varying else None
         if not narrowing or (_target(narrowing), _target(node)) != ("FLOAT16", "FLOAT"):
             continue
         chain = [narrowing, node]
@@ -117,6 +123,7 @@ def _optimised(model: onnx.ModelProto) -> onnx.ModelProto:
         options.log_severity_level = _LOG_FATAL_ONLY
         options.optimized_model_filepath = str(path)
         options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         return onnx.load(path)
 

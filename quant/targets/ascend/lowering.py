@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import compress
 from math import inf
 
 import numpy as np
@@ -20,7 +21,6 @@ from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW
 
 # A constant at or below this stands for minus infinity in a mask, which -65504 does just as well.
 _MASK_VALUE = -1e6
-_MASK_CARRIERS = ("Add", "Mul", "Cast")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,20 @@ def _total(builder: GraphBuilder, counts: Sequence[str]) -> str:
     return reduce(lambda a, b: builder.add("Add", a, b), counts, builder.add("Identity", np.int64(0)))
 
 
+def _carries_masks(node: Node) -> bool:
+    return node.op in ("Add", "Mul", "Cast") or selects(node)
+
+
+def _before_softmax(graph: Graph) -> set[str]:
+    """The tensors that can reach a Softmax or a maximum as a mask."""
+    names: set[str] = set()
+    for node in reversed(graph.nodes):
+        absorbs = node.op in ("Softmax", "LogSoftmax", "ReduceMax", "MaxPool", "ArgMax", "TopK")
+        if absorbs or (_carries_masks(node) and not names.isdisjoint(node.outputs)):
+            names.update(node.inputs)
+    return names
+
+
 class _Lowering:
     def __init__(
         self, source: Graph, precision: Precision, builder: GraphBuilder, floats: set[str], counting: bool
@@ -73,6 +87,7 @@ class _Lowering:
         self.source, self.precision, self.builder = source, precision, builder
         self.floats, self.counting = floats, counting
         self.saturates = precision.overflow == "saturate"
+        self.before_softmax = _before_softmax(source)
         self.values: dict[str, _Value] = {}
         self.rounded: dict[str, _Value] = {}
         self.counts: defaultdict[str, list[str]] = defaultdict(list)
@@ -101,23 +116,22 @@ class _Lowering:
                 inner.get(name) or self._operand(layer, node, index, formats.reads_fp16)
                 for index, name in enumerate(node.inputs)
             ]
-            data = [x for x, name in zip(operands, node.inputs, strict=True) if name in self.floats]
-            exact = selects(node) and all(
-                x.is_fp16 or index in SETTINGS.get(node.op, ()) or node.inputs[index] not in self.floats
-                for index, x in enumerate(operands)
-            )
+            is_data = [self._is_data(node, index) for index in range(len(operands))]
+            data = list(compress(operands, is_data))
+            exact = selects(node) and all(x.is_fp16 for x in data)
             nan_free &= node.op in NAN_FREE and (self.saturates or all(x.bound < inf for x in data))
-            bounds = [
-                x.bound if name in self.floats else 0 for x, name in zip(operands, node.inputs, strict=True)
-            ]
+            bounds = [x.bound if counts else 0 for x, counts in zip(operands, is_data, strict=True)]
             bound = magnitude(node, bounds, self.source.constants)
-            is_mask = (node.op in _MASK_CARRIERS or selects(node)) and any(x.is_mask for x in data)
+            is_mask = _carries_masks(node) and any(x.is_mask for x in data)
             results = self._emit(node, [x.name for x in operands])
             for name, result in zip(node.outputs, results, strict=True):
                 inner[name] = _Value(result, exact, bound, is_mask)
         for name in layer.outputs:
             rounds = formats.writes_fp16 and name in self.floats
             self.values[name] = self._round(inner[name], layer.name, nan_free) if rounds else inner[name]
+
+    def _is_data(self, node: Node, index: int) -> bool:
+        return node.inputs[index] in self.floats and index not in SETTINGS.get(node.op, ())
 
     def _emit(self, node: Node, operands: list[str]) -> list[str]:
         if node.op == "HardSwish":
@@ -130,7 +144,7 @@ class _Lowering:
         name = node.inputs[index]
         if not name:
             return _Value("")
-        if not as_fp16 or name not in self.floats or index in SETTINGS.get(node.op, ()):
+        if not as_fp16 or not self._is_data(node, index):
             return self._exact(name)
         if name not in self.rounded:
             if name in self.source.constants:
@@ -147,14 +161,14 @@ class _Lowering:
     def _weight(self, name: str, node: Node) -> _Value:
         values = self.source.constants[name]
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
-        bound, is_mask = max(-low, high), low <= _MASK_VALUE and high < FP16_OVERFLOW
-        is_mask &= node.op in _MASK_CARRIERS or selects(node)
+        bound = max(-low, high)
+        is_mask = low <= _MASK_VALUE and high < FP16_OVERFLOW and name in self.before_softmax
         saturate = self.saturates or self.precision.clip_weights
         if not bound < FP16_OVERFLOW:
             bound = FP16_MAX if saturate else inf
             # An open end of a Clip is often written as the largest float.
             if not is_mask and node.op != "Clip":
-                self.clipped_weights[node.name] += int(np.count_nonzero(~(np.abs(values) < FP16_OVERFLOW)))
+                self.clipped_weights[node.name] += rounding.count_overflows(values)
         stored = self.builder.cast(rounding.to_fp16(values, saturate), np.float32)
         return _Value(stored, True, float(np.float16(bound)), is_mask)
 

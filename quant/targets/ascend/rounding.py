@@ -13,10 +13,14 @@ FP16_OVERFLOW = 65520.0
 def to_fp16(values: Array, saturate: bool = True) -> Array:
     with np.errstate(over="ignore"):
         half = values.astype(np.float16)
-    # Testing the exponent's bits is many times quicker than `isfinite` on float16.
+    # Testing the bits is quicker than `isfinite` on float16.
     if saturate and ((half.view(np.uint16) & 0x7FFF) >= 0x7C00).any():
         return np.asarray(np.nan_to_num(half))
     return half
+
+
+def count_overflows(values: Array) -> int:
+    return int(np.count_nonzero(~(np.abs(values) < FP16_OVERFLOW)))
 
 
 def emit_round(builder: GraphBuilder, x: str) -> str:

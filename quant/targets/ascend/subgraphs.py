@@ -1,12 +1,13 @@
 """Types that `Graph.specs` lacks, and the bodies of If, Loop and Scan as graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import helper
 
 from npubench.models.graph import Graph, Node
+from npubench.models.onnx_file import graphs
 from npubench.models.serde import from_proto, to_proto
 
 
@@ -21,7 +22,7 @@ def survey(graph: Graph) -> tuple[set[str], set[str]]:
     floats |= {name for name, value in graph.constants.items() if value.dtype == "float32"}
     if names <= {*graph.specs, *graph.constants} and not any(bodies(node) for node in graph.nodes):
         return names, floats
-    for part in _nested(onnx.shape_inference.infer_shapes(to_proto(graph)).graph):
+    for part in graphs(onnx.shape_inference.infer_shapes(to_proto(graph)).graph):
         values = (*part.input, *part.value_info, *part.output)
         types = {value.name: value.type.tensor_type.elem_type for value in values}
         types |= {tensor.name: tensor.data_type for tensor in part.initializer}
@@ -46,11 +47,3 @@ def write_body(graph: Graph, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.Grap
     body = to_proto(graph).graph
     body.input.extend(inputs)
     return body
-
-
-def _nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nested(attribute.g)
