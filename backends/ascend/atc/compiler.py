@@ -1,6 +1,6 @@
 """From a loaded model to an `.om` file."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,14 +25,20 @@ class Compiled:
 
 
 def compile_om(
-    models: Iterable[tuple[tuple[int, ...], Model]], options: AscendOptions, path: Path
+    models: Iterable[tuple[tuple[int, ...], Model]],
+    options: AscendOptions,
+    path: Path,
+    half_inputs: Collection[str] = (),
 ) -> Compiled:
-    """`models` gives each gear's key and the model at that size; a static model has one, with the key ()."""
+    """`models` gives each gear's key and the model at that size; a static model has one, with the key ().
+
+    `half_inputs` are those that were fp16 in the file, before loading lifted them.
+    """
     writer = OmWriter()
     findings: dict[str, Finding] = {}
     for key, model in models:
         graph, folded = model.graph, _folded_keeps(options.keep_dtype, model)
-        inputs = input_ports(graph, options, sizes_vary=len(key) == 2)
+        inputs = input_ports(graph, options, len(key) == 2, half_inputs)
         gear = Gear(key, inputs, output_ports(graph, options.output_type))
         precision = read_precision(options, graph)
         lowered = lower(graph, precision)

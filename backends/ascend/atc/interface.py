@@ -1,5 +1,6 @@
 """The types of a compiled model's inputs and outputs, and the AIPP in front of them."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,9 +25,12 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(";") if item.strip()]
 
 
-def input_ports(graph: Graph, options: AscendOptions, sizes_vary: bool) -> tuple[Port, ...]:
+def input_ports(
+    graph: Graph, options: AscendOptions, sizes_vary: bool, half_inputs: Collection[str]
+) -> tuple[Port, ...]:
     ports = {x.name: Port(x.name, x.shape, x.dtype.name, x.dtype.name) for x in graph.input_specs}
     aipps = _aipps(options.insert_op_conf, graph, options.soc, sizes_vary) if options.insert_op_conf else {}
+    ports |= {name: replace(ports[name], dtype="float16") for name in half_inputs}
     for name, aipp in aipps.items():
         ports[name] = replace(ports[name], dtype="uint8", aipp=aipp)
     for name in split_list(options.input_fp16_nodes):

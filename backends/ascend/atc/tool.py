@@ -57,7 +57,7 @@ def _convert(
         check_is_input(name, [spec.name for spec in source.inputs], list(source.nodes), "input_shape")
     shapes = [shapes_in_gear(source.inputs, given, gear) for gear in gears]
     outputs = source.outputs(flags.get("out_nodes", ""))
-    options = _with_tensor_names(options, source, outputs)
+    options = _with_output_types(options, source, outputs)
 
     def models() -> Iterator[tuple[Shape, Model]]:
         for gear, model in zip(gears, source.models(shapes, outputs), strict=True):
@@ -71,18 +71,17 @@ def _convert(
                 raise AtcError("E16005", message)
             yield gear, model
 
-    return list(compile_om(models(), options, path).findings)
+    half_inputs = [spec.name for spec in source.inputs if spec.file_dtype == "float16"]
+    return list(compile_om(models(), options, path, half_inputs).findings)
 
 
-def _with_tensor_names(options: AscendOptions, source: Source, outputs: list[str]) -> AscendOptions:
-    """Loading lifts fp16 to fp32 and folds nodes away, so settle what depends on either from the file."""
-    half_inputs = [x.name for x in source.inputs if x.file_dtype == "float16" and not options.insert_op_conf]
+def _with_output_types(options: AscendOptions, source: Source, outputs: list[str]) -> AscendOptions:
+    """Loading lifts fp16 to fp32 and folds nodes away, so settle the outputs' types from the file."""
     types = [f"{name}:FP16" for name in source.half_outputs if not outputs or name in outputs]
     for item in options.output_type.split(";"):
         target, _, kind = item.rpartition(":")
         types.append(f"{source.outputs(target)[0]}:{kind}" if target else kind)
-    inputs = ";".join([options.input_fp16_nodes, *half_inputs])
-    return options.model_copy(update={"input_fp16_nodes": inputs, "output_type": ";".join(types)})
+    return options.model_copy(update={"output_type": ";".join(types)})
 
 
 def _check_flags(flags: Mapping[str, str]) -> None:

@@ -133,7 +133,7 @@ def test_vpc_rules(sim, channel):
     source = picture(64, 64)
     for target, cause in [
         (picture(40, 32), "multiple of 16"),
-        (picture(31, 32, width_stride=32), "even sizes"),
+        (picture(31, 32, bytes(1536), width_stride=32), "even sizes"),
         (picture(32, 32, size=100), "takes 1536 bytes"),
         (picture(32, 32, format=12), "only NV12"),
         (picture(2048, 32), "scaling"),

@@ -1,0 +1,14 @@
+"""`bench atc` on ResNet-50, whole process. The target is under 3 s.
+
+python benchmarks/atc.py
+"""
+
+from measuring import BENCH, processes_in_turn
+
+from npubench.models.zoo.catalog import BUILT_INS
+
+if __name__ == "__main__":
+    model = BUILT_INS["resnet50"].model_path()
+    command = [*BENCH, "atc", f"--model={model}", "--framework=5", "--output=resnet50"]
+    ((seconds, megabytes),) = processes_in_turn([command], repeats=5)
+    print(f"bench atc, ResNet-50: {seconds:.2f} s, {megabytes:.0f} MB")
