@@ -1,20 +1,16 @@
 """`npubench.run`, which `bench run` calls too."""
 
-import errno
-import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness import Harness
+from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress, terminal_progress
 from npubench.bench.settings import ALL, BackendOptions, RunSettings, merge_options, select_backends
-from npubench.errors import InputError
 from npubench.models.executor import default_threads
 from npubench.reports.result import Result
 
@@ -62,7 +58,7 @@ def run(
         from npubench.bench.workload import prepare, resolve_workload
 
         prepared = prepare(resolve_workload(target, **workload))
-        with _output_folder(out or save_outputs, prepared.name) as folder:
+        with output_folder(out or save_outputs, prepared.name) as folder:
             summary, runs = harness.run(prepared, options or {}, folder)
             result = Result(
                 created=created,
@@ -76,42 +72,3 @@ def run(
             if folder:
                 result.save(folder / RESULT_FILE)
     return result
-
-
-@contextmanager
-def _output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
-    """Made and tried before the work starts, and taken away again if the work leaves nothing in it."""
-    if out is False:
-        yield None
-        return
-    folder = Path("bench-out") if out is True else Path(out).expanduser()
-    made = out is True or not folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        if out is True:
-            folder = _new_folder(folder, name)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder} ({error.strerror}). Give --out another folder."
-        ) from error
-    try:
-        yield folder
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(f"The disk of {folder} is full. Make room, or give --out another folder.") from error
-    finally:
-        if made:
-            with suppress(OSError):
-                folder.rmdir()
-
-
-def _new_folder(parent: Path, name: str) -> Path:
-    stem = f"{datetime.now():%Y%m%d-%H%M%S}-" + re.sub(r"[^\w.-]+", "_", name)[:40]
-    for attempt in count(1):
-        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            break
-    return folder

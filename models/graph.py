@@ -65,6 +65,14 @@ class Graph:
     def input_specs(self) -> list[TensorSpec]:
         return [self.specs[name] for name in self.inputs]
 
+    def names(self) -> set[str]:
+        """Of every node and tensor."""
+        return {
+            *self.inputs,
+            *self.constants,
+            *(name for node in self.nodes for name in (node.name, *node.outputs)),
+        }
+
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 

@@ -21,14 +21,14 @@ def first_difference(original: Tensors, rewritten: Tensors) -> str | None:
         if expected.dtype.kind != "f":
             error, limit = np.count_nonzero(expected != actual) / max(1, expected.size), _INTEGER_TOLERANCE
         else:
-            error = _relative_error(expected.astype(np.float64), actual.astype(np.float64))
+            error = relative_error(expected.astype(np.float64), actual.astype(np.float64))
             limit = _HALF_PRECISION_TOLERANCE if expected.dtype == np.float16 else _TOLERANCE
         if not error <= limit:
             return f"{name!r} differs by {error:.1%}"
     return None
 
 
-def _relative_error(expected: Array, actual: Array) -> float:
+def relative_error(expected: Array, actual: Array) -> float:
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return np.inf

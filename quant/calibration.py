@@ -10,11 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from npubench.models.builder import GraphBuilder
+from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.statistics import BatchSummary, Detail, Statistics
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 # Each batch in flight holds one inference's tensors.
 _MOST_BATCHES_AT_ONCE = 4
 
@@ -29,13 +31,18 @@ class Watch:
 
 
 def gather_statistics(
-    graph: Graph, watches: Mapping[str, Watch], samples: Iterable[Tensors], batch_size: int, threads: int
+    graph: Graph,
+    watches: Mapping[str, Watch],
+    samples: Dataset,
+    batch_size: int,
+    threads: int,
+    optimise: bool = True,
 ) -> dict[str, Statistics]:
-    """Memory does not depend on the number of samples or the batch size, nor the result on `threads`."""
-    at_once = min(threads, _MOST_BATCHES_AT_ONCE)
+    """Memory does not depend on the number of samples, nor the result on `threads`."""
+    at_once = min(threads, _MOST_BATCHES_AT_ONCE, -(-len(samples) // batch_size))
     # Whole inferences side by side use the cores better than one inference split between them.
-    observer = _Observer(graph, watches, threads // at_once)
-    remaining = iter(samples)
+    observer = _Observer(graph, watches, threads // at_once, optimise)
+    remaining = (sample.feeds for sample in samples)
     batches = iter(lambda: list(islice(remaining, batch_size)), [])
     totals: dict[str, Statistics] = {}
     for batch in map_in_order(observer.measure, batches, at_once):
@@ -61,13 +68,13 @@ def map_in_order(
 
 
 class _Observer:
-    """Extremes are found inside the graph, while a tensor is still in cache. Anything more is left to numpy."""
+    """Extremes are found inside the graph, while a tensor is in cache. Anything more is left to numpy."""
 
-    def __init__(self, graph: Graph, watches: Mapping[str, Watch], threads: int) -> None:
+    def __init__(self, graph: Graph, watches: Mapping[str, Watch], threads: int, optimise: bool) -> None:
         self._watches = watches
         self._whole = [name for name, watch in watches.items() if watch.detail or name in graph.inputs]
         self._reduced = [name for name in watches if name not in set(self._whole)]
-        builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *(node.name for node in graph.nodes)])
+        builder = GraphBuilder(graph.opset, reserved=graph.names())
         builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
         reduced, extremes = set(self._reduced), {}
         for node in graph.nodes:
@@ -84,7 +91,9 @@ class _Observer:
                 "Concat", *(end for name in self._reduced for end in extremes[name]), axis=0
             )
             outputs.append(self._extremes)
-        self._executor = Executor(builder.finish(outputs), threads, in_order=True) if outputs else None
+        self._executor = (
+            Executor(builder.finish(outputs), threads, in_order=True, optimise=optimise) if outputs else None
+        )
 
     def measure(self, batch: list[Tensors]) -> dict[str, Statistics]:
         summaries = {name: BatchSummary(watch.detail) for name, watch in self._watches.items()}

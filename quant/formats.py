@@ -1,4 +1,5 @@
-"""Integer number formats, in NOE's convention: q = clip(round(x * scale - zero)) and x = (q + zero) / scale."""
+"""Integer number formats, in NOE's convention: q = clip(round(x * scale - zero)) and x = (q + zero) /
+scale."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

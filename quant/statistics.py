@@ -37,6 +37,10 @@ class Statistics:
     deviation: Array | None = None
     histogram: Array | None = None
 
+    def within(self, floor: float, ceiling: float) -> "Statistics":
+        ends = ("smallest", "largest", "low", "high")
+        return replace(self, **{end: getattr(self, end).clip(floor, ceiling) for end in ends})
+
     def followed_by(self, batch: "Statistics", momentum: float) -> "Statistics":
         averages = {
             field.name: momentum * old + (1 - momentum) * getattr(batch, field.name)
@@ -49,7 +53,8 @@ class Statistics:
 
 
 class BatchSummary:
-    """Measures one batch in two passes over its parts, because the second needs the batch's mean and extremes.
+    """Measures one batch in two passes over its parts, because the second needs the batch's mean and
+    extremes.
 
     A part is a 2-D array with the same rows each time.
     """
@@ -88,7 +93,7 @@ class BatchSummary:
         if self._deviations:
             found = replace(found, deviation=_average(self._deviations))
         if self._histograms:
-            found = replace(found, histogram=np.sum(self._histograms, axis=0, dtype=np.float32))
+            found = replace(found, histogram=np.array(self._histograms, np.float32).sum(axis=0))
         return found
 
     def _span(self) -> tuple[Array, Array]:
@@ -110,8 +115,7 @@ def summarise(rows: Array, detail: Detail) -> Statistics:
 
 
 def _average(parts: Iterable[Array]) -> Array:
-    average: Array = np.mean(list(parts), axis=0, dtype=np.float64).astype(np.float32)
-    return average
+    return np.asarray(np.mean(list(parts), axis=0, dtype=np.float64), np.float32)
 
 
 def _histogram(values: Array, low: np.float32, high: np.float32) -> Array:

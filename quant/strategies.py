@@ -111,7 +111,7 @@ def _window_divergences(share: Array, widest: int, levels: int) -> Array:
     """
     growth = np.arange(widest + 1)
     start, stop = widest - growth, widest + levels + growth
-    edges = start[:, None] + ((stop - start) // levels)[:, None] * np.arange(levels + 1)
+    edges: Array = start[:, None] + ((stop - start) // levels)[:, None] * np.arange(levels + 1)
     edges[:, -1] = stop
     total, occupied, entropy = (np.append(0, np.cumsum(x)) for x in (share, share > 0, _x_log(share, 1)))
     mass, filled = np.diff(total[edges]), np.diff(occupied[edges])

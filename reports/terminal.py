@@ -10,14 +10,8 @@ from rich.text import Text
 
 from npubench.findings import Finding
 from npubench.reports.result import Data, Estimate, Output, Result, Run, Workload
-from npubench.reports.text import duration, figure, plain, size, table
+from npubench.reports.text import STYLES, duration, figure, notices, plain, size, table
 
-_STYLES = {
-    **dict.fromkeys(("match", "close"), "green"),
-    **dict.fromkeys(("degraded", "warning", "unavailable", "unsupported"), "yellow"),
-    **dict.fromkeys(("broken", "error", "failed", "timeout"), "bold red"),
-    "note": "dim",
-}
 _TASK_LABELS = {
     "top1": "top-1",
     "top5": "top-5",
@@ -88,7 +82,7 @@ def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType
     grid = table("backend", "latency", *figures, "verdict", right=figures)
     # Measured and simulated times stay apart, since they cannot be compared.
     for run in sorted(runs, key=lambda run: (0, run.latency.kind) if run.latency else (1, "")):
-        verdict = plain(run.verdict or run.status, _STYLES.get(run.verdict or run.status, ""))
+        verdict = plain(run.verdict or run.status, STYLES.get(run.verdict or run.status, ""))
         if (latency := run.latency) is None:
             grid.add_row(plain(run.backend), *[""] * 5, verdict)
             continue
@@ -264,8 +258,6 @@ def _score(name: str, value: float | None) -> str:
 
 
 def _findings(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
-    grid = table("", "")
-    grid.show_header, grid.columns[0].no_wrap = False, True
     sources: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for finding in workload.findings:
         sources[finding.severity, finding.message] = []
@@ -274,11 +266,8 @@ def _findings(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableTyp
             sources[run.status, run.message].append(run.backend)
         for finding in _abridged([finding for finding in run.findings if finding not in workload.findings]):
             sources[finding.severity, finding.message].append(run.backend)
-    for (level, message), backends in sorted(sources.items(), key=lambda item: item[0][0] != "note"):
-        prefix = plain(f"{', '.join(backends)}: " if backends else "", "bold")
-        grid.add_row(Text(level, _STYLES[level]), Text.assemble(prefix, plain(message)))
-    if grid.rows:
-        yield grid
+    if sources:
+        yield notices((level, ", ".join(backends), message) for (level, message), backends in sources.items())
 
 
 def _abridged(findings: Sequence[Finding]) -> Iterator[Finding]:

@@ -1,9 +1,16 @@
 """Words and figures for a terminal."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from rich.table import Table
 from rich.text import Text
+
+STYLES = {
+    **dict.fromkeys(("match", "close"), "green"),
+    **dict.fromkeys(("degraded", "warning", "unavailable", "unsupported"), "yellow"),
+    **dict.fromkeys(("broken", "error", "failed", "timeout"), "bold red"),
+    "note": "dim",
+}
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -19,6 +26,17 @@ def table(*headers: str, right: Collection[str] = ()) -> Table:
         figure = header in right
         result.add_column(header, justify="right" if figure else "left", no_wrap=figure, overflow="fold")
     return result
+
+
+def notices(entries: Iterable[tuple[str, str, str]]) -> Table:
+    """Each entry is a level, whom it concerns (or "") and a message. Notes go first, so that worse is seen
+    last."""
+    grid = table("", "")
+    grid.show_header, grid.columns[0].no_wrap = False, True
+    for level, subject, message in sorted(entries, key=lambda entry: entry[0] != "note"):
+        prefix = plain(f"{subject}: " if subject else "", "bold")
+        grid.add_row(Text(level, STYLES[level]), Text.assemble(prefix, plain(message)))
+    return grid
 
 
 def figure(value: float) -> str:

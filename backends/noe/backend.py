@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import onnxruntime
@@ -34,8 +33,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
         from npubench.quant.targets.noe.compiler import build_program, calibrate
         from npubench.quant.targets.noe.findings import plan_findings, quantized_share
 
-        samples = (sample.feeds for sample in calibration)
-        plan = calibrate(model.graph, self.options.settings(), samples, self.threads, self.options.ranges)
+        plan = calibrate(model.graph, self.options.settings(), calibration, self.threads, self.options.ranges)
         tapped = build_program(
             plan, [name for layer in plan.network.layers for name in layer.outputs if name]
         )

@@ -26,14 +26,14 @@ class EngineInfer(Client):
 
     def forward(self, inputs: Array | Sequence[Array]) -> list[Array]:
         """Quantize, run, and give each output as a flat float32 array."""
-        arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+        arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
         if len(arrays) != len(self.in_tensor_desc):
             raise AssertionError(f"the model takes {len(self.in_tensor_desc)} inputs, not {len(arrays)}")
         buffers = list(map(_encode, self.in_tensor_desc, arrays))
         for descriptor, buffer in zip(self.in_tensor_desc, buffers, strict=True):
             if buffer.nbytes != descriptor.size:
                 raise AssertionError(
-                    f"input {descriptor.id} takes {descriptor.size // buffer.itemsize} values, not {buffer.size}"
+                    f"input {descriptor.id} takes {descriptor.size} bytes, not {buffer.nbytes}"
                 )
         self.load_inputs(buffers)
         start = time.perf_counter()

@@ -43,7 +43,8 @@ __all__ = [
 ]
 __all__ += list(_MEMBERS)
 
-_Parameters, _Value = ParamSpec("_Parameters"), TypeVar("_Value")
+_Parameters = ParamSpec("_Parameters")
+_Value = TypeVar("_Value")
 _SUCCESS = noe_status_t.NOE_STATUS_SUCCESS
 
 

@@ -1,5 +1,6 @@
 """The `noe` backend's settings: a cfg, saved ranges, and any [Optimizer] key that is simulated."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,10 @@ from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Settings
 class BaseNoeOptions(Options):
     cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
     ranges: Path | None = Field(None, description="A quant.json whose ranges replace calibration.")
+    exact_ranges: bool | None = Field(
+        None,
+        description="Calibrate with the vendor's float64 sums, for its very integers. Default: when quick.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -30,11 +35,9 @@ class BaseNoeOptions(Options):
         return super().files() + ([opt_config] if opt_config else [])
 
     def settings(self) -> Settings:
-        return (
-            read_cfg(self.cfg).settings(self._stated())
-            if self.cfg
-            else Settings.parse(RECOMMENDED | self._stated())
-        )
+        stated = self._stated()
+        settings = read_cfg(self.cfg).settings(stated) if self.cfg else Settings.parse(RECOMMENDED | stated)
+        return replace(settings, exact_ranges=self.exact_ranges)
 
     def findings(self) -> list[Finding]:
         found = list(read_cfg(self.cfg).findings()) if self.cfg else []

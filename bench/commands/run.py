@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from npubench.bench.commands.options import workload_options
+from npubench.bench.workload_options import workload_options
 
 _SHORTHANDS = {
     "ncnn": ("ncnn", "param"),

@@ -1,9 +1,10 @@
 """From a float graph and calibration data to a plan, and from a plan to a program."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from npubench.models.graph import Graph, Tensors
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Graph
 from npubench.models.serde import to_proto
 from npubench.quant.targets.noe.lowering import lower
 from npubench.quant.targets.noe.network import parse
@@ -18,7 +19,7 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 
 def calibrate(
-    graph: Graph, settings: Settings, samples: Iterable[Tensors], threads: int, ranges: Path | None = None
+    graph: Graph, settings: Settings, samples: Dataset, threads: int, ranges: Path | None = None
 ) -> Plan:
     """With `ranges`, a saved quant.json, the samples are not read."""
     network = parse(graph)

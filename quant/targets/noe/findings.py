@@ -1,4 +1,5 @@
-"""What a plan means for the user: where the toolchain will cost accuracy, and where the simulation is not exact."""
+"""What a plan means for the user: where the toolchain will cost accuracy, and where the simulation is not
+exact."""
 
 from collections.abc import Iterator
 
@@ -72,11 +73,36 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "The inputs of {} share one scale, so the vendor's optimizer leaves the result at that scale while "
         "labelling it with another. Its values are wrong by that ratio, here as there.",
     )
+    splits = {
+        name: step.layer.name for step in steps if step.layer.op == "Split" for name in step.layer.outputs
+    }
+    yield from about(
+        "split-product",
+        [
+            step
+            for step in steps
+            if step.layer.op == "Mul" and len({splits.get(name, name) for name in step.operands}) == 1
+        ],
+        "The two inputs of {} come from one Split. Compass's open-source parser squares the first instead of "
+        "multiplying them; this run multiplies. Two Slice nodes avoid the fault.",
+    )
+    yield from about(
+        "odd-width",
+        [
+            step
+            for step in steps
+            if step.settings.cast_dtypes_for_lib and 8 < step.settings.activation_bits < 16
+        ],
+        "The NPU's library lists only 8- and 16-bit activations, so cast_dtypes_for_lib may narrow {} "
+        "to 8 bits. "
+        "This run keeps the width that was set.",
+    )
     masked = [step for step in steps if step.float_type and not plan.masks.isdisjoint(step.operands)]
     yield from about(
         "float-mask",
         masked,
-        "{} read a mask of huge or infinite values, which no scale can hold, and stay in float. Give cixbuild "
+        "{} read a mask of huge or infinite values, which no scale can hold, and stay in float. Give "
+        "cixbuild "
         "trigger_float_op for them.",
     )
     yield from about(
@@ -88,7 +114,8 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
     yield from about(
         "approximate-layers",
         list(filter(is_approximate, steps)),
-        "The vendor's arithmetic is not simulated for {}: they are computed exactly, then rounded, so the NPU's "
+        "The vendor's arithmetic is not simulated for {}: they are computed exactly, then rounded, so "
+        "the NPU's "
         "integers may differ there.",
         "note",
     )
@@ -98,7 +125,7 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
 def _skips_rescale(step: Step) -> bool:
     if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
-    return are_aligned(*step.formats) and abs(step.output.scale / step.formats[0].scale - 1) > 0.01
+    return are_aligned(*step.formats) and abs(float(step.output.scale / step.formats[0].scale) - 1) > 0.01
 
 
 def _unmatched(plan: Plan) -> Iterator[Finding]:

@@ -82,7 +82,7 @@ def _merge(
 
 
 def _is_rectifier(node: Node) -> bool:
-    return node.op in ("Relu", "LeakyRelu") or (node.op == "Clip" and node.attributes == {"min": 0, "max": 6})
+    return node.op in ("Relu", "Relu6", "LeakyRelu")
 
 
 class _Fusions:
@@ -145,9 +145,18 @@ class _Fusions:
                 and bool(self._variable(node))
                 and self._is_positive_scalar(node)
             )
+        if head.op in ("Max", "Min"):
+            return (
+                _is_rectifier(node) and len(head.inputs) == 2 and self._graph.specs[head.outputs[0]].is_float
+            )
         if head.op in _ARITHMETIC and self._graph.specs[head.outputs[0]].is_float:
             return node.op == "Relu" or (_is_rectifier(node) and not self.broadcasts(head))
-        return head.op in LINEAR and _is_rectifier(node)
+        # The vendor puts a Slice after a strided ConvTranspose with output padding.
+        options = head.attributes
+        sliced = any(
+            np.multiply(options.get("output_padding", 0), np.subtract(options.get("strides", 1), 1)).flat
+        )
+        return head.op in LINEAR and _is_rectifier(node) and not sliced
 
     def absorb(self, layer: Operator, node: Operator) -> Operator:
         if node.op == "Mul":
@@ -196,8 +205,12 @@ class _Fusions:
         candidates = (1, len(shape) - 1) if len(shape) > 3 else (len(shape) - 1, 1)
         return [axis for axis in candidates if 0 <= axis < len(shape) and sizes[axis] == constant.size]
 
-    def _shared_axis(self, first: Operator, second: Operator) -> int | None:
-        return next((axis for axis in self._axes(first) if axis in self._axes(second)), None)
+    def _shared_axis(self, scale: Operator, shift: Operator) -> int | None:
+        axes = [axis for axis in self._axes(scale) if axis in self._axes(shift)]
+        if axes and self._constant(scale).size == 1 < self._constant(shift).size:
+            # With a scalar gain, the vendor looks for the offsets along the last axis only.
+            axes = [axis for axis in axes if axis == len(self._graph.specs[shift.outputs[0]].shape) - 1]
+        return axes[0] if axes else None
 
     def _gain_and_offset(self, layer: Operator, axis: int) -> tuple[Array, Array]:
         operand = self._variable(layer)

@@ -13,8 +13,8 @@ LINEAR = frozenset({"Convolution", "ConvTranspose", "FullyConnected"})
 class Operator(Node):
     """One layer of the vendor's graph. `source` holds the ONNX nodes that compute the same in float.
 
-    `weight` has the output channel first, and `axis` is where that channel lies in the output. `activation` is
-    a fused Relu, Clip(0, 6) or LeakyRelu.
+    `weight` has the output channel first, and `axis` is where that channel lies in the output. `activation`
+    is a fused Relu, Relu6 or LeakyRelu.
     """
 
     source: list[Node] = field(default_factory=list)
@@ -47,6 +47,8 @@ def restate(node: Node, source: list[Node], graph: Graph) -> Operator:
         return operator
     shape, options = graph.specs[node.inputs[0]].shape, node.attributes
     first, second = (*known, None, None)[:2]
+    if node.op in ("HardSigmoid", "LeakyRelu"):
+        return replace(operator, attributes=_as_written(options))
     if node.op == "Clip":
         return _clip(operator, graph)
     if first is None:
@@ -89,5 +91,12 @@ def _clip(operator: Operator, graph: Graph) -> Operator:
         graph.constants[name].item() if (name := operator.input(index)) else default
         for index, default in ((1, -largest), (2, largest))
     )
-    op = "Relu" if low == 0 and high >= largest else "Clip"
-    return replace(operator, op=op, inputs=operator.inputs[:1], attributes={"min": low, "max": high})
+    op = "Clip" if low != 0 else "Relu" if high >= largest else "Relu6" if high == 6 else "Clip"
+    return replace(
+        operator, op=op, inputs=operator.inputs[:1], attributes=_as_written({"min": low, "max": high})
+    )
+
+
+def _as_written(numbers: dict[str, float]) -> dict[str, float]:
+    """The parser hands its graph to the optimizer as text, with six decimals."""
+    return {key: round(value, 6) for key, value in numbers.items()}

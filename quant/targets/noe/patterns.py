@@ -34,6 +34,7 @@ def _halved_products(gate: Pattern) -> list[Pattern]:
 
 _PATTERNS: list[tuple[str, dict[str, Any], list[Pattern]]] = [
     ("SiLU", {}, [("Mul", "x", ("Sigmoid", "x"))]),
+    ("Square", {}, [("Mul", "x", "x"), ("Pow", "x", 2)]),
     ("Mish", {}, [("Mul", "x", ("Tanh", ("Softplus", "x")))]),
     ("HardSwish", {}, [("Scale", ("Mul", "x", _GATE), 1 / 6), ("Mul", "x", ("Scale", _GATE, 1 / 6))]),
     ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}, [("Scale", _GATE, 1 / 6)]),

@@ -22,8 +22,8 @@ _RESTRICTED = Method("symmetric_restricted_range")
 
 @dataclass(frozen=True)
 class Plan:
-    """`formats` and `ranges` cover the float inputs, layer outputs and constant operands. Of those, the ones in
-    `float_types` are stored as floats, and `masks` because they have to be."""
+    """`formats` and `ranges` cover the float inputs, layer outputs and constant operands. Of those, the ones
+    in `float_types` are stored as floats, and `masks` because they have to be."""
 
     network: Network
     settings: Settings

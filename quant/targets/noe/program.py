@@ -22,8 +22,8 @@ _INEXACT_OPTIMIZERS = (
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they are
-    related by quantization."""
+    """An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they
+    are related by quantization."""
 
     name: str
     shape: tuple[int, ...]

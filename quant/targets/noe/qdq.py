@@ -36,9 +36,7 @@ class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._graph = graph = plan.network.graph
-        self._builder = GraphBuilder(
-            graph.opset, reserved=[*graph.specs, *(node.name for node in graph.nodes)]
-        )
+        self._builder = GraphBuilder(graph.opset, reserved=graph.names())
         self._builder.graph.constants.update(graph.constants)
         self._renamed: dict[str, str] = {}
 

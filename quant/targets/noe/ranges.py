@@ -1,21 +1,25 @@
 """Calibrating a network: the range of each tensor that will be stored as integers."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from npubench.models.graph import Array, Tensors
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Array
 from npubench.quant.calibration import Watch, gather_statistics
 from npubench.quant.statistics import Detail, Statistics, summarise
+from npubench.quant.targets.noe import float_pass
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.rules import Output, Rule
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
 
+# In multiply-accumulates: about two seconds on two cores.
+_MOST_WORK_FOR_EXACT_RANGES = 2e10
+
 
 @dataclass(frozen=True)
 class Range:
-    """`low` to `high` is what the integers cover. `smallest` is the least value seen, which decides the sign."""
+    """`low` to `high` is what the integers cover. `smallest`, the least value seen, decides the sign."""
 
     low: float
     high: float
@@ -33,7 +37,7 @@ def tensor_settings(network: Network, settings: Settings) -> dict[str, LayerSett
 def observe(
     network: Network,
     settings: Settings,
-    samples: Iterable[Tensors],
+    samples: Dataset,
     threads: int,
     detail: Detail = Detail.EXTREMES,
 ) -> dict[str, Statistics]:
@@ -52,13 +56,29 @@ def observe(
         )
         for name, own in tensor_settings(network, settings).items()
     }
-    return gather_statistics(network.graph, watches, samples, settings.calibration_batch_size, threads)
+    exact = measures_exactly(network, settings, len(samples))
+    graph = float_pass.vendor_float_graph(network) if exact else network.graph
+    return gather_statistics(
+        graph, watches, samples, settings.calibration_batch_size, threads, optimise=not exact
+    )
+
+
+def measures_exactly(network: Network, settings: Settings, samples: int) -> bool:
+    """Whether calibration follows the vendor's float roundings: as set, or else where that is quick."""
+    if settings.exact_ranges is None:
+        return samples * float_pass.cost(network) <= _MOST_WORK_FOR_EXACT_RANGES
+    return settings.exact_ranges
 
 
 def choose_ranges(
     network: Network, settings: Settings, statistics: dict[str, Statistics]
 ) -> dict[str, Range]:
-    return {name: _range(statistics[name], own) for name, own in tensor_settings(network, settings).items()}
+    # ONNX Runtime's approximations of these overshoot 1 by an ulp.
+    bounded = {layer.outputs[0] for layer in network.layers if layer.op in ("Sigmoid", "Tanh")}
+    return {
+        name: _range(statistics[name].within(-1, 1) if name in bounded else statistics[name], own)
+        for name, own in tensor_settings(network, settings).items()
+    }
 
 
 def constant_range(values: Array, settings: LayerSettings) -> Range:

@@ -13,7 +13,8 @@ from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.values import Value
 
 FLOAT32_WHOLE = 1 << 24
-# Neighbouring float32 factors to try, in units of the last place, when the exact one rounds a product wrongly.
+# Neighbouring float32 factors to try, in units of the last place, when the exact one rounds a product
+# wrongly.
 _NUDGES = (0, 1, -1, 2, -2)
 _CHANNELS_AT_ONCE = 64
 
@@ -38,7 +39,8 @@ def requantize(
     floor: bool = False,
     possible: Array | None = None,
 ) -> Value:
-    """`bound` is the accumulator's largest magnitude, and `possible` lists every value it can take, if known."""
+    """`bound` is the accumulator's largest magnitude, and `possible` lists every value it can take, if
+    known."""
     factor = None
     if bound <= FLOAT32_WHOLE and stored.bits == 8:
         reach = np.full(rescale.multiplier.size, bound)
@@ -49,10 +51,17 @@ def requantize(
 
 
 def float32_factors(
-    rescale: Rescale, lowest: Array, highest: Array, stored: Format, possible: Array | None = None
+    rescale: Rescale,
+    lowest: Array,
+    highest: Array,
+    stored: Format,
+    possible: Array | None = None,
+    spare: int = 0,
 ) -> Array | None:
     """Factors whose float32 products round to the exact result, for each channel's every accumulator from
-    `lowest` to `highest`; None if some channel has none."""
+    `lowest` to `highest`. A channel that has none gets NaN; if more than `spare` have none, the answer is
+    None.
+    """
     exact, multiplier = rescale.factor.ravel(), rescale.multiplier.ravel()
     odd_part = multiplier // np.maximum(multiplier & -multiplier, 1)
     with np.errstate(divide="ignore"):
@@ -69,10 +78,9 @@ def float32_factors(
             )
         else:
             probes = possible.reshape(1, -1)
-        found = _search(exact[channels], probes, stored)
-        if found is None:
+        factors[channels] = _search(exact[channels], probes, stored)
+        if np.count_nonzero(np.isnan(factors)) > spare:
             return None
-        factors[channels] = found
     return factors.reshape(rescale.multiplier.shape)
 
 
@@ -83,7 +91,7 @@ def _around_steps(factors: Array, stored: Format) -> Array:
     return np.concatenate([steps - 1, steps, steps + 1], axis=1)
 
 
-def _search(exact: Array, probes: Array, stored: Format) -> Array | None:
+def _search(exact: Array, probes: Array, stored: Format) -> Array:
     limits = stored.centred_limits
     wanted = np.clip(np.rint(probes * exact[:, None]), *limits).astype(np.float32)
     probes = np.broadcast_to(probes.astype(np.float32), wanted.shape)
@@ -93,6 +101,5 @@ def _search(exact: Array, probes: Array, stored: Format) -> Array | None:
         factors[wrong] = (exact[wrong].astype(np.float32).view(np.int32) + nudge).view(np.float32)
         got = np.clip(np.rint(probes[wrong] * factors[wrong, None]), *limits)
         wrong = wrong[(got != wanted[wrong]).any(axis=1)]
-        if not len(wrong):
-            return factors
-    return None
+    factors[wrong] = np.nan
+    return factors

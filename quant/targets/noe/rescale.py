@@ -39,7 +39,8 @@ class Rescale:
         return factor
 
     def with_shared_shift(self) -> "Rescale":
-        """One shift for all channels. A channel far smaller than the largest loses its multiplier's low bits."""
+        """One shift for all channels. A channel far smaller than the largest loses its multiplier's low
+        bits."""
         shift = max(0, int(self.shift.max()))
         multiplier = np.ldexp(self.multiplier.astype(np.float64), shift - self.shift)
         excess = max(0, int(np.ceil(np.log2(max(multiplier.max(), 1) / LARGEST_MULTIPLIER))))

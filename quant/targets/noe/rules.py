@@ -46,8 +46,8 @@ class Widths(Enum):
 class Rule:
     """The first `operands` inputs are data, or all of them if None.
 
-    With no `kernel`, the layer is dequantized, computed in float and quantized: the natural integer rule, where
-    the vendor's is not known. With `floating`, it has no integer form at all.
+    With no `kernel`, the layer is dequantized, computed in float and quantized: the natural integer rule,
+    where the vendor's is not known. With `floating`, it has no integer form at all.
     """
 
     type: str
@@ -96,6 +96,7 @@ RULES: dict[str, Rule] = {
     "Min": _binary("Eltwise"),
     "Concat": Rule("Concat", Output.JOINED, arithmetic.concat, Widths.ANY, operands=None),
     "Relu": _activation("relu", Output.UNSIGNED, activations.relu),
+    "Relu6": _activation("relu6", Output.UNSIGNED, activations.relu),
     "LeakyRelu": _activation("leakyrelu", Output.SIGNED, activations.leaky_relu),
     "PRelu": _activation("prelu", Output.SIGNED, activations.prelu),
     "Clip": _activation("clip", Output.SIGNED, activations.clip),
@@ -104,10 +105,11 @@ RULES: dict[str, Rule] = {
         op: _activation(op.lower(), Output.SIGNED)
         for op in ("Elu", "Gelu", "HardSwish", "Mish", "SiLU", "Tanh")
     },
+    "Square": Rule("Square", Output.UNSIGNED, activations.table),
     "Softmax": Rule("Softmax", Output.PROBABILITY, softmax.inner_softmax),
     "AveragePool": _mover("Pooling", pooling.average_pool),
     "GlobalAveragePool": _mover("Pooling", pooling.global_average),
-    "MaxPool": _mover("Pooling"),
+    "MaxPool": _mover("Pooling", pooling.max_pool),
     "GlobalMaxPool": _mover("Pooling"),
     "ReduceMean": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
     "ReduceSum": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
@@ -161,7 +163,7 @@ def _rule_for(layer: Operator, graph: Graph) -> Rule:
     if layer.activation:
         rule = replace(rule, output=Output.SIGNED if layer.activation.op == "LeakyRelu" else Output.UNSIGNED)
     match layer.op:
-        case "Convolution" if 1 < layer.attributes.get("group", 1) == graph.specs[layer.inputs[0]].shape[1]:
+        case "Convolution" if _is_depthwise(layer):
             return replace(rule, type="DepthwiseConv")
         case "Add" | "Sub" | "Mul" if len({graph.specs[name].shape for name in layer.inputs}) == 1:
             return replace(rule, type="Eltwise")
@@ -170,6 +172,11 @@ def _rule_for(layer: Operator, graph: Graph) -> Rule:
         case "ReduceMean" if pooling.is_spatial_mean(layer, graph):
             return RULES["GlobalAveragePool"]
     return rule
+
+
+def _is_depthwise(layer: Operator) -> bool:
+    outputs, inputs_of_each = layer.parameters[0].shape[:2]
+    return bool(1 < layer.attributes.get("group", 1) == outputs and inputs_of_each == 1)
 
 
 def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
@@ -192,5 +199,5 @@ def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
 def at_width(rule: Rule, formats: Sequence[Format], bits: int) -> Rule:
     """`rule`, or the natural rule where its kernel does not cover these widths."""
     widest = max(stored.bits for stored in formats) if formats else 0
-    narrow_only = rule.kernel is normalisation.normalise and max(widest, bits) > 8
-    return replace(rule, kernel=None) if narrow_only or (widest > 16 and rule.type == "Activation") else rule
+    mismatched = rule.kernel is normalisation.normalise and widest != bits
+    return replace(rule, kernel=None) if mismatched or (widest > 16 and rule.type == "Activation") else rule

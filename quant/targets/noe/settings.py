@@ -151,6 +151,8 @@ class Settings:
     by_layer: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     calibration_batch_size: int = 1
     text: Mapping[str, str] = field(default_factory=dict)
+    #: Ours, not the vendor's: see `ranges.measures_exactly`.
+    exact_ranges: bool | None = None
 
     @classmethod
     def parse(
@@ -204,7 +206,8 @@ def _parse_value(key: str, text: str, parse: Callable[[str], Any]) -> Any:
 def _parse_overrides(key: str, text: str) -> Iterable[Override]:
     if leftover := _OVERRIDE.sub("", text).strip():
         raise InputError(
-            f"{key}: cannot read {leftover!r}. An override is <[Type, Type]:value> or <{{regex}}:value>, and a "
+            f"{key}: cannot read {leftover!r}. An override is <[Type, Type]:value> or <{{regex}}:value>, "
+            "and a "
             "regex cannot hold <, > or a colon."
         )
     for match in _OVERRIDE.finditer(text):
@@ -218,8 +221,10 @@ def _parse_overrides(key: str, text: str) -> Iterable[Override]:
                 ) from error
         elif "(" in match["types"]:
             raise InputError(
-                f"{key}: [{match['types']}] picks layers by id. Ids count the layers that the vendor's parser "
-                "inserts, so the ONNX file does not determine them. Pick the same layers by the start of their "
+                f"{key}: [{match['types']}] picks layers by id. Ids count the layers that the vendor's "
+                "parser "
+                "inserts, so the ONNX file does not determine them. Pick the same layers by the start "
+                "of their "
                 f"names, as in <{{/model.22/}}:{match['value'].strip()}>; cixbuild accepts that too."
             )
         else:

@@ -1,5 +1,6 @@
 """Quantized tensors inside the lowered graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
@@ -30,7 +31,7 @@ def channels_last(rank: int) -> tuple[list[int], list[int]]:
 
     ONNX Runtime runs QLinearConv that way, and cancels the transposes that meet between layers.
     """
-    if rank < 4:
+    if rank < 3:
         return list(range(rank)), list(range(rank))
     return [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
 
@@ -128,6 +129,12 @@ class Value:
             return self.bytes
         return self.raw().cast(self.format.dtype)
 
+    def rearranged(self, move: Callable[[Expr], Expr], shape: tuple[int, ...]) -> "Value":
+        """The value after `move`, which only picks and reorders elements."""
+        if self.bytes is None:
+            return Value(self.format, shape, move(self.centred))
+        return Value.from_bytes(move(self.bytes), self.format, shape)
+
     def mapped(self, table: Array, stored: Format) -> "Value":
         """`table` gives the new q for each of this format's levels."""
         composed = table if self.table is None else table[self.table - self.format.levels[0]]
@@ -149,7 +156,8 @@ class Value:
 def look_up(index: Expr, table: Array, shape: tuple[int, ...]) -> Expr:
     """`table[index]`. GatherElements does this eight times as fast as Gather."""
     rows = gcd(prod(shape), _LOOKUP_ROWS if len(table) <= 256 else 1)
-    order, undo = channels_last(len(shape))
+    # Tensors of rank 3 are mostly tokens, which no convolution has transposed.
+    order, undo = (list(range(3)),) * 2 if len(shape) == 3 else channels_last(len(shape))
     flat = index.transpose(order).reshape([rows, -1]).cast(np.int32)
     found = Expr.of(index.builder, np.tile(table, (rows, 1))).apply("GatherElements", flat, axis=1)
     return found.reshape([shape[axis] for axis in order]).transpose(undo)

@@ -13,7 +13,8 @@ from npubench.quant.targets.noe.settings import LayerSettings
 
 @dataclass(frozen=True)
 class WeightScales:
-    """One entry for each output channel. Where the shared shift failed, `pooled` channels share each scale."""
+    """One entry for each output channel. Where the shared shift failed, `pooled` channels share each
+    scale."""
 
     scale: Array
     zero: Array
@@ -68,7 +69,7 @@ def quantize_weights(
         rows -= scales.zero[:, None].astype(np.float32)
     np.clip(np.rint(rows, out=rows), *limits, out=rows)
     narrow = settings.weight_bits <= 8 and not scales.zero.any()
-    values = rows.astype(np.int8 if narrow else np.int32)
+    values: Array = rows.astype(np.int8 if narrow else np.int32)
     stored_sum = values.sum(axis=1, dtype=np.int64)
     values += scales.zero[:, None].astype(values.dtype)
 

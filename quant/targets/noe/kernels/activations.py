@@ -9,7 +9,7 @@ import numpy as np
 from npubench.models.graph import Array, Node
 from npubench.quant.expression import Expr
 from npubench.quant.formats import Format
-from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized
+from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.targets.noe.values import Value
@@ -19,7 +19,8 @@ _CLIP_EXTRA_BITS = 8
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))
+    result: Array = np.exp(-np.logaddexp(0, -x))
+    return result
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
@@ -42,19 +43,26 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "SiLU": lambda x: x * _sigmoid(x),
     "Sigmoid": _sigmoid,
     "Softplus": lambda x: np.logaddexp(0, x),
+    "Square": np.square,
     "Tanh": np.tanh,
 }
 
 
 def table(step: Step, x: Value) -> Value:
     items = 1 << min(x.format.bits, step.settings.lut_items_in_bits)
-    points = np.linspace(*x.format.limits, items - x.format.restricted, dtype=np.float32)
+    points = spread(*x.format.limits, items - x.format.restricted)
     if x.format.restricted:
         points = np.append(points[:1], points)
     results = FUNCTIONS[step.layer.op](
         x.format.dequantize(points).astype(np.float64), **step.layer.attributes
     )
     return x.mapped(interpolated(step.output.quantize(results), x.format.bits), step.output)
+
+
+def spread(first: int, last: int, count: int) -> Array:
+    """Evenly spaced points as the vendor rounds them: a float32 step, counted from the nearer end."""
+    step, index = float(np.float32(last - first) / np.float32(count - 1)), np.arange(count)
+    return np.where(index < count // 2, first + step * index, last - step * index[::-1]).astype(np.float32)
 
 
 def interpolated(entries: Array, bits: int) -> Array:
@@ -115,19 +123,21 @@ def activate(
     activation: Node | None,
     possible: Array | None = None,
     shape: tuple[int, ...] | None = None,
+    try_float32: bool = True,
 ) -> Value:
     """Requantize through a fused activation. Relu6's 6 is enforced only by saturation."""
-    shape = shape or step.shape
-    if activation is None or activation.op != "LeakyRelu":
-        if activation and activation.op == "Relu" and bound > FLOAT32_WHOLE:
-            # The vendor's Relu passes the accumulator through float32.
-            accumulator = accumulator.cast(np.float32)
-        return requantize(accumulator, bound, rescale, step.output, shape, activation is not None, possible)
-    unit = 1 << step.output.bits
-    slope = round(activation.attributes.get("alpha", 0.01) * unit)
-    exact_type = np.float32 if bound * abs(slope) <= FLOAT32_WHOLE else np.float64
-    sloped = _sloped(accumulator.cast(exact_type), np.array(slope / unit))
-    return requantize(sloped, bound * max(1, abs(slope) / unit), rescale, step.output, shape)
+    out, shape = step.output, shape or step.shape
+    if activation and activation.op == "LeakyRelu":
+        unit = 1 << out.bits
+        slope = round(activation.attributes.get("alpha", 0.01) * unit)
+        sloped = _sloped(accumulator.cast(wide_enough(bound * max(1, abs(slope)))), np.array(slope / unit))
+        return requantize(sloped, bound * max(1, abs(slope) / unit), rescale, out, shape)
+    if activation and activation.op == "Relu" and bound > FLOAT32_WHOLE:
+        # The vendor's Relu passes the accumulator through float32.
+        accumulator = accumulator.cast(np.float32)
+    return requantize(
+        accumulator, bound if try_float32 else math.inf, rescale, out, shape, activation is not None, possible
+    )
 
 
 def _sloped(x: Expr, slope: Array) -> Expr:

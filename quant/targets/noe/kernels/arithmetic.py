@@ -7,7 +7,7 @@ import numpy as np
 from npubench.models.graph import Array
 from npubench.quant.formats import Format
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.requantize import requantize, requantized, wide_enough
+from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.targets.noe.values import Value
@@ -36,13 +36,8 @@ def binary(step: Step, a: Value, b: Value) -> Value:
     gain_a, gain_b = alignment.gains
     variables = {id(value.origin): value.origin for value in (a, b) if not value.is_scalar_constant}
     source, *others = variables.values() or [a]
-    rectifies = activation is not None
-    if (
-        not others
-        and source.bytes
-        and source.shape == step.shape
-        and not (activation and activation.op == "LeakyRelu")
-    ):
+    rectifies, leaky = activation is not None, activation is not None and activation.op == "LeakyRelu"
+    if not others and source.bytes and source.shape == step.shape and not leaky:
         combined = _COMBINE[op](a.centred_table * gain_a, b.centred_table * gain_b)
         table = requantized(
             np.maximum(combined, 0) if rectifies else combined, alignment.rescale, step.output
@@ -51,6 +46,12 @@ def binary(step: Step, a: Value, b: Value) -> Value:
 
     reach_a, reach_b = a.format.magnitude * gain_a, b.format.magnitude * gain_b
     bound = reach_a * reach_b if op == "Mul" else reach_a + reach_b
+    multiplier = int(alignment.rescale.multiplier)
+    if op == "Mul" and not leaky and bound * multiplier <= FLOAT32_WHOLE:
+        # Every product is exact, so the factor can come with the unpacking of one operand.
+        return Value.rounding(
+            a.times(float(alignment.rescale.factor)) * b.centred, step.output, step.shape, rectifies
+        )
     possible: Array | None = None
     if a.bytes and b.bytes and op != "Mul":
         possible = _COMBINE[op].outer(a.centred_table * gain_a, b.centred_table * gain_b)
@@ -75,7 +76,7 @@ def _align(step: Step, a: Format, b: Format) -> _Alignment:
     gain_a, gain_b = np.minimum(np.rint(gains / shrink), LARGEST_MULTIPLIER).astype(int).tolist()
     rescale = Rescale.fit(np.ldexp(out.scale / (b.scale * a.scale), -shift) * shrink, bits)
     if rescale.shift < 0:
-        rescale = replace(UNSCALED, multiplier=np.array(int(min(rescale.factor, LARGEST_MULTIPLIER))))
+        rescale = replace(UNSCALED, multiplier=np.array(int(min(float(rescale.factor), LARGEST_MULTIPLIER))))
     return _Alignment((gain_a, gain_b), rescale)
 
 

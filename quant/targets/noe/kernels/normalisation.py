@@ -1,19 +1,21 @@
-"""InstanceNorm, GroupNorm and LayerNorm at 8 bits, which pass through a coarse hidden int8 tensor."""
+"""InstanceNorm, GroupNorm and LayerNorm, which pass through a coarse hidden integer tensor."""
 
-from functools import cache
-from math import ceil, log2, prod, sqrt
+from math import ceil, log, log2, prod, sqrt
 
 import numpy as np
 
-from npubench.models.graph import Array, Graph, Node
-from npubench.quant.formats import Format, integer_limits
+from npubench.models.graph import Graph, Node
+from npubench.quant.expression import Expr
+from npubench.quant.formats import Format
 from npubench.quant.targets.noe.kernels.products import scale_and_shift
+from npubench.quant.targets.noe.requantize import wide_enough
+from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.targets.noe.values import Value, look_up
 
-# Bytes have a variance of at most 128^2, and the kernel scales it by up to 16.
-_LARGEST_VARIANCE = 16 * 128**2
+# 32768 / sqrt(x) at 193 points from 1 to 4, between which the vendor interpolates.
+_INVERSE_ROOTS = np.minimum(np.rint(32768 / np.sqrt(np.arange(64, 257) / 64)), 32767)
 
 
 def group_size(layer: Node, graph: Graph) -> int:
@@ -26,37 +28,48 @@ def group_size(layer: Node, graph: Graph) -> int:
 
 def hidden_format(size: int, settings: LayerSettings) -> Format:
     """Covers the most standard deviations that one of `size` values can lie from their mean."""
-    reach = sqrt(size) * 2.0 ** _narrowing(size)
-    scale = Format.covering(-reach, reach, settings.activation_method, 8, signed=True).scale
-    return Format(scale, 0, 8, signed=True)
+    bits = settings.activation_bits
+    reach = sqrt(size) * 2.0 ** (_narrowing(size) if bits == 8 else 0)
+    return Format(
+        Format.covering(-reach, reach, settings.activation_method, bits, signed=True).scale,
+        0,
+        bits,
+        signed=True,
+    )
 
 
 def normalise(step: Step, x: Value) -> Value:
     size = group_size(step.layer, step.graph)
-    shift = ceil(log2(size)) - 4
-    shift += shift % 2
-    rows = x.raw().reshape([-1, size])
-    total = rows.cast(np.float32 if size <= 1 << 16 else np.float64).reduce("ReduceSum", [1])
-    distance = rows - (total.cast(np.float64) / size).round().cast(np.float32)
+    stored, rows = hidden_format(size, step.settings), x.raw().reshape([-1, size])
+    total = rows.cast(wide_enough(size << stored.bits)).reduce("ReduceSum", [1])
+    distance = (rows - (total.cast(np.float64) / size).round().cast(np.float32)).cast(
+        wide_enough(1 << 2 * stored.bits)
+    )
     squares = (distance * distance).cast(np.float64).reduce("ReduceSum", [1])
-    variance = (squares * 2.0**-shift).floor()
-    gain = look_up(variance, _inverse_roots(), (prod(x.shape) // size, 1)).cast(np.float32)
-    hidden = (distance * (gain * 2.0 ** -(8 + shift // 2 + _narrowing(size)))).round()
-    return scale_and_shift(step, hidden.clip(*integer_limits(8, signed=True)).reshape(x.shape), 128)
+    groups = prod(x.shape) // size
+    if stored.bits == 8:
+        shift = ceil(log2(size)) - 4
+        shift += shift % 2
+        gain = _inverse_root((squares * 2.0**-shift).floor(), groups).cast(np.float32)
+        hidden = distance * (gain * 2.0 ** -(8 + shift // 2 + _narrowing(size)))
+    else:
+        rescale = Rescale.fit(stored.scale / np.float32(127), stored.bits)
+        gain = (_inverse_root((squares / size).floor(), groups) * rescale.factor).round().clip(0, 65535)
+        hidden = (distance.cast(np.float64) * 0.5).floor() * (gain * 2.0**-7)
+    return scale_and_shift(step, hidden.round().clip(*stored.limits).reshape(x.shape), stored.magnitude)
 
 
 def _narrowing(size: int) -> int:
     return ceil(log2(127.5 / sqrt(size) / 4)) if sqrt(size) > 127 else 0
 
 
-@cache
-def _inverse_roots() -> Array:
-    """About 32768 / sqrt(v), as the vendor interpolates it between 193 points from 1 to 4."""
-    points = np.minimum(np.rint(32768 / np.sqrt(np.arange(64, 257) / 64)), 32767).astype(np.int64)
-    variance = np.maximum(np.arange(_LARGEST_VARIANCE + 1), 1)
-    halvings = (np.frexp(variance)[1].astype(np.int64) - 1) // 2
-    entry, between = np.divmod(variance << 21 - 2 * halvings, 1 << 15)
-    left, right = points[entry - 64], points[entry - 63]
-    fine = (left << 16) - 2 * (left - right) * between >> halvings
-    roots: Array = (fine + (1 << 15) >> 16).astype(np.uint16)
-    return roots
+def _inverse_root(variance: Expr, count: int) -> Expr:
+    """About 32768 / sqrt(variance). Powers of 4 bring the variance between 1 and 4, where the table is."""
+    variance = variance.apply("Max", 1)
+    # The half keeps an exact power of 4 clear of the logarithm's rounding.
+    power = ((variance + 0.5).apply("Log") * (1 / log(4))).floor()
+    halving = look_up(power, np.exp2(-np.arange(17.0)), (count, 1))
+    position = (variance * halving * halving * 2.0**21).floor() * 2.0**-15 - 64
+    entry = position.floor()
+    left, right = (look_up(entry + side, _INVERSE_ROOTS, (count, 1)) for side in (0, 1))
+    return ((left - (left - right) * (position - entry)) * halving + 0.5).floor()

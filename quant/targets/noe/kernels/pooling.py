@@ -1,17 +1,18 @@
 """Averages and sums over windows or whole axes."""
 
 from dataclasses import replace
-from functools import reduce
 from math import prod
 
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
-from npubench.quant.targets.noe.kernels.convolution import Filter, Window, convolve
+from npubench.quant.targets.noe.kernels.convolve import convolve
+from npubench.quant.targets.noe.kernels.filters import Filter, Window
+from npubench.quant.targets.noe.kernels.movement import move
 from npubench.quant.targets.noe.requantize import requantize, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step
-from npubench.quant.targets.noe.values import Value
+from npubench.quant.targets.noe.values import Value, channels_last
 
 # Pooling has an 8-bit multiplier, however wide its activations are.
 _POOL_BITS = 8
@@ -51,10 +52,31 @@ def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
     return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
 
 
+def max_pool(step: Step, x: Value) -> Value | list[Value]:
+    if x.bytes is None:
+        return move(step, x)
+    # MaxPool on bytes is ten times slower with channels first.
+    kernel = tuple(step.layer.attributes["kernel_shape"])
+    window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
+    order, undo = channels_last(len(x.shape))
+    options = {
+        "kernel_shape": kernel,
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "pads": window.pads,
+    }
+    return x.rearranged(
+        lambda data: (
+            data.transpose(order).apply("NhwcMaxPool", domain="com.microsoft", **options).transpose(undo)
+        ),
+        step.shape,
+    )
+
+
 def average_pool(step: Step, x: Value) -> Value:
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
     window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
-    counts = _counts(step, x, kernel, window)
+    counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])
     ones = np.ones((channels, 1, *kernel), np.int8)
     if np.ptp(counts) == 0:
         rescale = Rescale.fit(np.full(channels, np.float32(1) / counts.max()), _POOL_BITS)
@@ -65,13 +87,14 @@ def average_pool(step: Step, x: Value) -> Value:
     return requantize(total, bound, Rescale.fit(np.float32(1) / counts, _POOL_BITS), step.output, step.shape)
 
 
-def _counts(step: Step, x: Value, kernel: tuple[int, ...], window: Window) -> Array:
+def window_counts(node: Node, window: Window, inside: tuple[int, ...], outside: tuple[int, ...]) -> Array:
     """What each window's sum is divided by."""
-    if step.layer.attributes.get("count_include_pad"):
+    kernel = node.attributes["kernel_shape"]
+    if node.attributes.get("count_include_pad"):
         return np.array(prod(kernel), np.float32)
-    inside = []
-    for axis, (size, count) in enumerate(zip(x.shape[2:], step.shape[2:], strict=True)):
-        first = np.arange(count) * window.strides[axis] - window.pads[axis]
+    counts = np.ones((), np.float32)
+    for axis, (size, windows) in enumerate(zip(inside, outside, strict=True)):
+        first = np.arange(windows) * window.strides[axis] - window.pads[axis]
         taps = first[:, None] + np.arange(kernel[axis]) * window.dilations[axis]
-        inside.append(((taps >= 0) & (taps < size)).sum(axis=1))
-    return np.maximum(reduce(np.multiply.outer, inside), 1).astype(np.float32)
+        counts = np.multiply.outer(counts, ((taps >= 0) & (taps < size)).sum(axis=1, dtype=np.float32))
+    return counts.clip(min=1)

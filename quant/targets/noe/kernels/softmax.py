@@ -5,7 +5,7 @@ from math import ceil, floor, log, log2, prod
 import numpy as np
 
 from npubench.quant.expression import Expr
-from npubench.quant.targets.noe.kernels.activations import interpolated
+from npubench.quant.targets.noe.kernels.activations import interpolated, spread
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.targets.noe.values import Value, look_up
@@ -18,7 +18,7 @@ _LOG2_E = np.float32(1.442695)
 def final_softmax(step: Step, x: Value) -> Value:
     stored, axis = x.format, step.layer.attributes.get("axis", -1)
     widest = (1 << stored.bits) - 1
-    drops = np.linspace(-widest, 0, 1 << min(stored.bits, step.settings.lut_items_in_bits), dtype=np.float32)
+    drops = spread(0, widest, 1 << min(stored.bits, step.settings.lut_items_in_bits)) - widest
     top = np.log(np.float32(_LARGEST_EXPONENTIAL)) - np.float32(stored.zero) / stored.scale
     entries = np.rint(np.exp((stored.dequantize(drops) + top).astype(np.float64)).astype(np.float32))
     terms = _by_drop(step, x, interpolated(np.minimum(entries, _LARGEST_EXPONENTIAL), stored.bits))

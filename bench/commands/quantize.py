@@ -1,0 +1,71 @@
+"""`bench quantize`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.workload_options import workload_options
+
+_SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
+# Each flag's [Optimizer] key, its value's name and its help.
+_FLAGS = {
+    "activation-method": ("quantize_method_for_activation", "METHOD", f"per_tensor_, then {_SCHEMES}."),
+    "weight-method": ("quantize_method_for_weight", "METHOD", "The same, or with per_channel_."),
+    "strategy": (
+        "calibration_strategy_for_activation",
+        "NAME",
+        "mean (the default), extrema, <N>std, <R>percentile, aciq_gauss, aciq_laplace or kld.",
+    ),
+    "weight-strategy": ("calibration_strategy_for_weight", "NAME", "The same for weights (default extrema)."),
+    "activation-bits": ("activation_bits", "8..16", "Default 8."),
+    "weight-bits": ("weight_bits", "4..16", "Default 8."),
+    "bias-bits": ("bias_bits", "16..48", "Default 32."),
+    "batch-size": ("calibration_batch_size", "N", "Samples in a calibration batch (default 1)."),
+    "ranges": ("ranges", "quant.json", "Use an earlier run's ranges instead of calibrating."),
+}
+
+
+def _setting_flags(command: Any) -> Any:
+    for flag, (key, metavar, text) in reversed(_FLAGS.items()):
+        command = click.option(f"--{flag}", key, metavar=metavar, help=text)(command)
+    return command
+
+
+def _settings(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"expected KEY=VALUE, got {malformed[0]!r}")
+    pairs = (text.partition("=") for text in texts)
+    return {key.strip().removeprefix("noe."): value.strip() for key, _, value in pairs}
+
+
+@click.command()
+@_setting_flags
+@click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_settings,
+    help="Any key of a cfg's [Optimizer].",
+)
+@workload_options
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")
+@click.option("--out", metavar="DIR", help="Where the files go (default: a new folder under bench-out/).")
+def command(
+    target: str | None, settings: dict[str, str], threads: int | None, out: str | None, **keywords: Any
+) -> None:
+    """Quantize a model for the Cix NPU, as cixbuild would.
+
+    Writes a simulated .cix, quant.json and a QDQ ONNX model. Prints each input's and output's format, and its
+    accuracy over --input, or else on the first calibration sample. Flags override a cfg.
+
+    \b
+    Examples:
+      bench quantize build.cfg --input eval.npy
+      bench quantize model.onnx --calib calib.npy --strategy extrema --out int8
+    """
+    from npubench.bench.quantize import quantize
+    from npubench.bench.quantize_report import print_quantized
+
+    settings |= {key: value for key, _, _ in _FLAGS.values() if (value := keywords.pop(key)) is not None}
+    print_quantized(quantize(target, settings=settings, threads=threads, out=out or True, **keywords))

@@ -1,0 +1,109 @@
+"""Quantizing a workload's model for the Cix NPU, and writing what that gives."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from npubench.backends.noe.cix import CIX, write_cix
+from npubench.backends.noe.options import BaseNoeOptions
+from npubench.backends.registry import parse_options
+from npubench.bench.output_folder import output_folder
+from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.files import replacing
+from npubench.findings import Finding
+from npubench.models.data.dataset import Sample
+from npubench.models.executor import Executor, default_threads
+from npubench.quant.cfg import read_cfg
+from npubench.quant.metrics import Distance, distance
+from npubench.quant.targets.noe.compiler import build_program, calibrate
+from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.program import Port, Program, Simulator
+from npubench.quant.targets.noe.qdq import qdq_model
+from npubench.quant.targets.noe.quant_json import describe_plan
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`accuracy` has each input's and output's distance from float, on the samples that `scored_on` names."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    accuracy: dict[str, Distance]
+    scored_on: str
+    findings: list[Finding]
+    files: list[Path]
+
+
+def noe_options(workload: PreparedWorkload, settings: Mapping[str, Any]) -> BaseNoeOptions:
+    options = parse_options("noe", workload.options.get("noe", {}) | dict(settings))
+    assert isinstance(options, BaseNoeOptions)
+    return options
+
+
+def quantize(
+    target: str | Path | None,
+    *,
+    settings: Mapping[str, Any],
+    threads: int | None,
+    out: str | Path | bool,
+    **keywords: Any,
+) -> Quantized:
+    described = resolve_workload(target, **keywords)
+    workload, threads = prepare(described), threads or default_threads()
+    options = noe_options(workload, settings)
+    with output_folder(out, workload.name) as folder:
+        assert folder
+        cix = folder / _cix_name(workload, options)
+        files = [cix, cix.with_suffix(".qdq.onnx"), folder / "quant.json"]
+        CIX.check_replaceable(cix)
+
+        plan = calibrate(
+            workload.model.graph, options.settings(), workload.calibration, threads, options.ranges
+        )
+        program = build_program(plan)
+        # A sequence's own inputs hold no state; `bench run` scores those with feedback.
+        whole = described.input is not None and not workload.state
+        scored = workload.evaluation if whole else islice(workload.calibration, 1)
+        accuracy = _score(program, workload, scored, threads)
+        scored_on = workload.evaluation.origin if whole else "the first calibration sample"
+        findings = [*workload.findings, *options.findings(), *plan_findings(plan)]
+
+        write_cix(cix, program)
+        with replacing(files[1]) as scratch:
+            scratch.write_bytes(qdq_model(plan).SerializeToString())
+        record: dict[str, Any] = describe_plan(plan) | {
+            "scored_on": scored_on,
+            "findings": list(map(asdict, findings)),
+        }
+        for name, measured in accuracy.items():
+            record["tensors"].get(name, {}).update(cosine=_finite(measured.cosine), mse=_finite(measured.mse))
+        with replacing(files[2]) as scratch:
+            scratch.write_text(json.dumps(record, indent=1), encoding="utf-8")
+    return Quantized(program.inputs, program.outputs, accuracy, scored_on, findings, files)
+
+
+def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:
+    stated = Path(read_cfg(options.cfg).builder.get("outputs", "")).name if options.cfg else ""
+    return re.sub(r"[^\w.-]+", "_", stated.removesuffix(".cix") or workload.name)[:100] + ".cix"
+
+
+def _score(
+    program: Program, workload: PreparedWorkload, samples: Iterable[Sample], threads: int
+) -> dict[str, Distance]:
+    simulator, reference = Simulator(program, threads), Executor(workload.reference.graph, threads)
+    totals = {port.name: Distance() for port in (*program.inputs, *program.outputs)}
+    for sample in samples:
+        wanted = sample.feeds | reference.run(sample.feeds)
+        stored = {port.name: port.decode(port.encode(sample.feeds[port.name])) for port in program.inputs}
+        for name, found in (stored | simulator.run(sample.feeds)).items():
+            totals[name] += distance(wanted[name], found)
+    return totals
+
+
+def _finite(value: float) -> float | None:
+    return value if abs(value) < float("inf") else None

@@ -1,0 +1,48 @@
+"""`bench quantize` beside ONNX Runtime's quantize_static, whole process; and its memory at 64 and 640
+samples.
+
+python benchmarks/quantizing.py FIXTURES [--memory]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import BENCH, models, parser, processes_in_turn, whole_process
+
+PEER = [sys.executable, Path(__file__).resolve().with_name("peer_quantize_static.py")]
+STRATEGIES = ("mean", "extrema", "3std", "0.9percentile", "aciq_gauss", "aciq_laplace", "kld")
+# Run in a child, because a child's peak memory starts from its parent's.
+_REPEAT = "import sys, numpy; numpy.save(sys.argv[2], numpy.concatenate([numpy.load(sys.argv[1])] * 10))"
+
+
+def beside_peer(fixtures, repeats):
+    print(f"{'':14}{'quantize_static':>18}{'bench quantize':>18}{'time':>8}{'memory':>8}")
+    for name, path, data in models(fixtures)[:4]:
+        commands = [[*PEER, path, data, "int8.onnx"], [*BENCH, "quantize", path, "--calib", data]]
+        peer, ours = processes_in_turn(commands, repeats)
+        figures = "".join(f"{seconds:8.2f} s {mb:4.0f} MB" for seconds, mb in (peer, ours))
+        print(f"{name:14}{figures}{ours[0] / peer[0]:7.2f}x{ours[1] / peer[1]:7.2f}x", flush=True)
+
+
+def memory_by_samples(fixtures):
+    print(f"{'mobilenetv3':14}{'64 samples':>18}{'640 samples':>18}{'memory':>8}")
+    with tempfile.TemporaryDirectory() as folder:
+        few, many = fixtures / "calib64.npy", Path(folder, "calib640.npy")
+        whole_process([sys.executable, "-c", _REPEAT, few, many])
+        for strategy in STRATEGIES:
+            command = [*BENCH, "quantize", fixtures / "mobilenetv3.onnx", "--strategy", strategy, "--calib"]
+            small, large = (whole_process([*command, data]) for data in (few, many))
+            figures = "".join(f"{seconds:8.2f} s {mb:4.0f} MB" for seconds, mb in (small, large))
+            print(f"{strategy:14}{figures}{large[1] / small[1]:7.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--repeats", type=int, default=5)
+    arguments.add_argument("--memory", action="store_true", help="compare sample counts instead")
+    options = arguments.parse_args()
+    if options.memory:
+        memory_by_samples(options.fixtures.resolve())
+    else:
+        beside_peer(options.fixtures.resolve(), options.repeats)

@@ -1,0 +1,189 @@
+"""Convolution with exact accumulators, on any CPU.
+
+All integer kernels get uint8 on both sides: with int8 weights they saturate where the CPU lacks VNNI.
+"""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from npubench.errors import UnsupportedError
+from npubench.models.graph import Array
+from npubench.quant.expression import Expr
+from npubench.quant.formats import Format
+from npubench.quant.targets.noe.kernels.activations import activate
+from npubench.quant.targets.noe.kernels.filters import Filter, Window, accumulator_limits
+from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, float32_factors, wide_enough
+from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import Value, byte_zero, channels_last
+
+_INT32_LARGEST = (1 << 31) - 1
+# With channels last, gathering the windows of a picture's three channels takes longer than the sums do.
+_FEWEST_FUSED_CHANNELS = 5
+# Up to this share of a large layer's channels may fail the proof, and be computed again on their own.
+_PATCHED_SHARE = 1 / 12
+_FEWEST_PATCHED_VALUES = 20_000
+
+
+def convolve(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Value:
+    """The fused QLinearConv where it is provably exact; otherwise exact sums, then a requantization."""
+    lowest, highest = limits = accumulator_limits(x, kernel.weight, kernel.bias)
+    activation, out = step.layer.activation, step.output
+    # Past 2^24 the vendor's Relu rounds the accumulator, which the proof does not model.
+    rounded = activation and (kernel.rescale.factor[highest > FLOAT32_WHOLE] * FLOAT32_WHOLE < 256).any()
+    leaky = activation and activation.op == "LeakyRelu"
+    if rounded or leaky or byte_zero(out) is None or not _sums_in_int32(x, kernel, limits):
+        return _unfused(step, x, kernel, shape, limits)
+
+    worth_fusing = x.shape[1] >= _FEWEST_FUSED_CHANNELS or kernel.window.group > 1
+    separable = worth_fusing and (kernel.window.group == 1 or kernel.is_depthwise)
+    spare = int(shape[1] * _PATCHED_SHARE) if separable and prod(shape) >= _FEWEST_PATCHED_VALUES else 0
+    factors = float32_factors(kernel.rescale, lowest, highest, out, spare=spare)
+    if factors is None or not worth_fusing:
+        return _unfused(step, x, kernel, shape, limits, factors)
+    fused = _fused(x, kernel, np.where(np.isnan(factors), np.float32(1), factors), out)
+    result = Value.saturating(fused, out, shape, floor=activation is not None)
+    unproved = np.flatnonzero(np.isnan(factors))
+    if not len(unproved):
+        return result
+    source = _channels(x, unproved) if kernel.is_depthwise else x
+    patch_shape = (shape[0], len(unproved), *shape[2:])
+    patch = _unfused(step, source, kernel.only(unproved), patch_shape, (lowest[unproved], highest[unproved]))
+    return _with_channels(result, unproved, patch)
+
+
+def _channel_indices(x: Value, channels: Array) -> Expr:
+    shape = np.array([x.shape[0], *x.shape[2:], len(channels)], np.int64)
+    return Expr.of(x.centred.builder, channels.astype(np.int32)).apply(
+        "Expand", Expr.of(x.centred.builder, shape)
+    )
+
+
+def _channels(x: Value, channels: Array) -> Value:
+    order, undo = channels_last(len(x.shape))
+    return x.rearranged(
+        lambda data: (
+            data.transpose(order)
+            .apply("GatherElements", _channel_indices(x, channels), axis=-1)
+            .transpose(undo)
+        ),
+        (x.shape[0], len(channels), *x.shape[2:]),
+    )
+
+
+def _with_channels(x: Value, channels: Array, patch: Value) -> Value:
+    assert patch.bytes
+    order, undo = channels_last(len(x.shape))
+    operands = _channel_indices(x, channels), patch.bytes.transpose(order)
+    return x.rearranged(
+        lambda data: data.transpose(order).apply("ScatterElements", *operands, axis=-1).transpose(undo),
+        x.shape,
+    )
+
+
+def _sums_in_int32(x: Value, kernel: Filter, limits: tuple[Array, Array]) -> bool:
+    return x.bytes is not None and kernel.weight.dtype == np.int8 and np.abs(limits).max() <= _INT32_LARGEST
+
+
+def _unfused(
+    step: Step,
+    x: Value,
+    kernel: Filter,
+    shape: tuple[int, ...],
+    limits: tuple[Array, Array],
+    factors: Array | None = None,
+) -> Value:
+    """`factors` are proved float32 factors, without which the product is taken in float64."""
+    (lowest, highest), bound = limits, float(np.abs(limits).max())
+    activation, out, rescale = step.layer.activation, step.output, kernel.rescale
+    rank = len(shape) - 2
+    pointwise = prod(kernel.weight.shape[2:]) == 1 and kernel.window == Window.plain(rank)
+
+    def per_channel(values: Array) -> Array:
+        # Whole rows, because broadcasting along a short last axis is slow.
+        return np.tile(values, (shape[-1], 1)) if pointwise else values.reshape(-1, *[1] * rank)
+
+    if kernel.window.group > 1 and (highest - lowest).max() <= FLOAT32_WHOLE:
+        # ConvInteger takes groups one by one. Float32 is exact here, since no partial sum can pass 2^24.
+        total = x.centred.apply("Conv", kernel.weight, **vars(kernel.window)).cast(
+            wide_enough(max(bound, abs(kernel.bias).max()))
+        )
+    else:
+        (first, _), *others = _partial_sums(step, x, kernel, pointwise)
+        total = first.cast(np.int32 if _sums_in_int32(x, kernel, limits) else np.float64)
+        for term, worth in others:
+            total += term.cast(np.float64) * worth
+    total += per_channel(kernel.bias)
+    if factors is None:
+        rescale = Rescale(per_channel(rescale.multiplier), per_channel(rescale.shift))
+        result = activate(step, total, bound, rescale, activation, shape=shape, try_float32=False)
+    else:
+        result = Value.rounding(
+            total.cast(np.float32) * per_channel(factors), out, shape, activation is not None
+        )
+    undo = channels_last(len(shape) if pointwise else 0)[1]
+    return result.rearranged(lambda data: data.transpose(undo), shape)
+
+
+def _fused(x: Value, kernel: Filter, factors: Array, out: Format) -> Expr:
+    assert x.bytes
+    one, zeros = np.float32(1), (byte_zero(x.format), byte_zero(out))
+    assert zeros[0] is not None
+    assert zeros[1] is not None
+    # Depthwise kernels widen before they multiply, so they can have the faster int8 weights.
+    weight, zero = (
+        (kernel.weight, np.int8(0))
+        if kernel.is_depthwise
+        else (kernel.weight.view(np.uint8) ^ 128, np.uint8(128))
+    )
+    operands = (x.bytes.name, one, zeros[0], weight, factors, np.full(len(weight), zero), one, zeros[1])
+    name = x.bytes.builder.add("QLinearConv", *operands, kernel.bias.astype(np.int32), **vars(kernel.window))
+    return x.bytes.named(name)
+
+
+def _partial_sums(step: Step, x: Value, kernel: Filter, pointwise: bool) -> Iterator[tuple[Expr, int]]:
+    """The int32 sums for each byte of the input with each byte of the weights, and what each is worth."""
+    if prod(kernel.weight.shape[1:]) * 255 * 128 > _INT32_LARGEST:
+        raise UnsupportedError(
+            f"{step.layer.name} sums more values for each output than noe can simulate (65,793)."
+        )
+    builder = x.centred.builder
+    for data, zero, input_worth in _input_bytes(x):
+        for weight, weight_worth in _weight_bytes(kernel.weight):
+            if pointwise:
+                rows = data.transpose(channels_last(len(x.shape))[0]).name
+                name = builder.add(
+                    "MatMulInteger", rows, weight.reshape(len(weight), -1).T, zero, np.uint8(128)
+                )
+            else:
+                name = builder.add(
+                    "ConvInteger", data.name, weight, zero, np.uint8(128), **vars(kernel.window)
+                )
+            yield data.named(name, np.int32), input_worth * weight_worth
+
+
+def _input_bytes(x: Value) -> Iterator[tuple[Expr, np.uint8, int]]:
+    """q + zero as base-256 digits, each with its zero point and its worth."""
+    zero = byte_zero(x.format)
+    if x.bytes and zero is not None:
+        yield x.bytes, zero, 1
+        return
+    (low, high), rest, worth = x.format.centred_limits, x.centred, 1
+    while max(high, 0) - min(low, 0) > 255:
+        upper = (rest * (1 / 256)).floor()
+        yield (rest - upper * 256).cast(np.uint8), np.uint8(0), worth
+        low, high, rest, worth = low >> 8, high >> 8, upper, worth << 8
+    yield (rest - min(low, 0)).cast(np.uint8), np.uint8(-min(low, 0)), worth
+
+
+def _weight_bytes(weight: Array) -> Iterator[tuple[Array, int]]:
+    """The weights as base-256 digits from -128 to 127, each stored 128 higher, with their worth."""
+    worth = 1
+    while True:
+        digit = weight.astype(np.int8)
+        yield digit.view(np.uint8) ^ 128, worth
+        if weight.dtype == np.int8 or not (weight := (weight - digit) >> 8).any():
+            return
+        worth <<= 8
