@@ -64,7 +64,7 @@ def _activated(layer: Operator, x: Expr) -> Expr:
     if layer.activation is None:
         return x
     if layer.activation.op == "LeakyRelu":
-        return x.apply("Max", 0) + x.apply("Min", 0) * layer.activation.attributes.get("alpha", 0.01)
+        return x.apply("Max", 0) + x.apply("Min", 0) * float(layer.activation.attributes.get("alpha", 0.01))
     return x.clip(0, 6) if layer.activation.op == "Relu6" else x.cast(np.float32).apply("Relu")
 
 
@@ -168,7 +168,8 @@ def _bilinear(layer: Operator, x: Expr, graph: Graph) -> Expr:
 
 
 def _hard_sigmoid(layer: Operator, x: Expr, graph: Graph) -> Expr:
-    return (x * layer.attributes.get("alpha", 0.2) + layer.attributes.get("beta", 0.5)).clip(0, 1)
+    options: dict[str, float] = layer.attributes
+    return (x * options.get("alpha", 0.2) + options.get("beta", 0.5)).clip(0, 1)
 
 
 _FORMULAS: dict[str, Callable[[Operator, Expr, Graph], Expr]] = {

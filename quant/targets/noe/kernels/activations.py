@@ -19,8 +19,7 @@ _CLIP_EXTRA_BITS = 8
 
 
 def _sigmoid(x: Array) -> Array:
-    result: Array = np.exp(-np.logaddexp(0, -x))
-    return result
+    return np.array(np.exp(-np.logaddexp(0, -x)), np.float64)
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
