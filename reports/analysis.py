@@ -1,0 +1,138 @@
+"""The contents of `analysis.json`. A figure that NaN or infinity has spoilt is null."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+from npubench.files import replacing
+from npubench.findings import Finding
+from npubench.reports.result import Output, Verdict, Workload
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
+
+
+class Error(_Record):
+    """A distance from the float model, over the samples."""
+
+    sqnr_db: float | None
+    """The reference's energy over the error's, within -200 and 200 (equal). Higher is better."""
+    cosine: float | None
+    mse: float | None
+
+
+class Effect(_Record):
+    """What the outputs lose when this layer alone has reduced precision."""
+
+    sqnr_db: float | None
+    """Of the output that suffers most."""
+    output: str
+    share: float
+    """This layer's part, from 0 to 1, of the sum of all layers' effects."""
+    samples: int
+
+
+class Range(_Record):
+    low: float | None
+    high: float | None
+
+
+class Histogram(_Record):
+    """The float values of a layer's output, in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: list[int]
+
+
+class Cause(_Record):
+    code: str
+    """Stable, for programs."""
+    message: str
+    next_step: str
+
+
+class Layer(_Record):
+    """One fused layer. What a backend cannot measure is null."""
+
+    name: str
+    """The ONNX node, or the input's name for the quantization of an input."""
+    type: str
+    """The ONNX operators, such as `Conv+Relu`."""
+    position: int
+    """In graph order, from 0."""
+    nodes: list[str]
+    """Every ONNX node that was fused into the layer."""
+    tensor: str
+    format: str
+    """The number format of the layer's output, such as `uint8` or `float16`."""
+    accumulated: Error
+    """The layer's output when the whole model runs on the backend."""
+    own: Error | None = None
+    """The layer's output when it alone is lowered, and is given the float model's input."""
+    weight: Error | None = None
+    """The part of `own` that comes from the layer's weights, bias and multipliers."""
+    activation: Error | None = None
+    """The float output, rounded and clipped to the layer's format."""
+    effect: Effect | None = None
+    clipping_rate: float | None = None
+    """The share, from 0 to 1, of the float values that lie outside `representable`."""
+    range: Range | None = None
+    """Of the float values."""
+    representable: Range | None = None
+    histogram: Histogram | None = None
+    cause: Cause | None = None
+    """Given for the worst layers only."""
+
+
+class Trial(_Record):
+    """The whole model under one choice of the quantizer's settings."""
+
+    per_channel: bool
+    """For the weights."""
+    symmetric: bool
+    """For the activations."""
+    strategy: str
+    settings: dict[str, str]
+    """The cfg keys that select it."""
+    current: bool
+    """These are the settings that were analysed."""
+    error: Error | None
+    """Of the output that suffers most. Null if the model cannot be built so; `message` says why."""
+    output: str | None
+    top1_agreement: float | None
+    samples: int
+    message: str | None = None
+
+
+class Analysis(_Record):
+    schema_version: Literal[1] = 1
+    created: datetime
+    command: list[str] | None = None
+    environment: dict[str, JsonValue]
+    workload: Workload
+    backend: str
+    kind: Literal["measured", "simulator"]
+    """`simulator` figures come from a model of the chip's arithmetic, and not from a chip."""
+    options: dict[str, JsonValue]
+    samples: int
+    verdict: Verdict
+    outputs: list[Output]
+    """The whole model against the float reference, as `bench run` scores it."""
+    ranked_by: Literal["effect", "accumulated"]
+    """`accumulated` ranks by how much a layer adds to the error that reaches it."""
+    layers: list[Layer]
+    """Worst first."""
+    first_divergence: str | None
+    """The first layer, in graph order, whose accumulated error is material."""
+    sweep: list[Trial] = []
+    """Best first."""
+    findings: list[Finding] = []
+    """The backend's own, after those of the workload."""
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch:
+            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
