@@ -8,7 +8,7 @@ from npubench.bench.prepared import PreparedWorkload
 from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
 from npubench.quant.verdicts import verdict
-from npubench.reports.result import Data, ModelFile, Run, Workload
+from npubench.reports.result import ChipEstimate, Data, ModelFile, Run, Workload
 
 _ABOUT_CALIBRATION = ("synthetic-calibration", "evaluated-on-calibration")
 
@@ -44,7 +44,9 @@ def describe_run(
     if lane.description:
         run.options, run.runtime = lane.description.options, lane.description.facts
     compiler_findings = lane.compiled.artifact.findings if lane.compiled else ()
-    run.artifact = lane.compiled.artifact.facts if lane.compiled else {}
+    run.artifact = dict(lane.compiled.artifact.facts) if lane.compiled else {}
+    if estimate := run.artifact.pop("estimate", None):
+        run.estimate = ChipEstimate.model_validate(estimate)
     run.findings = [*workload.findings, *compiler_findings]
     if not (lane.ok and entry and lane.description):
         return run

@@ -16,11 +16,11 @@ Status = Literal["ok", "unavailable", "unsupported", "failed", "timeout"]
 Verdict = Literal["reference", "match", "close", "degraded", "broken"]
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
 
 
-class Latency(_Record):
+class Latency(Record):
     kind: Literal["measured", "simulator"]
     """`simulator` is this host's time for the simulation, and says nothing about the chip."""
     median_ms: float
@@ -35,7 +35,17 @@ class Latency(_Record):
     stage_ms: dict[str, float] = {}
 
 
-class Cost(_Record):
+class ChipEstimate(Record):
+    """One inference on the real chip, by a cost model. It is never a measurement."""
+
+    device: str
+    ms: float
+    low_ms: float
+    high_ms: float
+    caveats: list[str] = []
+
+
+class Cost(Record):
     compile_ms: float
     cached: bool
     """The artifact came from the cache, and `compile_ms` is from when it was built."""
@@ -48,13 +58,13 @@ class Cost(_Record):
     artifact_bytes: int
 
 
-class Channel(_Record):
+class Channel(Record):
     axis: int
     index: int
     sqnr_db: float
 
 
-class Frame(_Record):
+class Frame(Record):
     index: int
     """Past 1,000 frames, neighbours are pooled, and this is the first of them."""
     cosine: float | None
@@ -62,7 +72,7 @@ class Frame(_Record):
     sqnr_db: float | None
 
 
-class ErrorSplit(_Record):
+class ErrorSplit(Record):
     """For a backend that decodes pictures itself."""
 
     preprocessing_mse: float | None
@@ -71,7 +81,7 @@ class ErrorSplit(_Record):
     """The backend against the float model on the same pixels."""
 
 
-class Output(_Record):
+class Output(Record):
     name: str
     cosine: float | None
     """Mean over the samples."""
@@ -98,7 +108,7 @@ class Output(_Record):
     split: ErrorSplit | None = None
 
 
-class Estimate(_Record):
+class Estimate(Record):
     value: float | None
     interval: tuple[float, float] | None
     """95 %."""
@@ -111,11 +121,15 @@ class TaskMetric(Estimate):
     """The reference's score against the labels, on the same samples."""
 
 
-class Run(_Record):
+class Run(Record):
     """One workload on one backend."""
 
     workload: str
     backend: str
+    variant: str | None = None
+    """In a suite, the label of the settings. Workload, backend and variant identify a run."""
+    host: str | None = None
+    """The machine that ran it, on a cluster."""
     status: Status
     message: str | None = None
     log: str | None = None
@@ -124,6 +138,7 @@ class Run(_Record):
     samples: int = 0
     """Fewer than the workload's where the backend was held back."""
     latency: Latency | None = None
+    estimate: ChipEstimate | None = None
     cost: Cost | None = None
     outputs: list[Output] = []
     task_metrics: list[TaskMetric] = []
@@ -137,20 +152,25 @@ class Run(_Record):
     files: dict[str, str] = {}
     """`picture` and `outputs`, relative to the result's folder."""
 
+    @property
+    def label(self) -> str:
+        """What tells the run from the others of its workload."""
+        return f"{self.backend} ({self.variant})" if self.variant else self.backend
 
-class ModelFile(_Record):
+
+class ModelFile(Record):
     path: str
     digest: str
 
 
-class Data(_Record):
+class Data(Record):
     origin: str
     samples: int
     synthetic: bool
     digest: str
 
 
-class Workload(_Record):
+class Workload(Record):
     name: str
     model: ModelFile
     reference: ModelFile
@@ -158,12 +178,13 @@ class Workload(_Record):
     evaluation: Data
     calibration: Data | None
     """Null if no backend calibrated."""
+    labels_digest: str | None = None
     state: dict[str, str]
     task: str | None
     findings: list[Finding]
 
 
-class Result(_Record):
+class Result(Record):
     schema_version: Literal[1] = 1
     created: datetime
     command: list[str] | None = None
@@ -178,16 +199,23 @@ class Result(_Record):
         with replacing(path) as scratch:
             scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
+    def runs_of(self, workload: Workload) -> list[Run]:
+        return [run for run in self.runs if run.workload == workload.name]
+
     def to_frame(self) -> "DataFrame":
         """One row for each output of each run, and one for a run that has none."""
         from pandas import DataFrame
 
         rows = []
+        names = {"workload", "backend", "variant", "host", "status", "message", "verdict", "samples"}
         for run in self.runs:
-            row = run.model_dump(include={"workload", "backend", "status", "message", "verdict", "samples"})
+            row = run.model_dump(include=names)
             if run.latency:
                 row["latency_kind"] = run.latency.kind
                 row |= run.latency.model_dump(include={"median_ms", "p90_ms", "p99_ms"})
+            if run.estimate:
+                figures = run.estimate.model_dump(exclude={"caveats"})
+                row |= {f"estimate_{name}": value for name, value in figures.items()}
             if run.cost:
                 row |= run.cost.model_dump()
             row |= {metric.name: metric.value for metric in run.task_metrics}

@@ -1,0 +1,1 @@
+"""Passing or failing a result, by a baseline and a policy."""
