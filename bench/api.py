@@ -30,6 +30,8 @@ def run(
     save_outputs: bool = False,
     progress: bool = False,
     command: Sequence[str] | None = None,
+    scheduler: str | None = None,
+    restart: bool = False,
     **workload: Any,
 ) -> Result:
     """Run a workload on the backends, as `bench run` does.

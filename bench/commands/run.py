@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from npubench.bench.suite_options import suite_options
 from npubench.bench.workload_options import workload_options
 
 _SHORTHANDS = {
@@ -82,6 +83,7 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 )
 @click.option("--out", metavar="DIR", help="Where results go (default: a new folder under bench-out/).")
 @click.option("--save-outputs", is_flag=True, help="Write outputs/BACKEND.npz.")
+@suite_options
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 def command(
     target: str | None,
