@@ -71,7 +71,11 @@ def quantize(
         scored = workload.evaluation if whole else islice(workload.calibration, 1)
         accuracy = _score(program, workload, scored, threads)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"
-        findings = [*workload.findings, *options.findings(), *plan_findings(plan)]
+        # Saved ranges leave the calibration data unread.
+        caveats = [
+            finding for finding in workload.findings if not (options.ranges and "calibration" in finding.code)
+        ]
+        findings = [*caveats, *options.findings(), *plan_findings(plan)]
 
         write_cix(cix, program)
         with replacing(files[1]) as scratch:

@@ -19,13 +19,14 @@ _CLIP_EXTRA_BITS = 8
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.array(np.exp(-np.logaddexp(0, -x)), np.float64)
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+    erf = np.array([math.erf(value) for value in x / math.sqrt(2)], np.float64)
+    return x * (1 + erf) / 2
 
 
 def _hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
