@@ -1,0 +1,1 @@
+"""`bench analyze` and `bench compare`: looking inside one backend, and beside it."""

@@ -1,0 +1,1 @@
+"""Finding the layer that loses the accuracy, and why."""
