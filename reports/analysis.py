@@ -4,18 +4,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import JsonValue
 
 from npubench.files import replacing
 from npubench.findings import Finding
-from npubench.reports.result import Output, Verdict, Workload
+from npubench.reports.result import Output, Record, Verdict, Workload
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
-
-
-class Error(_Record):
+class Error(Record):
     """A distance from the float model, over the samples."""
 
     sqnr_db: float | None
@@ -24,23 +20,27 @@ class Error(_Record):
     mse: float | None
 
 
-class Effect(_Record):
+class Effect(Record):
     """What the outputs lose when this layer alone has reduced precision."""
 
     sqnr_db: float | None
     """Of the output that suffers most."""
     output: str
+    channel: int | None = None
+    """Set where one channel of `output` is mostly error. `sqnr_db` is then that channel's."""
     share: float
     """This layer's part, from 0 to 1, of the sum of all layers' effects."""
     samples: int
+    measured: bool = True
+    """False where the layer was measured with its neighbours, and given a part of their effect."""
 
 
-class Range(_Record):
+class Range(Record):
     low: float | None
     high: float | None
 
 
-class Histogram(_Record):
+class Histogram(Record):
     """The float values of a layer's output, in equal bins from `low` to `high`."""
 
     low: float
@@ -48,14 +48,14 @@ class Histogram(_Record):
     counts: list[int]
 
 
-class Cause(_Record):
+class Cause(Record):
     code: str
     """Stable, for programs."""
     message: str
     next_step: str
 
 
-class Layer(_Record):
+class Layer(Record):
     """One fused layer. What a backend cannot measure is null."""
 
     name: str
@@ -88,7 +88,7 @@ class Layer(_Record):
     """Given for the worst layers only."""
 
 
-class Trial(_Record):
+class Trial(Record):
     """The whole model under one choice of the quantizer's settings."""
 
     per_channel: bool
@@ -108,7 +108,7 @@ class Trial(_Record):
     message: str | None = None
 
 
-class Analysis(_Record):
+class Analysis(Record):
     schema_version: Literal[1] = 1
     created: datetime
     command: list[str] | None = None
@@ -119,10 +119,12 @@ class Analysis(_Record):
     """`simulator` figures come from a model of the chip's arithmetic, and not from a chip."""
     options: dict[str, JsonValue]
     samples: int
+    probes: list[int] = []
+    """The samples, counted from 0, behind `own`, `weight` and `histogram`. Effects use the first of them."""
     verdict: Verdict
     outputs: list[Output]
     """The whole model against the float reference, as `bench run` scores it."""
-    ranked_by: Literal["effect", "accumulated"]
+    ranked_by: Literal["effect", "own", "accumulated"]
     """`accumulated` ranks by how much a layer adds to the error that reaches it."""
     layers: list[Layer]
     """Worst first."""
