@@ -1,0 +1,1 @@
+"""The time that a model takes on a real chip, estimated from its shapes."""

@@ -1,0 +1,149 @@
+"""A graph as the kernels that an NPU launches, each with the work that it does on any device."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from npubench.models.graph import Graph, Node
+from npubench.quant.cost.operators import COPYING, ELEMENTWISE, POOLING, REDUCING, REORDERING, RESHAPING
+from npubench.quant.fusion import Layer, fuse
+from npubench.quant.targets.noe.patterns import recognise
+from npubench.quant.work import Product, matrix_product
+
+#: Feature maps are stored, and matrices multiplied, in blocks of this many channels.
+BLOCK = 16
+INPUT, OUTPUT = "Input", "Output"
+
+
+class Work(NamedTuple):
+    """The five fields after `op` are a `Product`, and the others count elements.
+
+    `reordered` elements leave the blocked layout or enter it, in `reorderings` kernels of their own.
+    """
+
+    op: str
+    groups: int = 0
+    rows: int = 0
+    columns: int = 0
+    channels: int = 0
+    taps: int = 1
+    vector: int = 0
+    reads: int = 0
+    writes: int = 0
+    weights: int = 0
+    reordered: int = 0
+    reorderings: int = 0
+
+    @property
+    def macs(self) -> int:
+        return self.groups * self.rows * self.columns * self.channels * self.taps
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`nodes` are the ONNX nodes that it stands for, and `inputs` leave out the weights. A lookup reads fewer
+    weights than it stores."""
+
+    name: str
+    nodes: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    work: Work
+    stored_weights: int = 0
+    modelled: bool = True
+
+
+def kernels(graph: Graph) -> list[Kernel]:
+    """In execution order, from the conversion of the inputs to that of the outputs."""
+    return _Describer(graph).kernels()
+
+
+class _Describer:
+    def __init__(self, graph: Graph) -> None:
+        self._weights = set(graph.constants)
+        nodes = []
+        for node in graph.nodes:
+            # What loading leaves unfolded, such as quantized weights, a vendor's compiler folds.
+            if node.reads and self._weights.issuperset(node.reads):
+                self._weights.update(node.outputs)
+            else:
+                nodes.append(node)
+        operators = recognise(replace(graph, nodes=nodes))
+        self._sources = {node.name: [each.name for each in source] for node, source in operators}
+        self._graph = replace(graph, nodes=[node for node, _ in operators])
+        self._products = {node.name: matrix_product(node, graph) for node in self._graph.nodes}
+
+    def kernels(self) -> list[Kernel]:
+        graph = self._graph
+        return [
+            *(Kernel(name, (), (), (name,), self._conversion(INPUT, name)) for name in graph.inputs),
+            *map(self._kernel, fuse(graph, self._absorbs)),
+            *(Kernel(name, (), (name,), (), self._conversion(OUTPUT, name)) for name in graph.outputs),
+        ]
+
+    def _absorbs(self, layer: Layer, node: Node) -> bool:
+        """Elementwise operators join the matrix product, or the elementwise operator, before them."""
+        fuses = layer.head.op in ELEMENTWISE or self._products[layer.name].groups > 0
+        grows = self._size(node.outputs[0]) != self._size(layer.outputs[0])
+        return fuses and node.op in ELEMENTWISE and not grows
+
+    def _conversion(self, op: str, name: str) -> Work:
+        stored = self._stored(name)
+        return Work(op, reads=self._size(name), writes=stored, reordered=stored * self._is_blocked(name))
+
+    def _kernel(self, layer: Layer) -> Kernel:
+        head, product = layer.head, self._products[layer.name]
+        inputs = [name for name in layer.inputs if name not in self._weights]
+        reads, writes = sum(map(self._stored, inputs)), sum(map(self._stored, layer.outputs))
+        weights = sum(self._size(name) for name in layer.inputs if name in self._weights)
+        work = Work(head.op, *product, sum(map(self._vector, layer.nodes)), reads, writes, weights)
+        if head.op in ("Gather", "Slice"):
+            work = work._replace(reads=writes, weights=min(weights, writes))
+        if self._reorders(head):
+            blocked = [name for name in (*inputs, *layer.outputs) if self._is_blocked(name)]
+            moved = sum(map(self._stored, blocked)) + writes * (head.op not in RESHAPING)
+            work = work._replace(reordered=moved, reorderings=len(blocked))
+        if head.op in RESHAPING:
+            work = work._replace(reads=0, writes=0, weights=0)
+        nodes = tuple(name for node in layer.nodes for name in self._sources[node.name])
+        modelled = _is_modelled(head, product) and all(name in self._graph.specs for name in layer.outputs)
+        return Kernel(layer.name, nodes, tuple(inputs), tuple(layer.outputs), work, weights, modelled)
+
+    def _vector(self, node: Node) -> int:
+        written = self._stored(node.outputs[0])
+        if node.op in REDUCING:
+            return REDUCING[node.op] * self._stored(node.inputs[0])
+        if node.op in POOLING:
+            return written * int(prod(node.attributes["kernel_shape"]))
+        if node.op == "Resize":
+            # Four neighbours, each with a product and a sum.
+            return written * (1 if node.attributes.get("mode", "nearest") == "nearest" else 8)
+        return ELEMENTWISE.get(node.op, 0) * written
+
+    def _reorders(self, node: Node) -> bool:
+        if node.op not in COPYING:
+            return node.op in REORDERING | RESHAPING
+        if node.op == "Pad":
+            return node.attributes.get("mode", "constant") != "constant"
+        parts = [name for name in (*node.reads, *node.outputs) if self._is_blocked(name)]
+        channels = [self._graph.specs[name].shape[1] for name in parts]
+        return len(set(channels)) > 1 and any(count % BLOCK for count in channels)
+
+    def _is_blocked(self, name: str) -> bool:
+        """A feature map. With one pixel, the blocked order is the plain one."""
+        shape = self._graph.specs[name].shape if name in self._graph.specs else ()
+        return len(shape) == 4 and shape[2] * shape[3] > 1 and name not in self._weights
+
+    def _size(self, name: str) -> int:
+        return self._graph.specs[name].size if name in self._graph.specs else 0
+
+    def _stored(self, name: str) -> int:
+        if not self._is_blocked(name):
+            return self._size(name)
+        batch, channels, height, width = self._graph.specs[name].shape
+        return batch * -(-channels // BLOCK) * BLOCK * height * width
+
+
+def _is_modelled(node: Node, product: Product) -> bool:
+    tables = (ELEMENTWISE, REDUCING, POOLING, COPYING, RESHAPING, REORDERING, ("Resize",))
+    return product.groups > 0 or any(node.op in table for table in tables)
