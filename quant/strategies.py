@@ -56,10 +56,10 @@ class Strategy:
 
     def ranges(self, seen: Statistics, bits: int, symmetric: bool) -> tuple[Array, Array]:
         """Each row's low and high end, widened to contain zero."""
-        low, high = self._ends(seen, bits, symmetric)
+        low, high = self.ends(seen, bits, symmetric)
         return np.minimum(low, 0), np.maximum(high, 0)
 
-    def _ends(self, seen: Statistics, bits: int, symmetric: bool) -> tuple[Array, Array]:
+    def ends(self, seen: Statistics, bits: int, symmetric: bool) -> tuple[Array, Array]:
         if self.kind == "mean":
             return seen.low, seen.high
         if self.kind in ("extrema", "percentile"):

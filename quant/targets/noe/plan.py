@@ -35,7 +35,7 @@ class Plan:
 
 
 def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range]) -> Plan:
-    planner = _Planner(network, settings, ranges)
+    planner = Planner(network, settings, ranges)
     steps = [planner.step(layer, rule) for layer, rule in zip(network.layers, network.rules, strict=True)]
     return Plan(
         network,
@@ -48,7 +48,9 @@ def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range])
     )
 
 
-class _Planner:
+class Planner:
+    """Plans layers in order. A layer may be planned again, after a change to its entry in `ranges`."""
+
     def __init__(self, network: Network, settings: Settings, ranges: Mapping[str, Range]) -> None:
         self._graph = network.graph
         self._settings = settings

@@ -19,7 +19,7 @@ _COMBINE = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Max": np.max
 
 
 @dataclass(frozen=True)
-class _Alignment:
+class Alignment:
     """Each operand's whole-number gain, and the rescale of what they give together."""
 
     gains: tuple[int, int]
@@ -32,7 +32,7 @@ def are_aligned(a: Format, b: Format) -> bool:
 
 def binary(step: Step, a: Value, b: Value) -> Value:
     op, activation = step.layer.op, step.layer.activation
-    alignment = _align(step, a.format, b.format)
+    alignment = align(step, a.format, b.format)
     gain_a, gain_b = alignment.gains
     variables = {id(value.origin): value.origin for value in (a, b) if not value.is_scalar_constant}
     source, *others = variables.values() or [a]
@@ -62,13 +62,13 @@ def binary(step: Step, a: Value, b: Value) -> Value:
     return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
 
 
-def _align(step: Step, a: Format, b: Format) -> _Alignment:
+def align(step: Step, a: Format, b: Format) -> Alignment:
     op, out, bits = step.layer.op, step.output, step.settings.fit_bits
     if op == "Mul":
-        return _Alignment((1, 1), Rescale.fit(out.scale / (a.scale * b.scale), bits))
+        return Alignment((1, 1), Rescale.fit(out.scale / (a.scale * b.scale), bits))
     if are_aligned(a, b):
         # The vendor rescales only a sum here; `findings` reports the others.
-        return _Alignment((1, 1), Rescale.fit(out.scale / a.scale, bits) if op == "Add" else UNSCALED)
+        return Alignment((1, 1), Rescale.fit(out.scale / a.scale, bits) if op == "Add" else UNSCALED)
     fits = [Rescale.fit(scale, 15) for scale in (b.scale, a.scale)]
     shift = max(fit.shift for fit in fits)
     gains = np.array([np.ldexp(fit.multiplier, shift - fit.shift) for fit in fits], np.float32)
@@ -77,7 +77,7 @@ def _align(step: Step, a: Format, b: Format) -> _Alignment:
     rescale = Rescale.fit(np.ldexp(out.scale / (b.scale * a.scale), -shift) * shrink, bits)
     if rescale.shift < 0:
         rescale = replace(UNSCALED, multiplier=np.array(int(min(float(rescale.factor), LARGEST_MULTIPLIER))))
-    return _Alignment((gain_a, gain_b), rescale)
+    return Alignment((gain_a, gain_b), rescale)
 
 
 def concat(step: Step, *parts: Value) -> Value:

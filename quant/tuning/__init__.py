@@ -1,0 +1,1 @@
+"""Searching for the float model and settings that the vendor's toolchain quantizes best."""
