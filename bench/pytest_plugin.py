@@ -3,12 +3,13 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from npubench.bench.programs.simulators import Simulators
+    from npubench.bench.workload_fixture import WorkloadFixture
 
 
 class NpuMisuseWarning(UserWarning):
@@ -27,6 +28,17 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "npu(soc=None, devices=4, strict=False): settings for npubench's npu_simulators fixture"
     )
+
+
+@pytest.fixture
+def npu_workload(benchmark: Any) -> "WorkloadFixture":
+    """Runs a workload on one backend, asserts its accuracy, and gives its timing to pytest-benchmark.
+
+    `npu_workload("model.onnx", backend="noe", input="eval.npy", min_cosine=0.99)`
+    """
+    from npubench.bench.workload_fixture import WorkloadFixture
+
+    return WorkloadFixture(benchmark)
 
 
 @pytest.fixture

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from npubench.bench.evaluation import Entry
+from npubench.bench.identity import describe_calibration, describe_evaluation, describe_model, labels_digest
 from npubench.bench.lane import Lane
 from npubench.bench.prepared import PreparedWorkload
-from npubench.models.data.dataset import Dataset
-from npubench.models.model import Model
 from npubench.quant.verdicts import verdict
-from npubench.reports.result import ChipEstimate, Data, ModelFile, Run, Workload
+from npubench.reports.result import ChipEstimate, Run, Workload
 
 _ABOUT_CALIBRATION = ("synthetic-calibration", "evaluated-on-calibration")
 
@@ -16,23 +15,16 @@ _ABOUT_CALIBRATION = ("synthetic-calibration", "evaluated-on-calibration")
 def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
     return Workload(
         name=workload.name,
-        model=_model_file(workload.model),
-        reference=_model_file(workload.reference),
+        model=describe_model(workload.model),
+        reference=describe_model(workload.reference),
         inputs={spec.name: list(spec.shape) for spec in workload.model.graph.input_specs},
-        evaluation=_data(workload.evaluation),
-        calibration=_data(workload.calibration) if calibrated else None,
+        evaluation=describe_evaluation(workload.evaluation),
+        calibration=describe_calibration(workload.calibration) if calibrated else None,
+        labels_digest=labels_digest(workload),
         state=workload.state,
         task=workload.task.kind if workload.task else None,
         findings=[found for found in workload.findings if calibrated or found.code not in _ABOUT_CALIBRATION],
     )
-
-
-def _model_file(model: Model) -> ModelFile:
-    return ModelFile(path=str(model.path), digest=model.digest)
-
-
-def _data(data: Dataset) -> Data:
-    return Data(origin=data.origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
 
 
 def describe_run(

@@ -74,12 +74,12 @@ def _caveats(workload: Workload, data: WorkloadData) -> Iterator[Finding]:
     """What a reader must know about where the numbers come from."""
     if data.evaluation is None or data.evaluation.synthetic:
         yield Finding(
-            "synthetic-input", "The inputs are made up, so accuracy on real data may differ. Give --input."
+            "synthetic-input", "The inputs are made up, so real accuracy may differ. Give --input."
         )
     if data.calibration is None or data.calibration.synthetic:
         yield Finding(
             "synthetic-calibration",
-            "The calibration data is made up, so int8 scales may not suit real data. Give --calib.",
+            "The calibration data is made up, so scales may be off. Give --calib.",
         )
     if not workload.trained:
         yield Finding(

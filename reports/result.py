@@ -150,7 +150,7 @@ class Run(Record):
     runtime: dict[str, JsonValue] = {}
     artifact: dict[str, JsonValue] = {}
     files: dict[str, str] = {}
-    """`picture` and `outputs`, relative to the result's folder."""
+    """`picture`, `reference_picture` and `outputs`, relative to the result's folder."""
 
     @property
     def label(self) -> str:
@@ -211,7 +211,7 @@ class Result(Record):
         for run in self.runs:
             row = run.model_dump(include=names)
             if run.latency:
-                row["latency_kind"] = run.latency.kind
+                row |= {"latency_kind": run.latency.kind, "device": run.runtime.get("device")}
                 row |= run.latency.model_dump(include={"median_ms", "p90_ms", "p99_ms"})
             if run.estimate:
                 figures = run.estimate.model_dump(exclude={"caveats"})

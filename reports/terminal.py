@@ -1,6 +1,5 @@
 """A result as tables that fit 80 columns."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.cells import cell_len
@@ -8,31 +7,24 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from npubench.findings import Finding
-from npubench.reports.result import Data, Estimate, Output, Result, Run, Workload
+from npubench.reports import summary
+from npubench.reports.figures import cosine, count, decibels, error, score, share
+from npubench.reports.result import Estimate, Output, Result, Run, Workload
 from npubench.reports.text import STYLES, duration, figure, notices, plain, size, table
 
-_TASK_LABELS = {
-    "top1": "top-1",
-    "top5": "top-5",
-    "psnr": "PSNR dB",
-    "ssim": "SSIM",
-    "mae": "MAE",
-    "iou": "IoU",
-}
 _NAME_WIDTH = 12
 _MOST_OUTPUTS = 8
-_MOST_OF_ONE_FINDING = 4
 _FRAME_COLUMNS = 7
-_SPOILT = "NaN"
 
 
 def print_result(result: Result, console: Console | None = None) -> None:
     console = console or Console()
     for workload in result.workloads:
-        runs = [run for run in result.runs if run.workload == workload.name]
+        runs = result.runs_of(workload)
         ran = [run for run in runs if run.status == "ok"]
-        compared = [run for run in ran if run.verdict != "reference"]
+        compared = summary.compared(runs)
+        if workload is not result.workloads[0]:
+            console.print()
         console.print(_heading(workload, result))
         sections: list[Iterator[RenderableType]] = [
             _costs(ran),
@@ -43,6 +35,7 @@ def print_result(result: Result, console: Console | None = None) -> None:
             _task_metrics(ran),
             _findings(workload, runs),
             _summary(workload, runs),
+            _estimates(runs),
         ]
         for parts in map(list, sections):
             if parts:
@@ -53,23 +46,14 @@ def print_result(result: Result, console: Console | None = None) -> None:
         console.print(plain(f"Written to {result.folder}"), soft_wrap=True)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _heading(workload: Workload, result: Result) -> Table:
-    def data(source: Data, noun: str) -> str:
-        return f"{_count(source.samples, ('synthetic ' if source.synthetic else '') + noun)}: {source.origin}"
-
-    lines = {
-        "workload": workload.name,
-        "input": data(workload.evaluation, "frame" if workload.state else "sample"),
-    }
+    lines = {"workload": workload.name, "input": summary.describe_input(workload)}
     if workload.calibration:
-        lines["calibration"] = data(workload.calibration, "sample")
+        lines["calibration"] = summary.describe_data(workload.calibration)
     if workload.reference != workload.model:
         lines["reference"] = workload.reference.path
-    lines["host"] = f"{result.environment.get('cpu')}, threads: {result.settings.get('threads')}"
+    hosts = ", ".join(dict.fromkeys(run.host for run in result.runs_of(workload) if run.host))
+    lines["host"] = f"{hosts or result.environment.get('cpu')}, threads: {result.settings.get('threads')}"
     grid = table("", "")
     grid.show_header = False
     for label, text in lines.items():
@@ -80,32 +64,41 @@ def _heading(workload: Workload, result: Result) -> Table:
 def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
     figures = ("median ms", "95% range", "p90", "p99")
     grid = table("backend", "latency", *figures, "verdict", right=figures)
-    # Measured and simulated times stay apart, since they cannot be compared.
-    for run in sorted(runs, key=lambda run: (0, run.latency.kind) if run.latency else (1, "")):
-        verdict = plain(run.verdict or run.status, STYLES.get(run.verdict or run.status, ""))
+    for run in summary.by_latency_kind(runs):
+        verdict = plain(summary.outcome(run), STYLES.get(summary.outcome(run), ""))
         if (latency := run.latency) is None:
-            grid.add_row(plain(run.backend), *[""] * 5, verdict)
+            grid.add_row(plain(run.label), *[""] * 5, verdict)
             continue
         if run.samples < workload.evaluation.samples:
             verdict.append(f"\n{run.samples} of {workload.evaluation.samples}", "dim")
         grid.add_row(
-            plain(run.backend),
-            plain(latency.kind + ("*" if _is_software(run) else "")),
+            plain(run.label),
+            plain(latency.kind + ("*" if summary.is_software(run) else "")),
             figure(latency.median_ms),
-            "-".join(map(figure, latency.median_interval_ms or ())) or _count(latency.runs, "run"),
+            "-".join(map(figure, latency.median_interval_ms or ())) or count(latency.runs, "run"),
             figure(latency.p90_ms),
             figure(latency.p99_ms),
             verdict,
         )
     yield grid
     if any(run.latency and run.latency.kind == "simulator" for run in runs):
-        yield Text("simulator: this host's time to simulate the chip, not the chip's own time.", "dim")
-    for run in filter(_is_software, runs):
-        yield plain(f"* {run.runtime.get('device')}", "dim")
+        yield Text(f"simulator: {summary.SIMULATOR_CAVEAT}", "dim")
+    for device in dict.fromkeys(str(run.runtime.get("device")) for run in runs if summary.is_software(run)):
+        yield plain(f"* {device}", "dim")
 
 
-def _is_software(run: Run) -> bool:
-    return run.runtime.get("software") is True
+def _estimates(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    grid = table("backend", "chip", "estimate ms", "range", right=("estimate ms", "range"))
+    for run in runs:
+        if it := run.estimate:
+            grid.add_row(
+                plain(run.label), plain(it.device), figure(it.ms), f"{figure(it.low_ms)}-{figure(it.high_ms)}"
+            )
+    if grid.rows:
+        yield grid
+        yield Text(f"estimate: {summary.ESTIMATE_CAVEAT}", "dim")
+    caveats = (f"{it.device}: {caveat}" for run in runs if (it := run.estimate) for caveat in it.caveats)
+    yield from (plain(caveat, "dim") for caveat in dict.fromkeys(caveats))
 
 
 def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
@@ -114,7 +107,7 @@ def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
     for run in runs:
         if cost := run.cost:
             grid.add_row(
-                plain(run.backend),
+                plain(run.label),
                 "cached" if cost.cached else duration(cost.compile_ms),
                 *map(duration, (cost.load_ms, cost.first_run_ms)),
                 *map(size, (cost.peak_memory_bytes, cost.artifact_bytes)),
@@ -124,35 +117,25 @@ def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
     for run in runs:
         if run.latency and len(run.latency.stage_ms) > 1:
             stages = ", ".join(f"{stage} {duration(ms)}" for stage, ms in run.latency.stage_ms.items())
-            yield plain(f"{run.backend} stages: {stages}")
-
-
-def _cosine(value: float | None) -> str:
-    return _SPOILT if value is None else f"{value:.6f}"
-
-
-def _error(value: float | None) -> str:
-    return _SPOILT if value is None else f"{value:.1e}" if value else "0"
-
-
-def _decibels(value: float | None) -> str:
-    return _SPOILT if value is None else "exact" if value >= 200 else f"{value:.1f}"
+            yield plain(f"{run.label} stages: {stages}")
 
 
 def _shown_outputs(runs: Sequence[Run]) -> list[str]:
-    """All, or the worst of too many, in the model's order."""
-    worst: dict[str, float] = {}
-    for output in (output for run in runs for output in run.outputs):
-        sqnr = -1e3 if output.sqnr_db is None else output.sqnr_db
-        worst[output.name] = min(sqnr, worst.get(output.name, sqnr))
-    kept = sorted(worst, key=worst.__getitem__)[:_MOST_OUTPUTS]
-    return [name for name in worst if name in kept]
+    """The answers, or the worst of too many, and the worst state, in the model's order."""
+    kept: set[str] = set()
+    for rows, most in zip(summary.output_rows(runs), (_MOST_OUTPUTS, 1), strict=True):
+        ranked = sorted((output for _, _, output in rows), key=summary.badness, reverse=True)
+        kept.update(list(dict.fromkeys(output.name for output in ranked))[:most])
+    return list(dict.fromkeys(output.name for run in runs for output in run.outputs if output.name in kept))
+
+
+def _named(runs: Sequence[Run], name: str) -> list[tuple[Run, Output]]:
+    return [(run, output) for run in runs for output in run.outputs if output.name == name]
 
 
 def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    if not runs:
+    if not (names := _shown_outputs(runs)):
         return
-    names = _shown_outputs(runs)
     # A long name would squeeze the figures, so it gets a number here and is spelt out below.
     labels = {name: plain(name) for name in names}
     numbered = [name for name in names if cell_len(labels[name].plain) > _NAME_WIDTH]
@@ -161,23 +144,23 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
     grid = table("output", "backend", *figures, right=figures)
     grid.collapse_padding = max(label.cell_len for label in labels.values()) > _NAME_WIDTH - 2
     for name in names:
-        for index, run in enumerate(runs):
-            output = next(output for output in run.outputs if output.name == name)
-            grid.add_row(labels[name] if index == 0 else "", plain(run.backend), *_output_figures(output))
+        for index, (run, output) in enumerate(_named(runs, name)):
+            grid.add_row(labels[name] if index == 0 else "", plain(run.label), *_output_figures(output))
     yield grid
     for name in numbered:
         yield Text.assemble(labels[name], " ", plain(name))
-    if len(runs[0].outputs) > len(names):
-        yield Text(f"The worst {len(names)} of {len(runs[0].outputs)} outputs; result.json has all.", "dim")
+    if rest := [output for output in runs[0].outputs if output.name not in names]:
+        noun = "better state" if all(output.is_state for output in rest) else "better output"
+        yield Text(f"Left to the report: {count(len(rest), noun)}.", "dim")
 
 
 def _output_figures(output: Output) -> list[str]:
     differs = output.mse != 0
     return [
-        _cosine(output.cosine),
-        _error(output.mse),
-        _decibels(output.sqnr_db),
-        _error(output.max_error),
+        cosine(output.cosine),
+        error(output.mse),
+        decibels(output.sqnr_db),
+        error(output.max_error),
         str(output.worst_sample) if differs and output.worst_sample is not None else "",
         str(output.worst_channel.index) if differs and output.worst_channel else "",
     ]
@@ -188,12 +171,12 @@ def _by_output(
 ) -> Iterator[RenderableType]:
     """A table of the outputs for which `cells` gives any."""
     grid = table("output", "backend", *figures, right=figures)
-    grid.columns[1].no_wrap = True
+    grid.columns[1].no_wrap = not any(run.variant for run in runs)
     for name in _shown_outputs(runs):
         label = plain(name)
-        for run in runs:
-            if row := cells(next(output for output in run.outputs if output.name == name)):
-                grid.add_row(label, plain(run.backend), *row)
+        for run, output in _named(runs, name):
+            if row := cells(output):
+                grid.add_row(label, plain(run.label), *row)
                 label = Text()
     if grid.rows:
         yield Text(title)
@@ -202,9 +185,7 @@ def _by_output(
 
 def _agreement(runs: Sequence[Run]) -> Iterator[RenderableType]:
     def cells(output: Output) -> list[str]:
-        return [
-            f"{share:.1%}" for share in (output.top1_agreement, output.top5_agreement) if share is not None
-        ]
+        return [share(it) for it in (output.top1_agreement, output.top5_agreement) if it is not None]
 
     return _by_output("Agreement with the reference's best class", ("top-1", "top-5"), runs, cells)
 
@@ -212,12 +193,14 @@ def _agreement(runs: Sequence[Run]) -> Iterator[RenderableType]:
 def _split(runs: Sequence[Run]) -> Iterator[RenderableType]:
     def cells(output: Output) -> list[str]:
         split = output.split
-        return [_error(split.preprocessing_mse), _error(split.arithmetic_mse)] if split else []
+        return [error(split.preprocessing_mse), error(split.arithmetic_mse)] if split else []
 
     return _by_output("MSE by cause", ("preprocessing", "arithmetic"), runs, cells)
 
 
 def _frames(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    # Where a backend matches, its frames say nothing that its mean does not.
+    runs = [run for run in runs if run.verdict != "match"]
     longest = max((output.frames for run in runs for output in run.outputs), key=len, default=[])
     if len(longest) < 2:
         return
@@ -226,56 +209,36 @@ def _frames(runs: Sequence[Run]) -> Iterator[RenderableType]:
 
     def cells(output: Output) -> list[str]:
         frames = output.frames if only_states or not output.is_state else []
-        return [_decibels(frames[point].sqnr_db) for point in points if point < len(frames)]
+        return [decibels(frames[point].sqnr_db) for point in points if point < len(frames)]
 
     yield from _by_output("SQNR in dB by frame", [str(longest[point].index) for point in points], runs, cells)
 
 
 def _task_metrics(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    metrics = [(run, metric) for run in runs for metric in run.task_metrics]
-    if not metrics:
+    if not (runs := [run for run in runs if run.task_metrics]):
         return
-    labelled = metrics[0][1].against == "labels"
-    figures = ("score", "95% range", *(["reference"] if labelled else []))
-    grid = table("metric", "backend", *figures, right=figures)
-    for name in dict.fromkeys(metric.name for _, metric in metrics):
-        label = _TASK_LABELS.get(name, name)
-        for run, metric in metrics:
-            if metric.name == name:
-                interval = " to ".join(_score(name, end) for end in metric.interval or ())
-                beside: list[Estimate] = [metric.reference] if metric.reference else []
-                cells = (_score(name, metric.value), interval, *(_score(name, it.value) for it in beside))
-                grid.add_row(plain(label), plain(run.backend), *cells)
-                label = ""
-    yield Text("Against the labels" if labelled else "Against the reference's output, for want of labels")
+    names = summary.task_names(runs)
+    grid = table("backend", *(f"{label} (95% range)" for label in names.values()))
+    # The reference's score on each count of samples, unless its own row gives that.
+    shown = {run.samples for run in runs if run.verdict == "reference"}
+    for run in runs:
+        metrics = {metric.name: metric for metric in run.task_metrics}
+        grid.add_row(plain(run.label), *(_score(name, metrics.get(name)) for name in names))
+        if run.samples not in shown and run.task_metrics[0].against == "labels":
+            shown.add(run.samples)
+            cells = (_score(name, metrics[name].reference) if name in metrics else "" for name in names)
+            grid.add_row(f"reference, {count(run.samples, 'sample')}", *cells, style="dim")
+    yield Text(summary.task_title(runs[0]))
     yield grid
 
 
-def _score(name: str, value: float | None) -> str:
-    if value is None or name == "psnr":
-        return _decibels(value)
-    return f"{value:.1%}" if name.startswith("top") else f"{value:.4f}"
+def _score(name: str, estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    interval = " to ".join(score(end, name) for end in estimate.interval or ())
+    return score(estimate.value, name) + (f" ({interval})" if interval else "")
 
 
 def _findings(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
-    sources: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for finding in workload.findings:
-        sources[finding.severity, finding.message] = []
-    for run in runs:
-        if run.message:
-            sources[run.status, run.message].append(run.backend)
-        for finding in _abridged([finding for finding in run.findings if finding not in workload.findings]):
-            sources[finding.severity, finding.message].append(run.backend)
-    if sources:
-        yield notices((level, ", ".join(backends), message) for (level, message), backends in sources.items())
-
-
-def _abridged(findings: Sequence[Finding]) -> Iterator[Finding]:
-    by_code: defaultdict[str, list[Finding]] = defaultdict(list)
-    for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
-        by_code[finding.code].append(finding)
-    for code, alike in by_code.items():
-        shown = len(alike) if len(alike) <= _MOST_OF_ONE_FINDING else _MOST_OF_ONE_FINDING - 1
-        yield from alike[:shown]
-        if rest := alike[shown:]:
-            yield Finding(code, f"{len(rest)} more of the kind {code} in result.json.", rest[0].severity)
+    if entries := summary.gather_notices(workload, runs):
+        yield notices(entries)

@@ -5,18 +5,19 @@ from collections.abc import Collection, Iterable
 from rich.table import Table
 from rich.text import Text
 
+from npubench.reports.figures import visible
+
 STYLES = {
-    **dict.fromkeys(("match", "close"), "green"),
-    **dict.fromkeys(("degraded", "warning", "unavailable", "unsupported"), "yellow"),
-    **dict.fromkeys(("broken", "error", "failed", "timeout"), "bold red"),
+    **dict.fromkeys(("match", "close", "pass"), "green"),
+    **dict.fromkeys(("degraded", "warning", "unavailable", "unsupported", "inconclusive"), "yellow"),
+    **dict.fromkeys(("broken", "error", "failed", "timeout", "fail"), "bold red"),
     "note": "dim",
 }
 
 
 def plain(value: object, style: str = "") -> Text:
     """Users' text as text: never markup, and never a control sequence."""
-    shown = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
-    return Text("".join(shown), style)
+    return Text(visible(value), style)
 
 
 def table(*headers: str, right: Collection[str] = ()) -> Table:

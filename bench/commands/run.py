@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from npubench.bench.gate_options import gate_options
 from npubench.bench.suite_options import suite_options
 from npubench.bench.workload_options import workload_options
 
@@ -83,6 +84,7 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 )
 @click.option("--out", metavar="DIR", help="Where results go (default: a new folder under bench-out/).")
 @click.option("--save-outputs", is_flag=True, help="Write outputs/BACKEND.npz.")
+@gate_options
 @suite_options
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 def command(
@@ -90,6 +92,8 @@ def command(
     backend: tuple[str, ...],
     options: dict[str, dict[str, str]],
     out: str | None,
+    baseline: str | None,
+    policy: str | None,
     quiet: bool,
     **keywords: Any,
 ) -> None:
@@ -102,14 +106,17 @@ def command(
     Examples:
       bench run --backend all
       bench run model.onnx --calib calib.npy --input eval.npy --backend noe,ascend
+      bench run model.onnx --input eval.npy --baseline baseline.json
     """
     from npubench.bench.api import run
+    from npubench.bench.gated_run import gate_for_run, report_gate
     from npubench.bench.settings import ALL, select_backends, split_names
     from npubench.reports.terminal import print_result
 
     for flag, (family, key) in _SHORTHANDS.items():
         if (value := keywords.pop(flag)) is not None:
             options.setdefault(family, {})[key] = value
+    gate = gate_for_run(baseline, policy, out)
     result = run(
         target,
         backend=backend,
@@ -120,8 +127,10 @@ def command(
         **keywords,
     )
     print_result(result)
+    gate_code = report_gate(result, gate(result)) if gate else 0
 
     named = {member for name in split_names(backend) if name != ALL for member in select_backends(name)}
     for row in result.runs:
         if row.status in ("failed", "timeout") or (row.status != "ok" and row.backend in named):
             sys.exit(1)
+    sys.exit(gate_code)

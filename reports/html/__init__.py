@@ -1,18 +1,38 @@
 """Reports as single HTML files that open offline."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npubench.reports.html.pages import write_page
+from npubench.reports.html.pictures import gallery
+from npubench.reports.html.trend import trends
 from npubench.reports.result import Result
 
 if TYPE_CHECKING:
     from npubench.reports.analysis import Analysis
+    from npubench.reports.gate.outcome import Outcome
+    from npubench.reports.tuning import Tuning
 
 
-def write_report(result: Result, path: Path) -> None:
-    write_page("result", path, result=result)
+def write_report(
+    result: Result,
+    path: Path,
+    gate: "Outcome | None" = None,
+    analysis: "Analysis | None" = None,
+    tuning: "Tuning | None" = None,
+) -> None:
+    """Pictures are read from `result.folder`."""
+    galleries = {it.name: gallery(result.runs_of(it), result.folder) for it in result.workloads}
+    write_page(
+        "result", path, result=result, galleries=galleries, gate=gate, analysis=analysis, tuning=tuning
+    )
 
 
 def write_analysis_report(analysis: "Analysis", path: Path) -> None:
     write_page("analysis", path, analysis=analysis)
+
+
+def write_trend_report(results: Sequence[Result], path: Path) -> None:
+    """`results` go from the oldest to the newest."""
+    write_page("trend", path, results=results, trends=trends(results))

@@ -1,0 +1,64 @@
+"""How a result names its model and data, so that a baseline holds on another machine."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from npubench.bench.prepared import PreparedWorkload
+from npubench.files import cache_root
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Array
+from npubench.models.model import Model
+from npubench.reports.result import Data, ModelFile
+
+
+def _built_in(path: str | Path) -> str | None:
+    """A built-in's name, without the place in this machine's cache where it was made."""
+    zoo = cache_root() / "zoo"
+    if not Path(path).is_relative_to(zoo):
+        return None
+    return "built-in " + "/".join(Path(path).relative_to(zoo).parts[1:])
+
+
+def describe_model(model: Model) -> ModelFile:
+    return ModelFile(path=_built_in(model.path) or str(model.path), digest=model.digest)
+
+
+def describe_calibration(data: Dataset) -> Data:
+    origin = _built_in(data.origin) or data.origin
+    return Data(origin=origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
+
+
+def describe_evaluation(data: Dataset) -> Data:
+    record = describe_calibration(data)
+    if _built_in(data.origin):
+        record.digest = _digest(_outline(value) for sample in data for value in sample.feeds.values())
+    return record
+
+
+def labels_digest(workload: PreparedWorkload) -> str | None:
+    if (labels := workload.labels) is None:
+        return None
+    arrays = (np.asarray(labels[index]) for index in range(len(labels)))
+    return _digest(map(_outline, arrays) if _built_in(workload.evaluation.origin) else arrays)
+
+
+def _outline(array: Array) -> Array:
+    """The shape and each channel's rough mean.
+
+    Built-in data is drawn on the machine that uses it. Its PNG bytes and a few pixels' last bit depend on the
+    processor, while another clip or other preprocessing moves these means.
+    """
+    if array.ndim != 4:
+        return array
+    means = array.mean(axis=(0, 2, 3), dtype=np.float64)
+    return np.concatenate([array.shape, np.rint(means * 50)]).astype(np.int64)
+
+
+def _digest(arrays: Iterable[Array]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, np.float32).data)
+    return digest.hexdigest()

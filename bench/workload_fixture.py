@@ -1,0 +1,91 @@
+"""The object behind pytest's `npu_workload` fixture."""
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from npubench.bench.api import run
+from npubench.bench.settings import select_backends
+from npubench.errors import InputError
+from npubench.reports import summary
+from npubench.reports.figures import visible
+from npubench.reports.gate.judge import gate
+from npubench.reports.gate.outcome import Outcome
+from npubench.reports.gate.policy import Policy, parse_rule
+from npubench.reports.loading import load_result
+from npubench.reports.result import Result, Run
+
+
+class WorkloadFixture:
+    def __init__(self, benchmark: Any) -> None:
+        self._benchmark = benchmark
+
+    def __call__(
+        self,
+        target: str | Path | None = None,
+        *,
+        backend: str,
+        baseline: str | Path | None = None,
+        **keywords: Any,
+    ) -> Run:
+        """Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output.
+
+        With no limit and no `baseline`, the verdict must be `close` or better. Other keywords go to
+        `npubench.run`.
+        """
+        __tracebackhide__ = True
+        try:
+            result, outcome = self._run(target, backend, baseline, keywords)
+        except InputError as error:
+            raise pytest.fail.Exception(visible(error), pytrace=False) from None
+        (row,) = result.runs
+        self._hand_over(row)
+        if outcome.problems:
+            lines = [f"{check.subject}: {check.message}" for check in outcome.problems]
+            lines += [f"{it.severity}: {it.message}" for it in row.findings]
+            pytest.fail(visible("\n".join([outcome.headline, *lines])))
+        return row
+
+    def _run(
+        self, target: str | Path | None, backend: str, baseline: str | Path | None, keywords: dict[str, Any]
+    ) -> tuple[Result, Outcome]:
+        if self._benchmark._mode or len(select_backends(backend)) > 1:
+            raise InputError("npu_workload runs one backend once in a test. Parametrize the test for more.")
+        self._benchmark._mode = "npu_workload(...)"
+        names = [name for name in keywords if name.startswith(("min_", "max_")) and name != "max_samples"]
+        limits = {name: keywords.pop(name) for name in names} or {
+            "min_verdict": "broken" if baseline else "close"
+        }
+        policy = Policy((parse_rule(limits | {"backend": select_backends(backend)[0]}, "npu_workload"),))
+        if baseline is None:
+            policy.require_absolute()
+        before = None if baseline is None else load_result(baseline)
+        result = run(target, backend=backend, **keywords)
+        if len(result.runs) > 1:
+            raise InputError("npu_workload runs one workload. Gate a suite with `bench run --baseline`.")
+        if before:
+            (row,) = result.runs
+            before.runs = [it for it in before.runs if (it.workload, it.label) == (row.workload, row.label)]
+            if not before.runs:
+                raise InputError(f"The baseline {baseline} has no run of {row.workload} on {row.label}.")
+        return result, gate(result, before, policy)
+
+    def _hand_over(self, row: Run) -> None:
+        """The backend runs in another process, so pytest-benchmark gets the harness's times in place of its
+        own."""
+        benchmark = self._benchmark
+        if row.latency is None or benchmark.disabled:
+            return
+        # pytest-benchmark ranks the rows of a group, and must not rank a simulator with a measurement.
+        kind = summary.latency_kind(row)
+        benchmark.group = f"{benchmark.group or row.workload} ({kind})"
+        benchmark.extra_info.update(
+            row.model_dump(mode="json", include={"workload", "backend", "verdict", "samples", "estimate"}),
+            latency_kind=kind,
+            outputs={it.name: it.model_dump(include={"cosine", "mse", "sqnr_db"}) for it in row.outputs},
+            findings=[finding.code for finding in row.findings],
+        )
+        stats = benchmark._make_stats(1)
+        for milliseconds in row.latency.round_medians_ms:
+            stats.update(milliseconds / 1e3)

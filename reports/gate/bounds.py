@@ -1,0 +1,96 @@
+"""Holding one figure to one limit. NaN and infinity pass nothing."""
+
+from math import isfinite
+
+from npubench.reports.figures import SPOILT
+from npubench.reports.gate.limits import ESTIMATE, LATENCY, Figure
+from npubench.reports.gate.outcome import Answer, Check
+from npubench.reports.result import Output, Run
+
+#: An error this small is float32's own rounding, which differs between processors.
+NOISE_FLOOR_DB = 80.0
+
+RENEW = "If that is meant, renew the baseline."
+
+
+def check_limit(
+    figure: Figure, key: str, limit: float, now: Run | Output, then: Run | Output | None
+) -> Check | None:
+    """None if the figure does not apply."""
+    value, before = figure.read(now), figure.read(then) if then else None
+    relative = key == figure.regression
+    if before is None and (relative or value is None):
+        return None
+    bound = _allowed(figure, limit, before) if relative and before is not None else limit
+    answer, advice = _judge(figure, relative, value, bound, now, then)
+    digits = _digits(value, bound)
+
+    def shown(number: float | None) -> str:
+        if number is None:
+            return "missing"
+        return f"{number:.{digits}g}{figure.unit}" if isfinite(number) else SPOILT
+
+    side = "at least" if figure.higher_is_better else "at most"
+    source = f"{key} = {limit:g}" if relative else key
+    baseline = "" if before is None else shown(before)
+    return Check(answer, figure.title, shown(value), f"{side} {shown(bound)}, by {source}", baseline, advice)
+
+
+def _allowed(figure: Figure, change: float, before: float) -> float:
+    if figure.regression.endswith("_percent"):
+        return before * (1 + change / 100)
+    if figure.unit == " dB" and isfinite(before):
+        return min(before - change, NOISE_FLOOR_DB)
+    return before - change if figure.higher_is_better else before + change
+
+
+def _judge(
+    figure: Figure,
+    relative: bool,
+    value: float | None,
+    bound: float,
+    now: Run | Output,
+    then: Run | Output | None,
+) -> tuple[Answer, str]:
+    if value is None or not isfinite(value):
+        return "fail", ""
+    if not isfinite(bound):
+        return "fail", "The baseline's figure is spoilt, so renew the baseline."
+    if figure is LATENCY and isinstance(now, Run):
+        return _judge_latency(now, relative, bound)
+    if figure is ESTIMATE and relative and _device(now) != _device(then):
+        return "fail", f"The baseline is for {_device(then)}, and this for {_device(now)}. {RENEW}"
+    # Without the slack, a drop of exactly the allowed size would fail by the subtraction's rounding.
+    slack = abs(bound) * 1e-12
+    if value >= bound - slack if figure.higher_is_better else value <= bound + slack:
+        return "pass", ""
+    grew = relative and figure.regression.endswith("_percent")
+    if grew and isinstance(now, Output) and (now.sqnr_db or 0) >= NOISE_FLOOR_DB:
+        return "pass", "The error is within float32's own rounding."
+    return "fail", ""
+
+
+def _judge_latency(run: Run, relative: bool, bound: float) -> tuple[Answer, str]:
+    if relative:
+        return (
+            "inconclusive",
+            "Times from separate runs or machines cannot be compared. Use `bench ab OLD NEW`.",
+        )
+    interval = run.latency.median_interval_ms if run.latency else None
+    if interval and interval[1] <= bound:
+        return "pass", ""
+    if interval and interval[0] > bound:
+        return "fail", ""
+    why = "The median's 95 % range holds the limit" if interval else "Too few runs were timed"
+    return "inconclusive", f"{why}. Raise --time-budget."
+
+
+def _device(record: Run | Output | None) -> str | None:
+    return record.estimate.device if isinstance(record, Run) and record.estimate else None
+
+
+def _digits(value: float | None, bound: float) -> int:
+    """Enough to tell a figure from its limit."""
+    if value is None or value == bound:
+        return 4
+    return next((n for n in range(4, 10) if f"{value:.{n}g}" != f"{bound:.{n}g}"), 10)

@@ -1,0 +1,210 @@
+"""The gate: a pure function of a result, a baseline and a policy, which fails whatever it cannot check."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from npubench.findings import name_some
+from npubench.reports.figures import count
+from npubench.reports.gate.bounds import RENEW, check_limit
+from npubench.reports.gate.limits import BY_KEY, DEFAULTS, LATENCY, VERDICTS
+from npubench.reports.gate.outcome import Answer, Check, Outcome
+from npubench.reports.gate.policy import Policy, Rule, load_policy
+from npubench.reports.loading import load_result
+from npubench.reports.result import Output, Result, Run, Workload
+
+# Warnings of a fault that an output's mean figures can hide.
+_FAULTS = ("shape-differs", "dead-channel", "overflow")
+_CAVEATS = ("synthetic-input", "synthetic-calibration", "untrained-weights", "evaluated-on-calibration")
+
+
+def gate(result: Result, baseline: Result | None = None, policy: Policy | None = None) -> Outcome:
+    return _Gate(result, baseline, policy or Policy()).outcome()
+
+
+def load_gate(baseline: str | Path | None, policy: str | Path | None) -> Callable[[Result], Outcome]:
+    """Reads both files now, so that a fault in either shows before a long run."""
+    rules = Policy() if policy is None else load_policy(policy)
+    if baseline is None:
+        rules.require_absolute()
+    return partial(gate, baseline=None if baseline is None else load_result(baseline), policy=rules)
+
+
+def _answer(holds: bool) -> Answer:
+    return "pass" if holds else "fail"
+
+
+class _Gate:
+    def __init__(self, result: Result, baseline: Result | None, policy: Policy) -> None:
+        self._result, self._baseline, self._policy = result, baseline, policy
+        self._notes: list[str] = []
+        self._applied: set[tuple[Rule, str]] = set()
+        self._figures_checked = 0
+
+    def outcome(self) -> Outcome:
+        now = {workload.name: workload for workload in self._result.workloads}
+        then = {workload.name: workload for workload in self._baseline.workloads} if self._baseline else {}
+        checks = [
+            replace(check, workload=name)
+            for name in now | then
+            for check in self._workload(name, now.get(name), then.get(name))
+        ]
+        # A failure leaves limits unused, which would only repeat it.
+        if all(check.answer != "fail" for check in checks):
+            checks += self._idle_limits()
+        if not self._figures_checked and all(check.answer == "pass" for check in checks):
+            checks.append(Check("fail", "figures checked", "none", "at least one"))
+        return Outcome(checks, list(dict.fromkeys(self._notes)))
+
+    def _runs(self, result: Result | None, workload: str) -> dict[str, Run]:
+        return {run.label: run for run in result.runs if run.workload == workload} if result else {}
+
+    def _workload(self, name: str, now: Workload | None, then: Workload | None) -> Iterator[Check]:
+        runs, before = self._runs(self._result, name), self._runs(self._baseline, name)
+        skipped = [label for label, run in (before | runs).items() if self._policy.skips(run)]
+        if skipped:
+            self._notes.append(f"{name}: the policy skips {', '.join(skipped)}.")
+        labels = [label for label in runs | before if label not in skipped]
+        if not labels:
+            return
+        if now is None:
+            others = name_some([workload.name for workload in self._result.workloads]) or "none"
+            advice = f"The result has {others}; a workload is named after its file. {RENEW}"
+            yield Check("fail", "workload", "missing", "present", "present", advice)
+            return
+        self._notes += [f"{name}: {found.message}" for found in now.findings if found.code in _CAVEATS]
+        same_data = list(self._same_data(now, then)) if then else []
+        yield from same_data
+        comparable = all(check.answer == "pass" for check in same_data)
+        for label in labels:
+            for check in self._run(runs.get(label), before.get(label), comparable):
+                yield replace(check, run=label)
+
+    def _same_data(self, now: Workload, then: Workload) -> Iterator[Check]:
+        def described(workload: Workload) -> str:
+            data = workload.evaluation
+            return f"{count(data.samples, 'sample')} of {data.origin}, digest {data.digest[:8]}"
+
+        def same(what: str, holds: bool, value: str, before: str) -> Check:
+            advice = "" if holds else f"Figures from different data cannot be compared. {RENEW}"
+            return Check(_answer(holds), what, value, "the same", before, advice)
+
+        alike = (now.evaluation.digest, now.evaluation.samples) == (
+            then.evaluation.digest,
+            then.evaluation.samples,
+        )
+        yield same("evaluation data", alike, described(now), described(then))
+        if now.labels_digest or then.labels_digest:
+            digests = (f"digest {it.labels_digest[:8]}" if it.labels_digest else "none" for it in (now, then))
+            yield same("labels", now.labels_digest == then.labels_digest, *digests)
+        if now.reference.digest != then.reference.digest:
+            self._notes.append(
+                f"{now.name}: the float model has changed, and each side is scored against its own."
+            )
+
+    def _run(self, run: Run | None, before: Run | None, comparable: bool) -> Iterator[Check]:
+        was = before.status if before else ""
+        if run is None:
+            if was == "ok":
+                yield Check("fail", "run", "missing", "present", was, RENEW)
+            return
+        named = any(
+            rule.selectors.get("backend") == run.backend and rule.selects(run, rule.selectors.get("output"))
+            and any(limit is not False for limit in rule.limits.values())
+            for rule in self._policy.rules
+        )  # fmt: skip
+        if run.status in ("unavailable", "unsupported") and was != "ok" and not named:
+            self._notes.append(f"{run.workload}: {run.label} is {run.status}, and was not checked.")
+            return
+        yield Check(_answer(run.status == "ok"), "status", run.status, "ok", was, run.message or "")
+        if run.status != "ok":
+            return
+        before = before if was == "ok" else None
+        if before and run.samples != before.samples and comparable:
+            advice = "Give the baseline's --max-samples."
+            yield Check("fail", "samples", str(run.samples), "the same", str(before.samples), advice)
+            comparable = False
+        if not run.outputs:
+            yield Check("fail", "outputs", "none", "at least one")
+        yield from self._faults(run, before)
+        yield from self._verdict(run, before)
+        yield from self._limits(run, run, before if comparable else None)
+        outputs = {output.name: output for output in run.outputs}
+        earlier = {output.name: output for output in before.outputs} if before else {}
+        for name in outputs | earlier:
+            for check in self._output(
+                run, name, outputs.get(name), earlier.get(name) if comparable else None
+            ):
+                yield replace(check, output=name)
+
+    def _faults(self, run: Run, before: Run | None) -> Iterator[Check]:
+        known = {(found.code, found.severity) for found in before.findings} if before else set()
+        new = {
+            found.code: found.message
+            for found in run.findings
+            if (found.severity == "error" or (before and found.code in _FAULTS))
+            and known.isdisjoint({(found.code, found.severity), (found.code, "error")})
+        }
+        value, advice = ", ".join(new) or "none", " ".join(new.values())
+        yield Check(_answer(not new), "new faults", value, "none", "none" if before else "", advice)
+
+    def _verdict(self, run: Run, before: Run | None) -> Iterator[Check]:
+        least, rules = self._settings(run, None).get("min_verdict", (None, []))
+        compared = before and {it.name for it in run.outputs} <= {it.name for it in before.outputs}
+        if self._baseline and not compared and least is None:
+            least = "close"
+            self._notes.append(f"{run.workload}: {run.label} has figures that the baseline lacks.")
+        self._applied.update((rule, "min_verdict") for rule in rules)
+        if least:
+            self._figures_checked += bool(rules)
+            holds = run.verdict in (*VERDICTS[VERDICTS.index(least) :], "reference")
+            was = str(before.verdict) if before else ""
+            yield Check(_answer(holds), "verdict", str(run.verdict), f"{least} or better", was)
+
+    def _output(self, run: Run, name: str, output: Output | None, before: Output | None) -> Iterator[Check]:
+        if self._policy.skips(run, name):
+            self._notes.append(f"{run.workload}: the policy skips the output {name}.")
+        elif output is None:
+            yield Check("fail", "output", "missing", "present", "present", RENEW)
+        elif output.non_finite or not all(
+            figure is not None and isfinite(figure) for figure in (output.cosine, output.mse, output.sqnr_db)
+        ):
+            was = "" if before is None else "NaN" if before.cosine is None else "finite"
+            yield Check("fail", "figures", "NaN or infinite", "finite", was)
+        else:
+            yield from self._limits(run, output, before)
+
+    def _settings(self, run: Run, output: str | None) -> dict[str, tuple[Any, list[Rule]]]:
+        """Each key's limit, and all the rules that set it here."""
+        settings: dict[str, tuple[Any, list[Rule]]] = {key: (limit, []) for key, limit in DEFAULTS.items()}
+        for rule in self._policy.rules:
+            for key, limit in rule.limits.items() if rule.selects(run, output) else ():
+                settings[key] = limit, [*settings.get(key, (None, []))[1], rule]
+        return settings
+
+    def _limits(self, run: Run, now: Run | Output, then: Run | Output | None) -> Iterator[Check]:
+        output = now.name if isinstance(now, Output) else None
+        for key, (limit, rules) in self._settings(run, output).items():
+            figure = BY_KEY.get(key)
+            if figure is None or (figure.of == "run") != (output is None):
+                continue
+            check = None if limit is False else check_limit(figure, key, limit, now, then)
+            if check or limit is False:
+                self._applied.update((rule, key) for rule in rules)
+            if check:
+                self._figures_checked += 1
+                yield check
+
+    def _idle_limits(self) -> Iterator[Check]:
+        for rule in self._policy.rules:
+            for key, limit in rule.limits.items():
+                if limit is not False and (rule, key) not in self._applied:
+                    advice = "No run that was checked has this figure under these names."
+                    if BY_KEY.get(key) is LATENCY:
+                        advice += " A simulator's time is never gated; max_estimate_ms bounds the chip's."
+                    yield Check(
+                        "fail", f"{key} in {rule.name}", "checked nothing", "one check or more", "", advice
+                    )

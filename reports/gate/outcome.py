@@ -1,0 +1,62 @@
+"""What a gate answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from npubench.reports.figures import count
+
+Answer = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """`workload`, `run` (a run's label) and `output` are empty where the check is wider than one."""
+
+    answer: Answer
+    what: str
+    value: str
+    limit: str
+    baseline: str = ""
+    advice: str = ""
+    workload: str = ""
+    run: str = ""
+    output: str = ""
+
+    @property
+    def subject(self) -> str:
+        return ", ".join(filter(None, (self.workload, self.run, self.output))) or "policy"
+
+    @property
+    def message(self) -> str:
+        baseline = f"; baseline: {self.baseline}" if self.baseline else ""
+        return f"{self.what}: {self.value} (limit: {self.limit}{baseline}). {self.advice}".rstrip()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    checks: list[Check]
+    notes: list[str]
+
+    @property
+    def problems(self) -> list[Check]:
+        """Failures first."""
+        return sorted((it for it in self.checks if it.answer != "pass"), key=lambda it: it.answer != "fail")
+
+    @property
+    def answer(self) -> Answer:
+        problems = self.problems
+        return problems[0].answer if problems else "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "inconclusive": 3}[self.answer]
+
+    @property
+    def headline(self) -> str:
+        checks = count(len(self.checks), "check")
+        alike = sum(check.answer == self.answer for check in self.checks)
+        return {
+            "pass": f"The gate passed all {checks}.",
+            "fail": f"The gate failed {alike} of {checks}.",
+            "inconclusive": f"The gate is inconclusive on {alike} of {checks}.",
+        }[self.answer]

@@ -1,0 +1,23 @@
+"""A gate's outcome in a terminal."""
+
+from rich.console import Console
+from rich.text import Text
+
+from npubench.reports.gate.outcome import Outcome
+from npubench.reports.text import STYLES, plain
+
+
+def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
+    """One unbroken line for each problem, so that a CI log can be searched."""
+    console = console or Console()
+    lines = [Text.assemble(("note ", STYLES["note"]), plain(note)) for note in outcome.notes]
+    lines += [
+        Text.assemble(
+            (f"{check.answer} ", STYLES[check.answer]),
+            plain(f"{check.subject}: ", "bold"),
+            plain(check.message),
+        )
+        for check in outcome.problems
+    ]
+    for line in [*lines, plain(outcome.headline, STYLES[outcome.answer])]:
+        console.print(line, soft_wrap=True)

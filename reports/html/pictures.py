@@ -1,0 +1,102 @@
+"""Each backend's saved picture, beside a map of where it differs from the reference's."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image, ImageChops
+
+from npubench.reports.result import Run
+from npubench.reports.summary import compared
+
+_LONGEST_SIDE = 512
+# Keeps a difference of one level from looking like a fault.
+_LEAST_SCALE = 16
+# The same stops as `.ramp` in page.css.
+_RAMP = ((12, 10, 28), (96, 28, 120), (205, 66, 84), (250, 150, 40), (252, 250, 190))
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`peak` is the largest difference in any channel, in levels of 255."""
+
+    label: str
+    picture: str
+    difference: str | None
+    peak: int
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """All maps share one colour scale, from 0 to `scale` levels."""
+
+    reference: str | None
+    pairs: list[Pair]
+    scale: int
+
+
+def gallery(runs: Sequence[Run], folder: Path | None) -> Gallery | None:
+    if folder is None:
+        return None
+    files = (run.files.get("picture" if run.verdict == "reference" else "reference_picture") for run in runs)
+    reference = _open(folder, next(filter(None, files), None))
+    pictures = {run.label: it for run in compared(runs) if (it := _open(folder, run.files.get("picture")))}
+    differences = {
+        label: reduce(ImageChops.lighter, ImageChops.difference(picture, reference).split())
+        for label, picture in pictures.items()
+        if reference and reference.size == picture.size
+    }
+    peaks = {
+        label: max(n for n, pixels in enumerate(it.histogram()) if pixels)
+        for label, it in differences.items()
+    }
+    scale = max([_LEAST_SCALE, *peaks.values()])
+    pairs = [
+        Pair(
+            label,
+            _photo(picture),
+            _map(differences[label], scale) if label in peaks else None,
+            peaks.get(label, 0),
+        )
+        for label, picture in pictures.items()
+    ]
+    return Gallery(_photo(reference) if reference else None, pairs, scale) if reference or pairs else None
+
+
+def _open(folder: Path, name: str | None) -> Image.Image | None:
+    """None where the result was copied without its pictures, or names a file outside its folder."""
+    if name is None or not (folder / name).resolve().is_relative_to(folder.resolve()):
+        return None
+    try:
+        with Image.open(folder / name, formats=["PNG"]) as image:
+            return image.convert("RGB")
+    except OSError:
+        return None
+
+
+def _shrunk(image: Image.Image) -> Image.Image:
+    return image.reduce(-(-max(image.size) // _LONGEST_SIDE))
+
+
+def _photo(image: Image.Image) -> str:
+    return _address(_shrunk(image), "jpeg", quality=92, subsampling=0)
+
+
+def _map(difference: Image.Image, scale: int) -> str:
+    palette = []
+    for level in range(256):
+        place = min(level / scale, 1) ** 0.5 * (len(_RAMP) - 1)
+        stop = min(int(place), len(_RAMP) - 2)
+        palette += [round(a + (b - a) * (place - stop)) for a, b in zip(*_RAMP[stop : stop + 2], strict=True)]
+    image = _shrunk(difference)
+    image.putpalette(palette)
+    return _address(image, "png", compress_level=3)
+
+
+def _address(image: Image.Image, kind: str, **options: int) -> str:
+    buffer = BytesIO()
+    image.save(buffer, kind, **options)
+    return f"data:image/{kind};base64,{b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,172 @@
+"""What every report says first: the verdict, the findings and the caveats."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf, isnan
+from typing import NamedTuple
+
+from npubench.findings import Finding, name_some
+from npubench.reports.figures import TASK_LABELS, count
+from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
+from npubench.reports.text import figure
+
+SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
+ESTIMATE_CAVEAT = "the chip's own time by a cost model, not a measurement."
+
+_MOST_OF_ONE_FINDING = 4
+# Worst first, each with its verb for one subject and for several.
+_OUTCOMES = {
+    "failed": ("failed", "failed"),
+    "timeout": ("timed out", "timed out"),
+    "broken": ("is broken", "are broken"),
+    "degraded": ("is degraded", "are degraded"),
+    "unsupported": ("cannot take the model", "cannot take the model"),
+    "close": ("is close to the float model", "are close to the float model"),
+    "match": ("matches the float model", "match the float model"),
+    "unavailable": ("is unavailable", "are unavailable"),
+    "reference": ("is the float reference", ""),
+}
+
+
+# A run's label and verdict, and one of its outputs.
+OutputRow = tuple[str, str | None, Output]
+
+
+class Notice(NamedTuple):
+    """`level` is a severity or a status. `subject` lists the runs, or is empty for the whole workload."""
+
+    level: str
+    subject: str
+    message: str
+
+
+def outcome(run: Run) -> str:
+    return run.verdict or run.status
+
+
+def sentence(name: str, subject: str, plural: bool = False) -> str:
+    return f"{subject} {_OUTCOMES[name][plural]}."
+
+
+def headline(result: Result) -> list[tuple[str, str]]:
+    """An outcome and its sentence for each outcome that occurred, worst first."""
+    sentences = []
+    for name in _OUTCOMES:
+        if name != "reference" and (labels := [run.label for run in result.runs if outcome(run) == name]):
+            if len(result.workloads) > 1 or len(labels) > 3:
+                subject = count(len(labels), "run")
+            else:
+                subject = " and ".join(filter(None, [name_some(labels[:-1]), labels[-1]]))
+            sentences.append((name, sentence(name, subject, len(labels) > 1)))
+    return sentences or [("reference", "Only the float reference ran.")]
+
+
+def describe_data(data: Data, noun: str = "sample") -> str:
+    return f"{count(data.samples, ('synthetic ' if data.synthetic else '') + noun)}: {data.origin}"
+
+
+def describe_input(workload: Workload) -> str:
+    return describe_data(workload.evaluation, "frame" if workload.state else "sample")
+
+
+def describe_estimate(estimate: ChipEstimate) -> str:
+    low, high = figure(estimate.low_ms), figure(estimate.high_ms)
+    return f"{figure(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
+
+
+def is_software(run: Run) -> bool:
+    return run.runtime.get("software") is True
+
+
+def latency_kind(run: Run) -> str:
+    assert run.latency
+    return run.latency.kind + (", software GPU" if is_software(run) else "")
+
+
+def by_latency_kind(runs: Iterable[Run]) -> list[Run]:
+    """Measured and simulated times stay apart, since they cannot be compared."""
+    return sorted(runs, key=lambda run: (0, run.latency.kind) if run.latency else (1, ""))
+
+
+def compared(runs: Iterable[Run]) -> list[Run]:
+    return [run for run in runs if run.status == "ok" and run.verdict != "reference"]
+
+
+def badness(output: Output) -> float:
+    return inf if output.sqnr_db is None or isnan(output.sqnr_db) else -output.sqnr_db
+
+
+def worst_output(run: Run) -> Output | None:
+    """A state counts only where the verdict counts it: spoilt, or with no later frame to show its effect."""
+    judged = [it for it in run.outputs if not it.is_state or run.samples == 1 or badness(it) == inf]
+    return max(judged or run.outputs, key=badness, default=None)
+
+
+def least(sqnrs_db: Sequence[float | None]) -> float | None:
+    known = [sqnr for sqnr in sqnrs_db if sqnr is not None]
+    return min(known) if known and len(known) == len(sqnrs_db) else None
+
+
+def label_outputs(label: str, verdict: str | None, outputs: Iterable[Output]) -> list[OutputRow]:
+    return [(label, verdict, output) for output in outputs]
+
+
+def output_rows(runs: Iterable[Run]) -> tuple[list[OutputRow], list[OutputRow]]:
+    """The model's answers and its recurrent state, each grouped by output. With only states, those answer."""
+    by_name: defaultdict[str, list[OutputRow]] = defaultdict(list)
+    for run in runs:
+        for row in label_outputs(run.label, run.verdict, run.outputs):
+            by_name[row[2].name].append(row)
+    rows = [row for alike in by_name.values() for row in alike]
+    answers, states = ([row for row in rows if row[2].is_state is state] for state in (False, True))
+    return (answers, states) if answers else (states, [])
+
+
+def task_title(run: Run) -> str:
+    labelled = run.task_metrics[0].against == "labels"
+    return "Against the labels" if labelled else "Against the reference's output, for want of labels"
+
+
+def task_names(runs: Iterable[Run]) -> dict[str, str]:
+    return {it.name: TASK_LABELS.get(it.name, it.name) for run in runs for it in run.task_metrics}
+
+
+def finding_notices(findings: Iterable[Finding]) -> list[Notice]:
+    return list(dict.fromkeys(Notice(finding.severity, "", finding.message) for finding in findings))
+
+
+def caveats_over(results: Iterable[Result]) -> list[Notice]:
+    """What was said of each workload in any of the results."""
+    workloads = [workload for result in results for workload in result.workloads]
+    return list(
+        dict.fromkeys(Notice(it.severity, w.name, it.message) for w in workloads for it in w.findings)
+    )
+
+
+def gather_notices(workload: Workload, runs: Sequence[Run]) -> list[Notice]:
+    """Each message once, with all the runs that it concerns."""
+    subjects: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for finding in workload.findings:
+        subjects[finding.severity, finding.message] = []
+    for run in runs:
+        if run.message:
+            subjects[run.status, run.message].append(run.label)
+        for finding in _abridged([finding for finding in run.findings if finding not in workload.findings]):
+            subjects[finding.severity, finding.message].append(run.label)
+    return [Notice(level, ", ".join(labels), message) for (level, message), labels in subjects.items()]
+
+
+def worst_first(notices: Iterable[Notice]) -> list[Notice]:
+    rank = {"failed": 0, "timeout": 0, "error": 0, "note": 2}
+    return sorted(notices, key=lambda notice: rank.get(notice.level, 1))
+
+
+def _abridged(findings: Sequence[Finding]) -> Iterator[Finding]:
+    by_code: defaultdict[str, list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
+        by_code[finding.code].append(finding)
+    for code, alike in by_code.items():
+        shown = len(alike) if len(alike) <= _MOST_OF_ONE_FINDING else _MOST_OF_ONE_FINDING - 1
+        yield from alike[:shown]
+        if rest := alike[shown:]:
+            yield Finding(code, f"{len(rest)} more of the kind {code} in result.json.", rest[0].severity)
