@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -69,7 +70,7 @@ def quantize(
         # A sequence's own inputs hold no state; `bench run` scores those with feedback.
         whole = described.input is not None and not workload.state
         scored = workload.evaluation if whole else islice(workload.calibration, 1)
-        accuracy = _score(program, workload, scored, threads)
+        accuracy = _score(program, workload, scored, threads, many=whole)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"
         # Saved ranges leave the calibration data unread.
         caveats = [
@@ -97,15 +98,21 @@ def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:
 
 
 def _score(
-    program: Program, workload: PreparedWorkload, samples: Iterable[Sample], threads: int
+    program: Program, workload: PreparedWorkload, samples: Iterable[Sample], threads: int, many: bool
 ) -> dict[str, Distance]:
-    simulator, reference = Simulator(program, threads), Executor(workload.reference.graph, threads)
+    """Optimising the float model pays only over `many` samples."""
     totals = {port.name: Distance() for port in (*program.inputs, *program.outputs)}
-    for sample in samples:
-        wanted = sample.feeds | reference.run(sample.feeds)
-        stored = {port.name: port.decode(port.encode(sample.feeds[port.name])) for port in program.inputs}
-        for name, found in (stored | simulator.run(sample.feeds)).items():
-            totals[name] += distance(wanted[name], found)
+    # Loading takes one core and so do many small layers, so the two models go side by side.
+    with ThreadPoolExecutor(1) as beside:
+        reference = beside.submit(Executor, workload.reference.graph, max(1, threads // 2), optimise=many)
+        simulator = Simulator(program, threads - threads // 2)
+        for sample in samples:
+            running = beside.submit(reference.result().run, sample.feeds)
+            stored = {port.name: port.decode(port.encode(sample.feeds[port.name])) for port in program.inputs}
+            results = stored | simulator.run(sample.feeds)
+            wanted = sample.feeds | running.result()
+            for name, found in results.items():
+                totals[name] += distance(wanted[name], found)
     return totals
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import psutil
 
 from npubench.models.graph import Array, Graph, Tensors
 
 _LOG_FATAL_ONLY = 4
+_FEWEST_LENT_BYTES = 1 << 16
 
 
 def default_threads() -> int:
@@ -29,12 +31,19 @@ class Executor:
         optimise: bool = True,
         in_order: bool = False,
     ) -> None:
+        options = onnxruntime.SessionOptions()
         if isinstance(graph, Graph):
             # Running a stored graph does not need the onnx package.
             from npubench.models.serde import to_proto
 
-            graph = to_proto(graph).SerializeToString()
-        options = onnxruntime.SessionOptions()
+            # Lending the weights saves copying them three times on the way through protobuf.
+            self._lent = {
+                name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(value))
+                for name, value in graph.constants.items()
+                if value.dtype == np.float32 and value.nbytes >= _FEWEST_LENT_BYTES
+            }
+            options.add_external_initializers(list(self._lent), list(self._lent.values()))
+            graph = to_proto(graph, external=self._lent).SerializeToString()
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = _LOG_FATAL_ONLY
         if not optimise:

@@ -1,6 +1,6 @@
 """Conversion between `Graph` and ONNX protobufs."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from npubench.models.graph import Graph, Node, TensorSpec
+from npubench.models.graph import Array, Graph, Node, TensorSpec
 
 # Shape inference reads the values of shapes, axes and scales, which are all short.
 _LARGEST_SHAPE_OPERAND = 64
@@ -32,7 +32,8 @@ def from_proto(model: onnx.ModelProto) -> Graph:
     )
 
 
-def to_proto(graph: Graph) -> onnx.ModelProto:
+def to_proto(graph: Graph, external: Container[str] = ()) -> onnx.ModelProto:
+    """The constants named in `external` are only declared, for a runtime that is handed their values."""
     standard = helper.make_opsetid("", graph.opset)
     domains = sorted({node.domain for node in graph.nodes} - {""})
     model = onnx.ModelProto(
@@ -48,9 +49,20 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
     model.graph.input.extend(_value_info(graph, name) for name in graph.inputs)
     model.graph.output.extend(_value_info(graph, name) for name in graph.outputs)
     model.graph.initializer.extend(
-        numpy_helper.from_array(value, name) for name, value in graph.constants.items()
+        _declaration(name, value) if name in external else numpy_helper.from_array(value, name)
+        for name, value in graph.constants.items()
     )
     return model
+
+
+def _declaration(name: str, value: Array) -> onnx.TensorProto:
+    return onnx.TensorProto(
+        name=name,
+        dims=value.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key="location", value="memory")],
+    )
 
 
 def without_weights(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from npubench.models.builder import GraphBuilder
+from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
@@ -80,11 +80,7 @@ class _Observer:
         for node in graph.nodes:
             builder.graph.nodes.append(node)
             for name in reduced.intersection(node.outputs):
-                flat = builder.reshape(name, [-1])
-                smallest = (
-                    np.zeros(1, np.float32) if watches[name].floor else builder.reduce("ReduceMin", flat, [0])
-                )
-                extremes[name] = smallest, builder.reduce("ReduceMax", flat, [0])
+                extremes[name] = _extremes(builder, name, watches[name].floor, len(graph.specs[name].shape))
         outputs = [name for name in self._whole if name not in graph.inputs]
         if extremes:
             self._extremes = builder.add(
@@ -116,6 +112,15 @@ class _Observer:
 
     def _run(self, feeds: Tensors) -> Tensors:
         return feeds | self._executor.run(feeds) if self._executor else feeds
+
+
+def _extremes(builder: GraphBuilder, name: str, floor: bool, rank: int) -> tuple[Operand, str]:
+    if floor and rank == 4:
+        # Pooling reads a convolution's output in ONNX Runtime's blocked layout, which saves reordering it.
+        name = builder.add("GlobalMaxPool", name)
+    flat = builder.reshape(name, [-1])
+    smallest = np.zeros(1, np.float32) if floor else builder.reduce("ReduceMin", flat, [0])
+    return smallest, builder.reduce("ReduceMax", flat, [0])
 
 
 def _as_row(tensor: Array) -> Array:

@@ -50,6 +50,9 @@ class Value:
     bytes: Expr | None = None
     source: "Value | None" = None
     table: Array | None = None
+    #  Another value, and where in it each of this one's channels lies. Kernels that can read that skip the
+    # copy.
+    shuffled: "tuple[Value, Array] | None" = None
 
     @classmethod
     def from_bytes(cls, data: Expr, stored: Format, shape: tuple[int, ...]) -> "Value":
@@ -135,6 +138,18 @@ class Value:
             return Value(self.format, shape, move(self.centred))
         return Value.from_bytes(move(self.bytes), self.format, shape)
 
+    def channels(self, picked: Array) -> "Value":
+        whole, picked = (self.shuffled[0], self.shuffled[1][picked]) if self.shuffled else (self, picked)
+        builder, (order, undo) = self.centred.builder, channels_last(len(self.shape))
+        shape = (self.shape[0], len(picked), *self.shape[2:])
+        every_pixel = Expr.of(builder, np.array(shape, np.int64)[order])
+        indices = Expr.of(builder, picked.astype(np.int32)).apply("Expand", every_pixel)
+        value = whole.rearranged(
+            lambda data: data.transpose(order).apply("GatherElements", indices, axis=-1).transpose(undo),
+            shape,
+        )
+        return replace(value, shuffled=(whole, picked))
+
     def mapped(self, table: Array, stored: Format) -> "Value":
         """`table` gives the new q for each of this format's levels."""
         composed = table if self.table is None else table[self.table - self.format.levels[0]]
@@ -142,6 +157,9 @@ class Value:
 
     def looked_up(self, table: Array, stored: Format) -> "Value":
         table = table.astype(np.int64)
+        if self.shuffled:
+            whole, picked = self.shuffled
+            return replace(whole.looked_up(table, stored).channels(picked), source=self, table=table)
         index = self.raw() - self.format.levels[0] if self.bytes is None else self.bytes
         if byte_zero(stored) is None:
             value = Value(

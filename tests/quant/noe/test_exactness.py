@@ -143,7 +143,7 @@ def test_the_largest_accumulators_do_not_saturate(kind, depth):
     check_single_input(plan, lambda step, x: linear_result(step, sums(step, x)))
 
 
-def test_channels_that_fail_the_float32_proof_are_patched():
+def test_channels_that_fail_the_float32_proof_are_computed_apart():
     """Every accumulator of every channel occurs, so a single wrong rounding would show."""
     builder = GraphBuilder()
     weight = np.zeros((96, 8, 1, 1), np.float32)
@@ -154,7 +154,7 @@ def test_channels_that_fail_the_float32_proof_are_patched():
     graph = builder.finish([builder.add("Conv", builder.input("x", (1, 8, 128, 1021)), weight)])
     plan = plan_for(graph, [{"x": np.ones((1, 8, 128, 1021), np.float32)}])
     operators = {node.op_type for node in onnx.load_from_string(build_program(plan).graph).graph.node}
-    assert {"QLinearConv", "ScatterElements"} <= operators
+    assert {"QLinearConv", "MatMulInteger"} <= operators
 
     x = np.zeros((1, 8, 128, 1021), np.int64)
     x[0, 0] = np.arange(128)[:, None]
@@ -268,3 +268,28 @@ def test_the_integers_do_not_depend_on_the_thread_count():
     alone, *others = (simulator_for(plan, threads).run(feeds) for threads in (1, 2, 5))
     for other in others:
         np.testing.assert_equal(other, alone)
+
+
+def test_channels_computed_apart_stay_in_order_through_the_layers_after():
+    builder = GraphBuilder()
+    x = builder.add(
+        "Conv", builder.input("x", (1, 96, 20, 20)), normal(0, 192, 96, 1, 1) ** 3, normal(1, 192)
+    )
+    window = {"group": 192, "pads": [2] * 4}
+    x = builder.add("Conv", builder.add("Tanh", x), normal(0, 192, 1, 5, 5), normal(2, 192), **window)
+    graph = builder.finish([builder.add("Conv", builder.add("Relu", x), normal(0, 64, 192, 1, 1))])
+    plan = plan_for(graph, calibration_strategy_for_activation="extrema")
+    assert "Concat" in {node.op_type for node in onnx.load_from_string(build_program(plan).graph).graph.node}
+
+    found = {"x": plan.formats["x"].quantize(normal(7, 1, 96, 20, 20))}
+    found |= simulator_for(plan).execute(found)
+    for step in plan.steps:
+        x = found[step.operands[0]]
+        if step.weights:
+            sums = rules.convolve(
+                x.astype(np.int64) + step.formats[0].zero, step.weights.values, **step.layer.attributes
+            )
+            wanted = linear_result(step, sums)
+        else:
+            wanted = step.output.quantize(np.tanh(step.formats[0].dequantize(x)))
+        np.testing.assert_array_equal(found[step.layer.outputs[0]], wanted)

@@ -4,6 +4,7 @@ All integer kernels get uint8 on both sides: with int8 weights they saturate whe
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -11,9 +12,8 @@ import numpy as np
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array
 from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.kernels.filters import Filter, Window, accumulator_limits
+from npubench.quant.targets.noe.kernels.filters import Filter, accumulator_limits
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, float32_factors, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step
@@ -22,13 +22,23 @@ from npubench.quant.targets.noe.values import Value, byte_zero, channels_last
 _INT32_LARGEST = (1 << 31) - 1
 # With channels last, gathering the windows of a picture's three channels takes longer than the sums do.
 _FEWEST_FUSED_CHANNELS = 5
-# Up to this share of a large layer's channels may fail the proof, and be computed again on their own.
-_PATCHED_SHARE = 1 / 12
-_FEWEST_PATCHED_VALUES = 20_000
+# Channels that fail the proof are computed on their own, where the layer is large and they are few enough.
+_FEWEST_SPLIT_VALUES = 20_000
+_MOST_UNPROVED = 1 / 12
+_MOST_UNPROVED_POINTWISE = 1 / 2
 
 
 def convolve(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Value:
     """The fused QLinearConv where it is provably exact; otherwise exact sums, then a requantization."""
+    if x.shuffled:
+        whole, positions = x.shuffled
+        if kernel.window.group == 1:
+            weight = np.zeros((shape[1], whole.shape[1], *kernel.weight.shape[2:]), kernel.weight.dtype)
+            weight[:, positions] = kernel.weight
+            return convolve(step, whole, replace(kernel, weight=weight), shape)
+        if kernel.is_depthwise and whole.shape == x.shape:
+            return convolve(step, whole, kernel.only(np.argsort(positions)), shape).channels(positions)
+
     lowest, highest = limits = accumulator_limits(x, kernel.weight, kernel.bias)
     activation, out = step.layer.activation, step.output
     # Past 2^24 the vendor's Relu rounds the accumulator, which the proof does not model.
@@ -38,49 +48,45 @@ def convolve(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Va
         return _unfused(step, x, kernel, shape, limits)
 
     worth_fusing = x.shape[1] >= _FEWEST_FUSED_CHANNELS or kernel.window.group > 1
-    separable = worth_fusing and (kernel.window.group == 1 or kernel.is_depthwise)
-    spare = int(shape[1] * _PATCHED_SHARE) if separable and prod(shape) >= _FEWEST_PATCHED_VALUES else 0
+    spare = _spare_channels(kernel, shape) if worth_fusing else 0
     factors = float32_factors(kernel.rescale, lowest, highest, out, spare=spare)
     if factors is None or not worth_fusing:
         return _unfused(step, x, kernel, shape, limits, factors)
-    fused = _fused(x, kernel, np.where(np.isnan(factors), np.float32(1), factors), out)
-    result = Value.saturating(fused, out, shape, floor=activation is not None)
+    if np.isnan(factors).any():
+        return _split(step, x, kernel, shape, limits, factors)
+    return _fused(step, x, kernel, shape, factors)
+
+
+def _spare_channels(kernel: Filter, shape: tuple[int, ...]) -> int:
+    if prod(shape) < _FEWEST_SPLIT_VALUES or not (kernel.window.group == 1 or kernel.is_depthwise):
+        return 0
+    return int(shape[1] * (_MOST_UNPROVED_POINTWISE if kernel.is_pointwise else _MOST_UNPROVED))
+
+
+def _split(
+    step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], limits: tuple[Array, Array], factors: Array
+) -> Value:
+    """The channels that have a factor, fused, and then the others."""
     unproved = np.flatnonzero(np.isnan(factors))
-    if not len(unproved):
-        return result
-    source = _channels(x, unproved) if kernel.is_depthwise else x
-    patch_shape = (shape[0], len(unproved), *shape[2:])
-    patch = _unfused(step, source, kernel.only(unproved), patch_shape, (lowest[unproved], highest[unproved]))
-    return _with_channels(result, unproved, patch)
+    # Taking channels out of a depthwise layer's input would cost more than computing them twice.
+    first = np.arange(shape[1]) if kernel.is_depthwise else np.flatnonzero(~np.isnan(factors))
 
+    def shape_of(channels: int) -> tuple[int, ...]:
+        return (shape[0], channels, *shape[2:])
 
-def _channel_indices(x: Value, channels: Array) -> Expr:
-    shape = np.array([x.shape[0], *x.shape[2:], len(channels)], np.int64)
-    return Expr.of(x.centred.builder, channels.astype(np.int32)).apply(
-        "Expand", Expr.of(x.centred.builder, shape)
+    fused = _fused(step, x, kernel.only(first), shape_of(len(first)), np.nan_to_num(factors[first], nan=1))
+    source = x.channels(unproved) if kernel.is_depthwise else x
+    rest_limits = limits[0][unproved], limits[1][unproved]
+    rest = _unfused(step, source, kernel.only(unproved), shape_of(len(unproved)), rest_limits).bytes
+    assert rest
+    positions = np.zeros(shape[1], np.intp)
+    positions[first], positions[unproved] = np.arange(len(first)), len(first) + np.arange(len(unproved))
+    order, undo = channels_last(len(shape))
+    joined = fused.rearranged(
+        lambda data: data.transpose(order).apply("Concat", rest.transpose(order), axis=-1).transpose(undo),
+        shape_of(len(first) + len(unproved)),
     )
-
-
-def _channels(x: Value, channels: Array) -> Value:
-    order, undo = channels_last(len(x.shape))
-    return x.rearranged(
-        lambda data: (
-            data.transpose(order)
-            .apply("GatherElements", _channel_indices(x, channels), axis=-1)
-            .transpose(undo)
-        ),
-        (x.shape[0], len(channels), *x.shape[2:]),
-    )
-
-
-def _with_channels(x: Value, channels: Array, patch: Value) -> Value:
-    assert patch.bytes
-    order, undo = channels_last(len(x.shape))
-    operands = _channel_indices(x, channels), patch.bytes.transpose(order)
-    return x.rearranged(
-        lambda data: data.transpose(order).apply("ScatterElements", *operands, axis=-1).transpose(undo),
-        x.shape,
-    )
+    return joined.channels(positions)
 
 
 def _sums_in_int32(x: Value, kernel: Filter, limits: tuple[Array, Array]) -> bool:
@@ -98,8 +104,7 @@ def _unfused(
     """`factors` are proved float32 factors, without which the product is taken in float64."""
     (lowest, highest), bound = limits, float(np.abs(limits).max())
     activation, out, rescale = step.layer.activation, step.output, kernel.rescale
-    rank = len(shape) - 2
-    pointwise = prod(kernel.weight.shape[2:]) == 1 and kernel.window == Window.plain(rank)
+    rank, pointwise = len(shape) - 2, kernel.is_pointwise
 
     def per_channel(values: Array) -> Array:
         # Whole rows, because broadcasting along a short last axis is slow.
@@ -127,8 +132,9 @@ def _unfused(
     return result.rearranged(lambda data: data.transpose(undo), shape)
 
 
-def _fused(x: Value, kernel: Filter, factors: Array, out: Format) -> Expr:
+def _fused(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], factors: Array) -> Value:
     assert x.bytes
+    out = step.output
     one, zeros = np.float32(1), (byte_zero(x.format), byte_zero(out))
     assert zeros[0] is not None
     assert zeros[1] is not None
@@ -140,7 +146,7 @@ def _fused(x: Value, kernel: Filter, factors: Array, out: Format) -> Expr:
     )
     operands = (x.bytes.name, one, zeros[0], weight, factors, np.full(len(weight), zero), one, zeros[1])
     name = x.bytes.builder.add("QLinearConv", *operands, kernel.bias.astype(np.int32), **vars(kernel.window))
-    return x.bytes.named(name)
+    return Value.saturating(x.bytes.named(name), out, shape, floor=step.layer.activation is not None)
 
 
 def _partial_sums(step: Step, x: Value, kernel: Filter, pointwise: bool) -> Iterator[tuple[Expr, int]]:

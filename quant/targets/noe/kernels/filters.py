@@ -52,6 +52,10 @@ class Filter:
     def is_depthwise(self) -> bool:
         return 1 < self.window.group == len(self.weight) and self.weight.shape[1] == 1
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self.weight[0, 0].size == 1 and self.window == Window.plain(self.weight.ndim - 2)
+
     def only(self, channels: Array) -> "Filter":
         rescale = Rescale(self.rescale.multiplier[channels], self.rescale.shift[channels])
         window = replace(self.window, group=len(channels)) if self.is_depthwise else self.window
