@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from npubench.files import replacing
 from npubench.findings import Finding
@@ -100,12 +100,11 @@ class Trial(Record):
     """The cfg keys that select it."""
     current: bool
     """These are the settings that were analysed."""
-    error: Error | None
-    """Of the output that suffers most. Null if the model cannot be built so; `message` says why."""
-    output: str | None
+    error: Error
+    """Of the output that suffers most."""
+    output: str
     top1_agreement: float | None
     samples: int
-    message: str | None = None
 
 
 class Analysis(Record):
@@ -119,7 +118,7 @@ class Analysis(Record):
     """`simulator` figures come from a model of the chip's arithmetic, and not from a chip."""
     options: dict[str, JsonValue]
     samples: int
-    probes: list[int] = []
+    probes: list[int] = Field(default_factory=list)
     """The samples, counted from 0, behind `own`, `weight` and `histogram`. Effects use the first of them."""
     verdict: Verdict
     outputs: list[Output]
@@ -130,9 +129,9 @@ class Analysis(Record):
     """Worst first."""
     first_divergence: str | None
     """The first layer, in graph order, whose accumulated error is material."""
-    sweep: list[Trial] = []
+    sweep: list[Trial] = Field(default_factory=list)
     """Best first."""
-    findings: list[Finding] = []
+    findings: list[Finding] = Field(default_factory=list)
     """The backend's own, after those of the workload."""
 
     def save(self, path: Path) -> None:

@@ -1,0 +1,152 @@
+"""`bench analyze`: from a TARGET to its layers, worst first."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from npubench.bench.analysis.backend import one_backend
+from npubench.bench.analysis.records import layer_records
+from npubench.bench.analysis.survey import Survey, with_taps
+from npubench.bench.analysis.sweeping import sweep_settings
+from npubench.bench.analysis.views import NoeView, View, open_view
+from npubench.bench.environment import describe_environment
+from npubench.bench.output_folder import output_folder
+from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.progress import Progress, terminal_progress
+from npubench.bench.rows import describe_workload
+from npubench.bench.settings import BackendOptions, merge_options
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.findings import Finding, name_some
+from npubench.models.executor import Executor, default_threads
+from npubench.quant.analysis.divergence import explain_divergence, first_divergence
+from npubench.quant.analysis.investigation import Investigation
+from npubench.quant.analysis.layers import LayerFigures, add_histograms, by_added_error
+from npubench.quant.verdicts import verdict
+from npubench.reports.analysis import Analysis
+from npubench.reports.html import write_analysis_report
+
+ANALYSIS_FILE, REPORT_FILE = "analysis.json", "report.html"
+_PROBES = 8
+
+
+def analyze(
+    target: str | Path | None = None,
+    *,
+    backend: str = "noe",
+    options: BackendOptions | None = None,
+    effects: bool = True,
+    sweep: bool = True,
+    probes: int | None = None,
+    max_samples: int | None = None,
+    threads: int | None = None,
+    timeout: float = 300.0,
+    out: str | Path | bool = False,
+    progress: bool = False,
+    command: Sequence[str] | None = None,
+    **keywords: Any,
+) -> tuple[Analysis, Path | None]:
+    """The analysis, and the folder that it was written to. The arguments are those of `npubench.run`."""
+    backend, threads, created = one_backend(backend), threads or default_threads(), datetime.now(UTC)
+    merge_options(options or {})
+    with terminal_progress() if progress else nullcontext(Progress()) as steps:
+        steps.step("Reading the workload")
+        workload = prepare(resolve_workload(target, **keywords))
+        settings = merge_options(workload.options, options or {}).get(backend, {})
+        samples = min(len(workload.evaluation), max_samples or len(workload.evaluation))
+        with output_folder(out, workload.name) as folder:
+            steps.step(f"Building for {backend}")
+            with open_view(backend, workload, settings, threads, timeout, sweep) as view:
+                survey = Survey(workload, view, samples, probes or _PROBES)
+                survey.run(threads, steps)
+            ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
+            trials = []
+            if sweep and isinstance(view, NoeView) and view.statistics:
+                trials = sweep_settings(workload, view, samples, threads, steps)
+
+            observed = survey.observed_findings()
+            decisive = [*observed, *(found for found in view.findings if found.severity == "error")]
+            summary, diverged = (
+                describe_workload(workload, view.calibrates),
+                first_divergence(survey.layers, view.diverged_db),
+            )
+            analysis = Analysis(
+                created=created,
+                command=list(command) if command else None,
+                environment=describe_environment(),
+                workload=summary,
+                backend=backend,
+                kind=view.kind,
+                options=view.options,
+                samples=samples,
+                probes=list(survey.probes),
+                verdict=verdict((meter.total.sqnr_db for meter in survey.card.judged()), decisive),
+                outputs=survey.card.outputs(),
+                ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
+                layers=layer_records(ranked, effect_samples),
+                first_divergence=diverged and diverged.site.name,
+                sweep=trials,
+                findings=[
+                    *summary.findings,
+                    *view.findings,
+                    *observed,
+                    *survey.context_findings(),
+                    *_notes(workload, view, sweep),
+                ],
+            )
+            if folder:
+                analysis.save(folder / ANALYSIS_FILE)
+                write_analysis_report(analysis, folder / REPORT_FILE)
+    return analysis, folder
+
+
+def _rank(
+    workload: PreparedWorkload,
+    view: View,
+    survey: Survey,
+    effects: bool,
+    every_probe: bool,
+    threads: int,
+    progress: Progress,
+) -> tuple[list[tuple[LayerFigures, float]], int]:
+    """The layers with their blame, worst first, and the number of samples behind their effects."""
+    probes = list(survey.probes.values())
+    if view.target is None:
+        floats = Executor(with_taps(view), threads)
+        for probe in probes:
+            add_histograms(survey.layers, probe.feeds | floats.run(probe.feeds), threads)
+        ranked = by_added_error(survey.layers)
+        explain_divergence(ranked, view.diverged_db)
+        return ranked, 0
+    study = Investigation(view.target, survey.layers, probes, workload.state.values(), threads, progress.step)
+    study.measure_own_errors()
+    if effects:
+        study.measure_effects(every_probe)
+    study.explain(survey.card.overflows())
+    return study.ranked(), len(study.effect_probes)
+
+
+def _notes(workload: PreparedWorkload, view: View, sweep: bool) -> Iterator[Finding]:
+    if workload.reference.digest != workload.model.digest:
+        yield Finding(
+            "layers-against-model",
+            f"The outputs are scored against {workload.reference.path}, but the layers against this "
+            "model in float.",
+            "note",
+        )
+    if sweep and isinstance(view, NoeView) and not view.statistics:
+        yield Finding("no-sweep", "Saved ranges hold no statistics, so no other settings were tried.", "note")
+    skipped = [
+        node.name
+        for site in (view.target.sites if view.target else ())
+        for node in site.nodes
+        if not site.tensor and any(name not in view.graph.specs for name in node.outputs if name)
+    ]
+    if skipped:
+        yield Finding(
+            "unmeasured-layers",
+            f"The shapes from {name_some(skipped)} on depend on the data, so those layers are not listed.",
+            "note",
+            tuple(skipped),
+        )

@@ -1,0 +1,53 @@
+"""Writing up what was found of each layer as the records of an analysis."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import isfinite
+
+from npubench.quant.analysis.layers import LayerFigures, shares
+from npubench.quant.metrics import Distance, decibels
+from npubench.reports.analysis import Cause, Effect, Error, Histogram, Layer, Range
+
+
+def error_of(total: Distance) -> Error:
+    return Error(sqnr_db=_finite(total.sqnr_db), cosine=_finite(total.cosine), mse=_finite(total.mse))
+
+
+def layer_records(ranked: Sequence[tuple[LayerFigures, float]], effect_samples: int) -> list[Layer]:
+    parts = shares([amount for _, amount in ranked])
+    return [_record(layer, share, effect_samples) for (layer, _), share in zip(ranked, parts, strict=True)]
+
+
+def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
+    site, meter, storage, bins = layer.site, layer.meter, layer.meter.storage, layer.histogram
+    record = Layer(
+        name=site.name,
+        type=site.type,
+        position=layer.position,
+        nodes=[node.name for node in site.nodes],
+        tensor=site.tensor,
+        format=storage.name if storage else "float",
+        accumulated=error_of(meter.accumulated),
+        own=layer.own and error_of(layer.own),
+        weight=layer.weight and error_of(layer.weight),
+        range=Range(low=_finite(meter.low), high=_finite(meter.high)),
+        histogram=bins and Histogram(low=bins.low, high=bins.high, counts=bins.counts.tolist()),
+        cause=layer.cause and Cause(**asdict(layer.cause)),
+    )
+    if storage:
+        record.activation, record.clipping_rate = error_of(meter.activation), meter.clipping_rate
+        record.representable = Range(low=storage.low, high=storage.high)
+    if loss := layer.loss:
+        record.effect = Effect(
+            sqnr_db=_finite(decibels(1, loss.ratio)),
+            output=loss.output,
+            channel=loss.channel,
+            share=share,
+            samples=effect_samples,
+            measured=layer.measured,
+        )
+    return record
+
+
+def _finite(value: float) -> float | None:
+    return value if isfinite(value) else None

@@ -1,0 +1,45 @@
+"""`bench compare`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.analysis.options import as_arguments, inspection_options
+
+
+@click.command()
+@click.option(
+    "--outputs",
+    metavar="[NAME=]PATH",
+    multiple=True,
+    required=True,
+    help="What the board gave: an msame or ais_bench folder, raw buffers, npy or npz. Repeat with NAME= to "
+    "give each output its own.",
+)
+@click.option(
+    "--backend", metavar="NAME", help="What the board runs (default: the nearer of ascend and noe)."
+)
+@click.option(
+    "--quantization",
+    metavar="NAME=SCALE,ZERO_POINT,TYPE",
+    multiple=True,
+    help="A raw output's format on the board, where it is not the simulator's.",
+)
+@inspection_options
+def command(**keywords: Any) -> None:
+    """Score a real board's outputs, and tell quantization loss from a bug.
+
+    Compares them with the float model and with the simulator, on the samples of --input, and names the usual
+    mistakes: swapped channels, layout or outputs, and a missed scale or zero point. Writes compare.json.
+
+    \b
+    Examples:
+      bench compare model.onnx --input inputs/ --outputs out/20260101_120000
+      bench compare build.cfg --input eval.npy --outputs output0.bin
+    """
+    from npubench.bench.analysis.compare import compare
+    from npubench.reports.comparison_terminal import print_comparison
+
+    comparison, folder = compare(**as_arguments(keywords))
+    print_comparison(comparison)
+    click.echo(f"\nWritten to {folder}")

@@ -1,0 +1,91 @@
+"""Ascend's fp16, one layer at a time."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from npubench.models.graph import Graph
+from npubench.quant.analysis.half import explain_half, half_storage
+from npubench.quant.analysis.sites import Site, input_sites, layer_site, sites_ending_at
+from npubench.quant.analysis.target import Cause, Evidence, Run, Storage, Target
+from npubench.quant.targets.ascend.execution import Simulation
+from npubench.quant.targets.ascend.layers import fused_layers
+from npubench.quant.targets.ascend.operators import CUBE
+from npubench.quant.targets.ascend.precision import Formats, Precision
+from npubench.quant.targets.ascend.rounding import FP16_OVERFLOW, to_fp16
+
+
+@dataclass(frozen=True)
+class _Decided(Precision):
+    """In mixed precision a node's format follows its neighbours', which a layer taken alone lacks."""
+
+    decided: dict[str, Formats] = field(default_factory=dict)
+
+    def plan(self, graph: Graph) -> dict[str, Formats]:
+        return {name: self.decided.get(name, formats) for name, formats in super().plan(graph).items()}
+
+
+class AscendTarget(Target):
+    def __init__(self, graph: Graph, precision: Precision) -> None:
+        self.graph, self._formats = graph, precision.plan(graph)
+        self._precision = _Decided(**vars(precision), decided=self._formats)
+        self._half = half_storage(precision.overflow == "saturate")
+        layers = fused_layers(graph, self._formats)
+        self._in_half = {name for x in layers if self._formats[x.name].writes_fp16 for name in x.outputs}
+        self._in_half |= {
+            name
+            for node in graph.nodes
+            if self._formats[node.name].reads_fp16
+            for name in node.inputs
+            if name in graph.inputs
+        }
+        heads = {tuple(layer.outputs): layer.name for layer in layers}
+        sites = sites_ending_at(graph, {name for layer in layers for name in layer.outputs})
+        sites = [replace(site, name=heads[site.outputs]) for site in sites]
+        self.sites = [*input_sites(graph), *_with_one_tail(graph, sites)]
+
+    def storage(self, tensor: str) -> Storage | None:
+        return self._half if tensor in self._in_half and self.graph.specs[tensor].is_float else None
+
+    def lowered(self, site: Site) -> Run:
+        simulation = Simulation(site.graph(self.graph), self._precision, count_overflows=False, threads=1)
+        return lambda feeds: simulation.run(feeds)[0]
+
+    def with_stored_weights(self, site: Site) -> Graph | None:
+        head, graph = site.nodes[0], site.graph(self.graph)
+        if head.op not in CUBE or not graph.constants or not self._formats[head.name].reads_fp16:
+            return None
+        saturate = self._precision.clip_weights or self._precision.overflow == "saturate"
+        graph.constants = {
+            name: to_fp16(values, saturate).astype(values.dtype) if values.dtype.kind == "f" else values
+            for name, values in graph.constants.items()
+        }
+        return graph
+
+    def explain(self, site: Site, evidence: Evidence) -> Cause:
+        kept = site.nodes or self.graph.consumers()[site.tensor]
+        how = f"list {', '.join(node.name for node in kept)} in a keep_dtype file, one name a line."
+        for name, values in site.graph(self.graph).constants.items():
+            largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+            if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and evidence.storage_share < 0.5:
+                return Cause(
+                    "fp16-overflow",
+                    f"Its constant {name} reaches {largest:.3g}, which does not fit float16.",
+                    f"Rescale the constant, or keep the layer in float32: {how}",
+                )
+        return explain_half(evidence, how)
+
+
+def _with_one_tail(graph: Graph, sites: list[Site]) -> list[Site]:
+    """Whatever follows a shape that depends on the data runs as one float layer, and is not measured."""
+    fixed, tail, unknown = [], [], set[str]()
+    for site in sites:
+        if unknown.isdisjoint(site.inputs) and all(name in graph.specs for name in site.outputs):
+            fixed.append(site)
+        else:
+            tail += site.nodes
+            unknown.update(site.outputs)
+    if tail:
+        outputs = [name for name in graph.outputs if name in unknown]
+        fixed.append(replace(layer_site(graph, tail[0].name, tail, outputs), tensor=""))
+    return fixed

@@ -1,0 +1,78 @@
+"""Everything that is found out about each layer, and the order of blame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf, isinf
+
+from npubench.models.graph import Tensors
+from npubench.quant.analysis.losses import Loss, noise_ratio
+from npubench.quant.analysis.meters import Histogram, LayerMeter
+from npubench.quant.analysis.sites import Site
+from npubench.quant.analysis.target import Cause
+from npubench.quant.calibration import map_in_order
+from npubench.quant.metrics import Distance
+
+_MOST_EXPLAINED = 5
+_LEAST_SHARE_EXPLAINED = 0.02
+
+
+@dataclass
+class LayerFigures:
+    """`loss` is the effect on the outputs. Unless `measured`, it is the layer's part of a group's."""
+
+    site: Site
+    position: int
+    meter: LayerMeter
+    histogram: Histogram | None = None
+    own: Distance | None = None
+    weight: Distance | None = None
+    loss: Loss | None = None
+    measured: bool = True
+    cause: Cause | None = None
+
+    @property
+    def own_ratio(self) -> float:
+        return noise_ratio(self.own.sqnr_db) if self.own and not self.meter.is_mask else 0.0
+
+    @property
+    def accumulated_ratio(self) -> float:
+        return 0.0 if self.meter.is_mask else noise_ratio(self.meter.accumulated.sqnr_db)
+
+
+def shares(amounts: Sequence[float]) -> list[float]:
+    """Infinite amounts share everything."""
+    amounts = [float(isinf(x)) for x in amounts] if inf in amounts else amounts
+    total = sum(amounts)
+    return [x / total if total else 0.0 for x in amounts]
+
+
+def add_histograms(layers: Sequence[LayerFigures], clean: Tensors, threads: int) -> None:
+    def add(layer: LayerFigures) -> None:
+        layer.histogram = layer.histogram or Histogram.spanning(layer.meter)
+        if layer.histogram:
+            layer.histogram.counts += layer.histogram.count(clean[layer.site.tensor])
+
+    list(map_in_order(add, layers, threads))
+
+
+def by_added_error(layers: Sequence[LayerFigures]) -> list[tuple[LayerFigures, float]]:
+    """Each layer with how much it adds to the error that reaches it, worst first."""
+    reaching: dict[str, float] = {}
+    added = []
+    for layer in layers:
+        before, after = (
+            max((reaching.get(x, 0.0) for x in layer.site.inputs), default=0.0),
+            layer.accumulated_ratio,
+        )
+        added.append((layer, after - before if after > before else 0.0))
+        reaching |= dict.fromkeys(layer.site.outputs, after)
+    return sorted(added, key=lambda pair: -pair[1])
+
+
+def worst_few(ranked: Sequence[tuple[LayerFigures, float]]) -> list[LayerFigures]:
+    parts = shares([amount for _, amount in ranked])
+    return [
+        layer
+        for place, ((layer, _), share) in enumerate(zip(ranked[:_MOST_EXPLAINED], parts, strict=False))
+        if share >= _LEAST_SHARE_EXPLAINED or (share and not place)
+    ]

@@ -1,0 +1,77 @@
+"""The places where a backend stores a tensor, and so where error can be measured without changing it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from npubench.models.graph import Graph, Node
+
+_MOST_OPERATORS_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Site:
+    """A fused layer, or with no `nodes` an input. `tensor` is its first float output, or "" if it has none.
+
+    `inputs` leaves out constants.
+    """
+
+    name: str
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    tensor: str
+
+    @property
+    def type(self) -> str:
+        operators = [node.op for node in self.nodes] or ["Input"]
+        if len(operators) > _MOST_OPERATORS_NAMED:
+            operators[_MOST_OPERATORS_NAMED - 1 : -1] = ["..."]
+        return "+".join(operators)
+
+    def graph(self, whole: Graph) -> Graph:
+        """This layer as a float model of its own."""
+        reads = {name for node in self.nodes for name in node.reads}
+        names = reads.union(self.outputs, *(node.outputs for node in self.nodes))
+        return replace(
+            whole,
+            nodes=list(self.nodes),
+            inputs=list(self.inputs),
+            outputs=list(self.outputs),
+            constants={name: whole.constants[name] for name in sorted(reads) if name in whole.constants},
+            specs={name: whole.specs[name] for name in names if name in whole.specs},
+        )
+
+
+def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> Site:
+    inner = {name for node in nodes for name in node.outputs}
+    reads = dict.fromkeys(name for node in nodes for name in node.reads)
+    inputs = tuple(name for name in reads if name not in inner and name not in graph.constants)
+    outputs = tuple(filter(None, outputs))
+    floats = (name for name in outputs if _is_measurable(graph, name))
+    return Site(name, tuple(nodes), inputs, outputs, next(floats, ""))
+
+
+def input_sites(graph: Graph) -> list[Site]:
+    return [Site(name, (), (name,), (name,), name) for name in graph.inputs if _is_measurable(graph, name)]
+
+
+def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[Site]:
+    """Each stored tensor with the nodes that lead to it from the stored tensors before."""
+    producers = graph.producers()
+    position = {node.name: index for index, node in enumerate(graph.nodes)}
+    sites = []
+    for last in graph.nodes:
+        if outputs := [name for name in last.outputs if name in stored]:
+            found, pending = {last.name: last}, [last]
+            while pending:
+                for name in pending.pop().reads:
+                    if name not in stored and name in producers and producers[name].name not in found:
+                        found[producers[name].name] = producers[name]
+                        pending.append(producers[name])
+            nodes = sorted(found.values(), key=lambda node: position[node.name])
+            sites.append(layer_site(graph, nodes[0].name, nodes, outputs))
+    return sites
+
+
+def _is_measurable(graph: Graph, name: str) -> bool:
+    return name in graph.specs and graph.specs[name].is_float and graph.specs[name].size > 0

@@ -1,0 +1,70 @@
+"""What the analysis needs to know about a simulated chip."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.analysis.sites import Site
+
+Run = Callable[[Mapping[str, Array]], Tensors]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A tensor's number format. `store` rounds and clips real values to it, into a new array or the same one.
+
+    `step` is the distance between integers, and 0 for a float format.
+    """
+
+    name: str
+    low: float
+    high: float
+    store: Callable[[Array], Array]
+    step: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: str
+    message: str
+    next_step: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was measured of one of the worst layers.
+
+    `storage_share` is the part of its effect that rounding and clipping its output would have alone.
+    `levels` holds the typical size of each live channel's values, from the least to the greatest.
+    """
+
+    storage: Storage
+    storage_share: float
+    storage_mse: float
+    clipping_rate: float
+    peak: float
+    levels: Array
+    overflows: int
+
+
+class Target(ABC):
+    """`sites` are in execution order, and together compute all of `graph`."""
+
+    graph: Graph
+    sites: list[Site]
+
+    @abstractmethod
+    def storage(self, tensor: str) -> Storage | None:
+        """None for a tensor that is kept as it is."""
+
+    @abstractmethod
+    def lowered(self, site: Site) -> Run:
+        """The layer alone on the chip, from real values to real values."""
+
+    @abstractmethod
+    def with_stored_weights(self, site: Site) -> Graph | None:
+        """The layer in float, but with the weights that the chip has. None if it has no weights."""
+
+    @abstractmethod
+    def explain(self, site: Site, evidence: Evidence) -> Cause: ...

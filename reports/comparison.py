@@ -1,0 +1,55 @@
+"""The contents of `compare.json`. A figure that NaN or infinity has spoilt is null."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import JsonValue
+
+from npubench.files import replacing
+from npubench.findings import Finding
+from npubench.reports.analysis import Cause, Error
+from npubench.reports.result import Output, Record, Verdict, Workload
+
+Agreement = Literal["agrees", "mistake", "differs"]
+
+
+class BoardOutput(Output):
+    """The inherited figures are the board's, against the float reference."""
+
+    read_as: str
+    """The type of the stored values, and how they were dequantized."""
+    simulator: Error
+    """The simulator against the float reference: what the chip's number format costs."""
+    against_simulator: Error
+    """The board against the simulator."""
+    agreement: Agreement
+    mistakes: list[Cause]
+    corrected_sqnr_db: float | None
+    """The board's, on the first few samples, once the mistakes are allowed for. Null if there are none."""
+
+
+class Comparison(Record):
+    schema_version: Literal[1] = 1
+    created: datetime
+    command: list[str] | None = None
+    environment: dict[str, JsonValue]
+    workload: Workload
+    board: list[str]
+    """The paths that the board's outputs were read from."""
+    backend: str
+    kind: Literal["measured", "simulator"]
+    """Of `backend`. The board's own figures are always measured."""
+    options: dict[str, JsonValue]
+    samples: int
+    agreement: Agreement
+    """`agrees`: the board's error is what the simulator predicts. `mistake`: a usual mistake explains the
+    difference. `differs`: nothing that was tried does."""
+    verdict: Verdict
+    """Of the board's outputs as they are, against the float reference."""
+    outputs: list[BoardOutput]
+    findings: list[Finding]
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch:
+            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
