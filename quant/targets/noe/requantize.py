@@ -15,7 +15,7 @@ from npubench.quant.targets.noe.values import Value
 FLOAT32_WHOLE = 1 << 24
 # Neighbouring float32 factors to try, in units of the last place, when the exact one rounds a product
 # wrongly.
-_NUDGES = (0, 1, -1, 2, -2)
+_NUDGES = (0, 1, -1, 2, -2, 3, -3)
 _CHANNELS_AT_ONCE = 64
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 
 import numpy as np
 
@@ -173,7 +173,8 @@ class Value:
 
 def look_up(index: Expr, table: Array, shape: tuple[int, ...]) -> Expr:
     """`table[index]`. GatherElements does this eight times as fast as Gather."""
-    rows = gcd(prod(shape), _LOOKUP_ROWS if len(table) <= 256 else 1)
+    most = _LOOKUP_ROWS if len(table) <= 256 else 1
+    rows = next(count for count in range(most, 0, -1) if prod(shape) % count == 0)
     # Tensors of rank 3 are mostly tokens, which no convolution has transposed.
     order, undo = (list(range(3)),) * 2 if len(shape) == 3 else channels_last(len(shape))
     flat = index.transpose(order).reshape([rows, -1]).cast(np.int32)

@@ -1,6 +1,7 @@
 """Operators that combine several tensors element by element, or join them."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -48,10 +49,8 @@ def binary(step: Step, a: Value, b: Value) -> Value:
     bound = reach_a * reach_b if op == "Mul" else reach_a + reach_b
     multiplier = int(alignment.rescale.multiplier)
     if op == "Mul" and not leaky and bound * multiplier <= FLOAT32_WHOLE:
-        # Every product is exact, so the factor can come with the unpacking of one operand.
-        return Value.rounding(
-            a.times(float(alignment.rescale.factor)) * b.centred, step.output, step.shape, rectifies
-        )
+        large, small = sorted((a, b), key=lambda value: -prod(value.shape))
+        return _exact_product(large, small, step, alignment.rescale)
     possible: Array | None = None
     if a.bytes and b.bytes and op != "Mul":
         possible = _COMBINE[op].outer(a.centred_table * gain_a, b.centred_table * gain_b)
@@ -60,6 +59,20 @@ def binary(step: Step, a: Value, b: Value) -> Value:
     else:
         left, right = a.centred.cast(np.float64) * gain_a, b.centred.cast(np.float64) * gain_b
     return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
+
+
+def _exact_product(large: Value, small: Value, step: Step, rescale: Rescale) -> Value:
+    """Where float32 holds every product, so that the factor can come with the unpacking of one operand."""
+    shape, positions = step.shape, None
+    if large.shuffled and large.shape == shape and small.shape == (*shape[:2], *[1] * (len(shape) - 2)):
+        # Shuffling a gate is cheaper than putting its tensor in order.
+        large, positions = large.shuffled
+        channel_at = np.zeros(large.shape[1], np.intp)
+        channel_at[positions] = np.arange(len(positions))
+        small, shape = small.channels(channel_at), large.shape
+    product = large.centred * small.times(float(rescale.factor))
+    result = Value.rounding(product, step.output, shape, floor=step.layer.activation is not None)
+    return result if positions is None else result.channels(positions)
 
 
 def align(step: Step, a: Format, b: Format) -> Alignment:

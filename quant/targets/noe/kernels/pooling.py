@@ -48,7 +48,13 @@ def reduction(step: Step, x: Value) -> Value:
 def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
     bound = prod(x.shape) // prod(step.shape) * x.format.magnitude
     axes = reduced_axes(step.layer, step.graph)
-    total = x.centred.cast(wide_enough(bound)).reduce("ReduceSum", axes) if axes else x.centred
+    if len(x.shape) != 4 or axes != [2, 3]:
+        total = x.centred.cast(wide_enough(bound)).reduce("ReduceSum", axes) if axes else x.centred
+        return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
+    # Summed as a convolution leaves it: channels last, and perhaps shuffled.
+    whole, positions = x.shuffled or (x, None)
+    total = whole.centred.transpose(channels_last(4)[0]).cast(wide_enough(bound)).reduce("ReduceSum", [1, 2])
+    total = total if positions is None else total.take(positions, 3)
     return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
 
 
