@@ -1,7 +1,7 @@
 """`npubench.run`, which `bench run` calls too."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,20 @@ from typing import Any
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness import Harness
 from npubench.bench.output_folder import output_folder
-from npubench.bench.progress import Progress, terminal_progress
-from npubench.bench.settings import ALL, BackendOptions, RunSettings, merge_options, select_backends
-from npubench.models.executor import default_threads
+from npubench.bench.progress import Progress, shown_progress
+from npubench.bench.settings import (
+    ALL,
+    BackendOptions,
+    RunSettings,
+    merge_options,
+    select_backends,
+    split_names,
+)
+from npubench.bench.suites.matrix import Suite, read_suite, variants
+from npubench.bench.workload_target import resolve_entry, resolve_workload
 from npubench.reports.result import Result
 
-RESULT_FILE = "result.json"
+RESULT_FILE, REPORT_FILE = "result.json", "report.html"
 
 
 def run(
@@ -23,8 +31,8 @@ def run(
     backend: str | Sequence[str] = ALL,
     options: BackendOptions | None = None,
     threads: int | None = None,
-    time_budget: float = 0.5,
-    timeout: float = 300.0,
+    time_budget: float | None = None,
+    timeout: float | None = None,
     max_samples: int | Mapping[str, int] | None = None,
     out: str | Path | bool = False,
     save_outputs: bool = False,
@@ -34,7 +42,7 @@ def run(
     restart: bool = False,
     **workload: Any,
 ) -> Result:
-    """Run a workload on the backends, as `bench run` does.
+    """Run a workload or a suite on the backends, as `bench run` does.
 
     `options` holds backends' settings, such as `{"ascend": {"soc_version": "Ascend310P3"}}`. `out` is the
     folder to write to, or True for a new one under `bench-out/`. `command` is recorded in the result. Other
@@ -42,35 +50,88 @@ def run(
 
     Bad input raises `npubench.errors.InputError`. A backend that fails is a row of the result.
     """
-    settings = RunSettings.checked(
-        backends=select_backends(backend),
-        threads=default_threads() if threads is None else threads,
-        time_budget=time_budget,
-        timeout=timeout,
-        max_samples={ALL: max_samples} if isinstance(max_samples, int) else max_samples or {},
-        save_outputs=save_outputs,
-    )
+    stated = {
+        # For a suite, "all" is all of its own.
+        "backends": None if split_names(backend) == [ALL] else select_backends(backend),
+        "threads": threads,
+        "time_budget": time_budget,
+        "timeout": timeout,
+        "max_samples": max_samples or None,
+        "save_outputs": save_outputs,
+    }
+    given = {key: value for key, value in stated.items() if value is not None}
+    settings = RunSettings.checked(**{"backends": select_backends(ALL)} | given)
     # Refuses a bad setting before any work starts.
     merge_options(options or {})
+    request = _Request(
+        target, workload, options or {}, out or save_outputs, list(command) if command else None
+    )
+    suite = read_suite(target)
+    with shown_progress(progress) as steps:
+        if suite or scheduler is not None:
+            return _run_suite(request, suite, given, scheduler, restart, steps)
+        return _run_workload(request, settings, steps)
+
+
+@dataclass(frozen=True)
+class _Request:
+    target: str | Path | None
+    overrides: dict[str, Any]
+    options: BackendOptions
+    out: str | Path | bool
+    command: list[str] | None
+
+
+def _run_workload(request: _Request, settings: RunSettings, steps: Progress) -> Result:
     created, environment = datetime.now(UTC), describe_environment()
-    shown = terminal_progress() if progress else nullcontext(Progress())
-    with shown as steps, Harness(settings, steps) as harness:
+    with Harness(settings, steps) as harness:
         steps.step("Reading the workload")
         # Imported only now, while the workers are starting too.
-        from npubench.bench.workload import prepare, resolve_workload
+        from npubench.bench.workload import prepare
 
-        prepared = prepare(resolve_workload(target, **workload))
-        with output_folder(out or save_outputs, prepared.name) as folder:
-            summary, runs = harness.run(prepared, options or {}, folder)
+        prepared = prepare(resolve_workload(request.target, **request.overrides))
+        with output_folder(request.out, prepared.name) as folder:
+            summary, runs = harness.run(prepared, request.options, folder)
             result = Result(
                 created=created,
-                command=list(command) if command else None,
                 environment=environment,
                 settings=settings.model_dump(),
                 workloads=[summary],
                 runs=runs,
                 folder=folder,
             )
-            if folder:
-                result.save(folder / RESULT_FILE)
+            return _publish(result, request)
+
+
+def _run_suite(
+    request: _Request,
+    suite: Suite | None,
+    given: dict[str, Any],
+    scheduler: str | None,
+    restart: bool,
+    steps: Progress,
+) -> Result:
+    """Without `suite`, the TARGET is the one cell."""
+    from npubench.bench.suites.journal import open_journal
+    from npubench.bench.suites.runner import run_cells
+
+    path = Path(request.target or "default").expanduser()
+    matrix = variants(suite or Suite(workloads=[str(path)]), path, given, request.options)
+    if suite:
+        workloads = [resolve_entry(entry, path, **request.overrides) for entry in suite.workloads]
+    else:
+        workloads = [resolve_workload(request.target, **request.overrides)]
+    with open_journal(request.out, path) as journal:
+        result = _publish(run_cells(workloads, matrix, journal, scheduler, restart, steps), request)
+        journal.clear()
+    return result
+
+
+def _publish(result: Result, request: _Request) -> Result:
+    result.command = request.command
+    if result.folder:
+        from npubench.reports.html import write_report
+
+        result.save(result.folder / RESULT_FILE)
+        write_report(result, result.folder / REPORT_FILE)
     return result

@@ -13,9 +13,10 @@ import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -24,6 +25,7 @@ from pydantic import BaseModel
 from npubench.backends.base import Artifact
 from npubench.errors import InputError
 from npubench.files import cache_root
+from npubench.models.data.dataset import Dataset, Sample
 
 LIMIT_VARIABLE = "NPUBENCH_CACHE_MB"
 _DEFAULT_LIMIT_MB = 4000
@@ -33,11 +35,22 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Compiled:
-    """`input_ranges` holds the lowest and highest calibration value of each input."""
+    """`input_ranges` holds the lowest and highest calibration value of each input. `samples_seen` holds the
+    digests of the samples that a backend which does not calibrate read all the same, as to check its work.
+    """
 
     artifact: Artifact
     compile_ms: float
     input_ranges: dict[str, tuple[float, float]]
+    samples_seen: list[str] = field(default_factory=list)
+
+    def stands_for(self, calibration: Dataset) -> bool:
+        """Whether compiling with this data would check, and find, the same."""
+        return self.samples_seen == list(map(sample_digest, islice(calibration, len(self.samples_seen))))
+
+
+def sample_digest(sample: Sample) -> str:
+    return hashlib.sha256(b"".join(value.tobytes() for _, value in sorted(sample.feeds.items()))).hexdigest()
 
 
 class _Manifest(BaseModel, ser_json_inf_nan="constants"):
@@ -47,12 +60,12 @@ class _Manifest(BaseModel, ser_json_inf_nan="constants"):
 
 def cache_key(*parts: object) -> str:
     """A name for the work that `parts` describe, when done by this very source code."""
-    text = json.dumps([_source_digest(), sys.version, parts], sort_keys=True)
+    text = json.dumps([source_digest(), sys.version, parts], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for package in ("backends", "quant", "models", "bench"):
         folder = Path(import_module(f"npubench.{package}").__path__[0])

@@ -50,6 +50,8 @@ class Entry:
         self.state: Tensors = {}
         self.saved: SavedOutputs | None = None
         self.picture: Array | None = None
+        #: Kept where the reference has no row to hold it.
+        self.reference_picture: Array | None = None
         self.watches_overflow = lane.description.hides_overflow
         self.ranges = RangeCheck(lane.compiled.input_ranges if lane.description.calibrates else {})
         self._available = len(workload.evaluation)
@@ -66,6 +68,9 @@ class Entry:
         if self.picture is not None:
             files["picture"] = f"pictures/{self.lane.backend}.png"
             write_picture(self.picture, folder / files["picture"])
+        if self.reference_picture is not None:
+            files["reference_picture"] = "pictures/reference.png"
+            write_picture(self.reference_picture, folder / files["reference_picture"])
         if self.saved:
             files["outputs"] = f"outputs/{self.lane.backend}.npz"
             self.saved.write(folder / files["outputs"])
@@ -131,6 +136,8 @@ class Evaluation:
             return
         if answer.index == self._pictured:
             entry.picture = render(task, outputs)
+            if self._reference.lane not in self.entries:
+                entry.reference_picture = render(task, answer.outputs)
         if is_reference:
             entry.card.task.add(answer.scores, answer.scores)
         elif labels is not None:

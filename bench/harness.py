@@ -12,7 +12,7 @@ from npubench.bench.lane import Lane
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.reference import Reference
-from npubench.bench.rounds import ROUNDS
+from npubench.bench.rounds import ROUNDS, Timings
 from npubench.bench.rows import describe_run, describe_workload
 from npubench.bench.settings import BackendOptions, RunSettings, merge_options
 from npubench.bench.workers.host import Host
@@ -76,13 +76,13 @@ class Harness:
     def _running_rows(self) -> list[Lane]:
         return [lane for lane in self._rows if lane.ok]
 
-    def _each(self, verb: str | None, step: Callable[[Lane], object], blames_input: bool = False) -> None:
+    def _each(self, verb: str | None, step: Callable[[Lane], object]) -> None:
         """One lane at a time, so that none disturbs another's clock, and the reference first."""
         for lane in sorted(self._lanes, key=lambda lane: lane is not self._reference.lane):
             if lane.ok:
                 if verb:
                     self._progress.step(f"{verb} {lane.backend}")
-                with lane.attempt(blames_input):
+                with lane.attempt():
                     step(lane)
             self._reference.check()
 
@@ -99,21 +99,23 @@ class Harness:
             model = workload.reference if lane is self._reference.lane else workload.model
             lane.compile(model, workload.calibration, self._cache)
 
-        self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})), blames_input=True)
-        self._each("Building for", compile_, blames_input=True)
+        self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})))
+        self._each("Building for", compile_)
         self._progress.step("Loading")
         for lane in self._running_rows():
             lane.renew()
         self._each(None, Lane.ready)
-        self._each(None, Lane.load, blames_input=True)
+        self._each(None, Lane.load)
 
     def _time(self, samples: int) -> None:
         budget = self._settings.time_budget
+        for lane in self._running_rows():
+            lane.timings = Timings(budget, later_runs=self._settings.sample_limit(lane.backend, samples) - 1)
         for index in range(ROUNDS):
             self._progress.step("Timing", index, ROUNDS)
             # Reversing the order keeps any backend from always following the same one.
             for lane in self._running_rows()[:: -1 if index % 2 else 1]:
-                if lane.timings.wants_turn(index, budget):
+                if lane.timings.wants_turn(index):
                     with lane.attempt():
                         lane.take_turn(min(budget / ROUNDS, self._settings.timeout / 2))
         for lane in self._running_rows():

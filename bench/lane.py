@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from npubench.bench.cache import ArtifactCache, Compiled, cache_key
+from npubench.bench.environment import cpu_name
 from npubench.bench.rounds import Timings
 from npubench.bench.workers.host import Description, Host, Loaded
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
@@ -38,12 +39,13 @@ class Lane:
         self.status: Status = "ok"
         self.message: str | None = None
         self.log: str | None = None
-        self.timings = Timings()
+        self.timings = Timings(budget=0)
         self.worker = Worker(backend, timeout)
         self._threads, self._timeout = threads, timeout
         self._options: Mapping[str, Any] = {}
-        self._cached = True
+        self._cached, self._probed = True, False
         self._first_run_ms = 0.0
+        self._first: tuple[Tensors, Tensors] | None = None
         self._peak_memory_bytes = 0
 
     @property
@@ -51,13 +53,13 @@ class Lane:
         return self.status == "ok"
 
     @contextmanager
-    def attempt(self, blames_input: bool = False) -> Iterator[None]:
-        """Turn a failure into this lane's status. With `blames_input`, bad input ends the whole run."""
+    def attempt(self) -> Iterator[None]:
+        """Turn a failure into this lane's status. Bad input ends the whole run."""
         try:
             yield
+        except InputError as error:
+            raise InputError(f"{self.backend}: {error}") from None
         except NpubenchError as error:
-            if blames_input and isinstance(error, InputError):
-                raise InputError(f"{self.backend}: {error}") from None
             self.status, self.message = _STATUS.get(type(error), "failed"), str(error)
             self.log = self.worker.log() or None
             self.close()
@@ -65,6 +67,7 @@ class Lane:
     def probe(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self.description = self.worker.call(Host.probe, options, self._threads)
+        self._probed = True
 
     def compile(self, model: Model, calibration: Dataset, cache: ArtifactCache) -> None:
         assert self.description
@@ -73,25 +76,30 @@ class Lane:
             self.backend,
             self._threads,
             repr(self.description),
+            cpu_name(),
             [version(library) for library in _COMPILING_LIBRARIES],
             (model.name, model.digest),
             self.description.calibrates and calibration.digest(),
         )
         self.compiled = cache.find(key)
-        if self.compiled is None:
+        if self.compiled is None or not self.compiled.stands_for(calibration):
             self._cached = False
             self.compiled = cache.store(key, self.worker.call(Host.compile, model, calibration))
 
     def renew(self) -> None:
         """Leave a process that compiled, so that memory and load time are the same from a cold cache."""
         if not self._cached:
-            self.worker.close()
-            self.worker = Worker(self.backend, self._timeout)
+            self.restart()
 
     def ready(self) -> None:
         """Wait for a renewed worker."""
-        if not self._cached:
+        if not self._probed:
             self.probe(self._options)
+
+    def restart(self) -> None:
+        """Leave this process for a new one, which `ready` waits for."""
+        self.worker.close()
+        self.worker, self._probed = Worker(self.backend, self._timeout), False
 
     def load(self) -> None:
         assert self.compiled
@@ -103,7 +111,9 @@ class Lane:
         return sample.feeds | {name: np.fromfile(sample.pictures[name], np.uint8) for name in decoded}
 
     def first_run(self, sample: Sample) -> None:
-        self._first_run_ms = self.worker.call(Host.first_run, self.feeds(sample))
+        feeds = self.feeds(sample)
+        outputs, self._first_run_ms = self.worker.call(Host.first_run, feeds)
+        self._first = feeds, outputs
         self._peak_memory_bytes = self.worker.call(Host.peak_memory_bytes)
 
     def take_turn(self, seconds: float) -> None:
@@ -111,13 +121,23 @@ class Lane:
         self._peak_memory_bytes = self.worker.call(Host.peak_memory_bytes)
 
     def run(self, feeds: Tensors) -> Tensors:
-        outputs, graph = self.worker.call(Host.run, feeds), self._model.graph
+        outputs, graph = self._infer(feeds), self._model.graph
         for name in graph.outputs:
             value, spec = outputs.get(name), graph.specs.get(name)
             if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
                 raise BackendError(f"The output {name} is missing, or is not a tensor of numbers.")
             if spec and value.shape != spec.shape:
                 raise BackendError(f"The output {name} has shape {value.shape}; the model's is {spec.shape}.")
+        return outputs
+
+    def _infer(self, feeds: Tensors) -> Tensors:
+        """The first run answers the first sample, and later runs are timed, so that no inference is
+        wasted."""
+        first, self._first = self._first, None
+        if first and all(np.array_equal(value, feeds[name]) for name, value in first[0].items()):
+            return first[1]
+        outputs, turn = self.worker.call(Host.timed_run, feeds)
+        self.timings.add_later_run(turn)
         return outputs
 
     def cost(self) -> Cost:

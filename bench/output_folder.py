@@ -11,6 +11,8 @@ from pathlib import Path
 
 from npubench.errors import InputError
 
+DEFAULT_PARENT = Path("bench-out")
+
 
 @contextmanager
 def output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
@@ -18,7 +20,7 @@ def output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
     if out is False:
         yield None
         return
-    folder = Path("bench-out") if out is True else Path(out).expanduser()
+    folder = DEFAULT_PARENT if out is True else Path(out).expanduser()
     made = out is True or not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """Telling the user what a run is doing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rich import progress as bars
 from rich.console import Console
@@ -64,3 +64,7 @@ def terminal_progress() -> Iterator[Progress]:
     # A thread that redraws would compete with whatever is being timed.
     with bars.Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         yield _Bar(bar)
+
+
+def shown_progress(shown: bool) -> AbstractContextManager[Progress]:
+    return terminal_progress() if shown else nullcontext(Progress())

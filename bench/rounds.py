@@ -7,15 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from npubench.bench.timing import Turn
+from npubench.bench.timing import SLOW_SECONDS, Turn
 from npubench.findings import Finding
 from npubench.quant.verdicts import stability_findings
 from npubench.reports.result import Latency
 
 ROUNDS = 10
 
-# A slow backend may spend so many budgets to reach so many turns: three for a median, six for an interval.
-_OVERRUNS = {3: 20, 6: 4}
+# A slow backend may spend this many budgets to reach the turns that an interval needs.
+_OVERRUN = 4
+_TURNS_FOR_AN_INTERVAL = 6
 _NOISY_WIDTH = 0.25
 
 
@@ -29,7 +30,10 @@ def median_interval(values: list[float]) -> tuple[float, float] | None:
 
 
 class Timings:
-    def __init__(self) -> None:
+    """`later_runs` is how many inferences the accuracy pass will make. A slow backend's count as turns."""
+
+    def __init__(self, budget: float, later_runs: int = 0) -> None:
+        self._budget, self._later_runs = budget, later_runs
         self._turns: list[Turn] = []
         self._run_ms: list[float] = []
 
@@ -41,11 +45,22 @@ class Timings:
     def median_ms(self) -> float:
         return median(self._run_ms)
 
-    def wants_turn(self, round_index: int, budget: float) -> bool:
+    @property
+    def _slow(self) -> bool:
+        """A turn is one run, and needs no warm-up."""
+        return bool(self._turns) and min(self._run_ms) / 1e3 > max(SLOW_SECONDS, self._budget / ROUNDS)
+
+    def wants_turn(self, round_index: int) -> bool:
         """A backend whose runs outlast a round sits rounds out until its budget catches up."""
-        spent = sum(self._run_ms) / 1e3
-        overruns = (budgets for turns, budgets in _OVERRUNS.items() if len(self._turns) < turns)
-        return spent < budget * max(overruns, default=(round_index + 1) / ROUNDS)
+        turns, spent = len(self._turns), sum(self._run_ms) / 1e3
+        if self._slow:
+            turns, spent = turns + self._later_runs, spent + self._later_runs * self.median_ms / 1e3
+        share = _OVERRUN if turns < _TURNS_FOR_AN_INTERVAL else (round_index + 1) / ROUNDS
+        return spent < self._budget * share
+
+    def add_later_run(self, turn: Turn) -> None:
+        if self._slow and len(self._turns) < ROUNDS:
+            self.add(turn)
 
     def latency(self, kind: Literal["measured", "simulator"]) -> Latency:
         percentiles = np.percentile(self._run_ms, range(101)).tolist()
@@ -70,9 +85,14 @@ class Timings:
 
     def findings(self, latency: Latency) -> Iterator[Finding]:
         yield from stability_findings(max(turn.instability for turn in self._turns))
-        if latency.kind != "measured":
+        if latency.runs <= 2:
+            runs = "one timed run" if latency.runs == 1 else "two timed runs"
+            yield Finding(
+                "few-runs", f"The latency rests on {runs}. Raise --time-budget or give more samples.", "note"
+            )
+        elif latency.kind != "measured":
             return
-        if latency.median_interval_ms is None:
+        elif latency.median_interval_ms is None:
             yield Finding(
                 "few-runs",
                 f"The time budget allowed {latency.runs} timed runs, too few for an interval. Raise "

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from npubench.backends.registry import backend_names, backend_type, parse_options
 from npubench.errors import InputError, UnavailableError
@@ -14,22 +14,33 @@ Seconds = Annotated[float, Field(gt=0, le=10**6, allow_inf_nan=False)]
 BackendOptions = Mapping[str, Mapping[str, Any]]
 
 
+def _default_threads() -> int:
+    from npubench.models.executor import default_threads
+
+    return default_threads()
+
+
+def _by_backend(limit: Any) -> Any:
+    return {ALL: limit} if isinstance(limit, int) else limit
+
+
 class RunSettings(BaseModel):
     """`max_samples` is keyed by backend, by family (`ncnn`) or by `all`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     backends: list[str]
-    threads: Annotated[int, Field(gt=0, le=1024)]
-    time_budget: Seconds
-    timeout: Seconds
-    max_samples: dict[str, PositiveInt]
-    save_outputs: bool
+    threads: Annotated[int, Field(gt=0, le=1024, default_factory=_default_threads)]
+    time_budget: Seconds = 0.5
+    timeout: Seconds = 300.0
+    max_samples: Annotated[dict[str, PositiveInt], BeforeValidator(_by_backend)] = {}
+    save_outputs: bool = False
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
+        """A value that is None counts as not given."""
         try:
-            settings = cls(**values)
+            settings = cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             problem = error.errors()[0]
             flag = str(problem["loc"][0]).replace("_", "-")

@@ -1,17 +1,24 @@
 """The options of `bench run` that apply to suites."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
-
-def suite_options(command: _Command) -> _Command:
+def suite_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Give `command` the keywords `scheduler` and `restart` of `npubench.run`."""
-    restart = click.option("--restart", is_flag=True, help="Redo the finished cells of an interrupted suite.")
-    scheduler = click.option(
-        "--scheduler", metavar="ADDRESS", help="Run a suite's cells on the Dask cluster at this address."
-    )
-    return scheduler(restart(command))
+
+    @click.option("--scheduler", metavar="ADDRESS", help="Run a suite's cells on this Dask cluster.")
+    @click.option("--restart", is_flag=True, help="Redo the finished cells of an interrupted suite.")
+    @wraps(command)
+    def without_defaults(**keywords: Any) -> Any:
+        # Only a value that the user typed replaces a suite's.
+        for name in ("time_budget", "timeout"):
+            if click.get_current_context().get_parameter_source(name) is ParameterSource.DEFAULT:
+                keywords[name] = None
+        return command(**keywords)
+
+    return without_defaults

@@ -12,10 +12,10 @@ from npubench.backends.base import Session
 from npubench.models.graph import Array, Tensors
 
 # Long enough to refill the caches, and for the last backend's threads to stop spinning.
-_WARM_UP_SECONDS = 0.025
+_WARM_UP_SECONDS = 0.015
 _FIRST_WARM_UP_RUNS = 3
 # A run this slow hardly feels cold caches, so the first run is warm-up enough.
-_SLOW_SECONDS = 0.1
+SLOW_SECONDS = 0.1
 _MOST_RUNS_IN_A_TURN = 20_000
 
 
@@ -28,24 +28,30 @@ class Turn:
     instability: float
 
 
+def timed_run(session: Session, feeds: Mapping[str, Array]) -> tuple[Tensors, Turn]:
+    start = perf_counter()
+    outputs = session.run(feeds)
+    run_ms = (perf_counter() - start) * 1e3
+    return outputs, Turn([run_ms], session.stage_ms(), 0.0)
+
+
 class Stopwatch:
     """Repeats one input. Outputs are checked outside the timed loop, which that would slow."""
 
     def __init__(self, session: Session, feeds: Mapping[str, Array]) -> None:
         self._session, self._feeds = session, feeds
-        start = perf_counter()
-        outputs = session.run(feeds)
-        self._last_seconds = perf_counter() - start
-        self.first_run_ms = self._last_seconds * 1e3
-        self._first_outputs = deepcopy(outputs)
+        outputs, turn = timed_run(session, feeds)
+        (self.first_run_ms,) = turn.run_ms
+        self._last_seconds = self.first_run_ms / 1e3
+        self.first_outputs = deepcopy(outputs)
         self._warm_up_runs = _FIRST_WARM_UP_RUNS
 
     def take_turn(self, seconds: float) -> Turn:
-        """Warm up, then time runs for `seconds`, and at least one."""
-        instability = self._warm_up(min(seconds, _WARM_UP_SECONDS))
+        """Warm up, then time runs for the rest of `seconds`, and at least one."""
+        deadline = perf_counter() + seconds
+        instability = self._warm_up(min(seconds / 2, _WARM_UP_SECONDS))
         run, feeds = self._session.run, self._feeds
         run_ms = []
-        deadline = perf_counter() + seconds
         for _ in range(_MOST_RUNS_IN_A_TURN):
             start = perf_counter()
             outputs = run(feeds)
@@ -57,7 +63,7 @@ class Stopwatch:
         return Turn(run_ms, self._session.stage_ms(), max(instability, self._change(outputs)))
 
     def _warm_up(self, seconds: float) -> float:
-        if self._last_seconds > _SLOW_SECONDS:
+        if self._last_seconds > SLOW_SECONDS:
             return 0.0
         instability, deadline = 0.0, perf_counter() + seconds
         while self._warm_up_runs > 0 or perf_counter() + self._last_seconds < deadline:
@@ -67,7 +73,7 @@ class Stopwatch:
         return instability
 
     def _change(self, outputs: Tensors) -> float:
-        return max(_relative_change(first, outputs[name]) for name, first in self._first_outputs.items())
+        return max(_relative_change(first, outputs[name]) for name, first in self.first_outputs.items())
 
 
 def _relative_change(first: Array, again: Array) -> float:

@@ -49,7 +49,6 @@ def _choice(*names: str) -> click.Choice[str]:
 
 
 _PARAMETERS = [
-    click.argument("target", required=False),
     click.option(
         "--input",
         metavar="[NAME=]DATA",
@@ -126,6 +125,11 @@ _PARAMETERS = [
 
 def workload_options(command: _Command) -> _Command:
     """Give `command` the argument `target`, and keywords for `resolve_workload(target, **keywords)`."""
+    return click.argument("target", required=False)(workload_keywords(command))
+
+
+def workload_keywords(command: _Command) -> _Command:
+    """The options alone, for a command that declares its own TARGETs."""
     for parameter in reversed(_PARAMETERS):
         command = parameter(command)
     return command

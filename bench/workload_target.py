@@ -17,6 +17,8 @@ _Settings = dict[str, Any]
 _TABLES = ("shape", "pin", "state", "task", "preprocess", "backends")
 _KEYS = [key for table in (Workload, Source, Preprocess, TaskSettings) for key in table.model_fields]
 _LARGEST_TOML_BYTES = 16 << 20
+#: A `.toml` with this key is a suite.
+SUITE_KEY = "workloads"
 
 
 def resolve_workload(target: str | Path | None = None, **overrides: Any) -> Workload:
@@ -25,6 +27,14 @@ def resolve_workload(target: str | Path | None = None, **overrides: Any) -> Work
     and `value_range`; one that is None counts as not given.
     """
     return _validate(_settings(target, _nest(overrides)), "the options")
+
+
+def resolve_entry(entry: str | _Settings, suite: Path, **overrides: Any) -> Workload:
+    """A workload that `suite` lists: a TARGET, or a table with the keys of a workload file."""
+    if isinstance(entry, str) and Path(entry).suffix.lower() == ".toml":
+        return resolve_workload(suite.parent / Path(entry).expanduser(), **overrides)
+    table = {"model": entry} if isinstance(entry, str) else entry
+    return _validate(_from_table(table, suite, _nest(overrides)), "the options")
 
 
 def _nest(overrides: _Settings) -> _Settings:
@@ -49,8 +59,12 @@ def _settings(target: str | Path | None, overrides: _Settings) -> _Settings:
     path = Path(target).expanduser()
     match path.suffix.lower():
         case ".toml":
-            stated = _read_toml(path)
-            return _settings(stated.pop("model"), _override(stated, overrides))
+            table = read_toml(path)
+            if SUITE_KEY in table:
+                raise InputError(
+                    f"{path} is a suite, which only `bench run` takes. Give one of its workloads."
+                )
+            return _from_table({"name": path.stem} | table, path, overrides)
         case ".cfg":
             from npubench.bench.cfg_target import workload_from_cfg
 
@@ -87,7 +101,7 @@ def _built_in(target: str | Path | None, overrides: _Settings) -> _Settings:
     return _override(stated, overrides)
 
 
-def _read_toml(path: Path) -> _Settings:
+def read_toml(path: Path) -> _Settings:
     try:
         if path.stat().st_size > _LARGEST_TOML_BYTES:
             raise InputError(
@@ -103,20 +117,24 @@ def _read_toml(path: Path) -> _Settings:
             " Write paths with / or in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
         )
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
-    stated: _Settings = {"name": path.stem} | _stated(_validate(table, str(path), path.parent))
+    return table
+
+
+def _from_table(table: _Settings, path: Path, overrides: _Settings) -> _Settings:
+    stated = _stated(_validate(table, str(path), path.parent))
     if stated["model"].suffix.lower() == ".toml":
         raise InputError(f"{path}: `model` must be an ONNX file, a .cfg or a built-in's name, not a .toml.")
     if not stated["model"].is_file() and _is_name(table["model"]):
         stated["model"] = table["model"]
     if "backends" in stated:
         stated["backends"] = {
-            backend: {key: _beside(path, value) for key, value in options.items()}
+            backend: {key: beside(path, value) for key, value in options.items()}
             for backend, options in stated["backends"].items()
         }
-    return stated
+    return _settings(stated.pop("model"), _override(stated, overrides))
 
 
-def _beside(file: Path, value: Any) -> Any:
+def beside(file: Path, value: Any) -> Any:
     """A backend's setting that names a file beside the workload means that file."""
     if isinstance(value, str) and Path(value).suffix and (file.parent / value).is_file():
         return str((file.parent / value).absolute())

@@ -10,12 +10,8 @@ import ncnn
 
 from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
-from npubench.backends.ncnn.conversion import convert
-from npubench.backends.ncnn.inspector import NcnnInspector
 from npubench.backends.ncnn.limits import check_limits
 from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, NcnnGpuOptions, NcnnOptions
-from npubench.backends.ncnn.own_model import adopt
-from npubench.backends.ncnn.parity import random_feeds
 from npubench.backends.ncnn.pnnx import find_pnnx
 from npubench.backends.ncnn.session import Engine, NcnnSession
 from npubench.errors import InputError, UnavailableError
@@ -39,6 +35,11 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
         return facts
 
     def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
+        # A worker that only runs the model needs none of the converter.
+        from npubench.backends.ncnn.conversion import convert
+        from npubench.backends.ncnn.own_model import adopt
+        from npubench.backends.ncnn.parity import random_feeds
+
         check_limits(model.graph)
         # Noise can leave a detector's output empty, and one sample can leave a branch idle.
         probes = [random_feeds(model.graph), *(sample.feeds for sample in islice(calibration, 1))]
@@ -75,6 +76,8 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
         return NcnnSession(artifact.folder, Binding.load(artifact.folder), self._engine())
 
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
+        from npubench.backends.ncnn.inspector import NcnnInspector
+
         return NcnnInspector(artifact.folder, self._engine(), taps)
 
     def _engine(self) -> Engine:

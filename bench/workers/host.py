@@ -16,8 +16,8 @@ from typing import Any, Literal
 
 from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
 from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.cache import Compiled
-from npubench.bench.timing import Stopwatch, Turn
+from npubench.bench.cache import Compiled, sample_digest
+from npubench.bench.timing import Stopwatch, Turn, timed_run
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.files import digest_file
 from npubench.models.data.dataset import Dataset, Sample
@@ -76,10 +76,10 @@ class Host:
 
     def compile(self, model: Model, calibration: Dataset) -> Compiled:
         """The artifact's folder lasts as long as this worker."""
-        watched = _Watched(calibration, self._still_busy)
+        watched = _Watched(calibration, self._still_busy, remembers=not self.backend.calibrates)
         start = perf_counter()
         artifact = self.backend.compile(model, watched, Path(tempfile.mkdtemp()))
-        return Compiled(artifact, (perf_counter() - start) * 1e3, watched.ranges.bounds)
+        return Compiled(artifact, (perf_counter() - start) * 1e3, watched.ranges.bounds, watched.seen)
 
     def load(self, artifact: Artifact) -> Loaded:
         idle = self.peak_memory_bytes()
@@ -100,10 +100,13 @@ class Host:
         seen = inspector.run(feeds)
         return Inspection({name: seen.tensors[name] for name in key if name in seen.tensors}, seen.overflows)
 
-    def first_run(self, feeds: Mapping[str, Array]) -> float:
-        """Choose the input that `time` repeats, and give the milliseconds of the first run on it."""
+    def timed_run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, Turn]:
+        return timed_run(self.session, feeds)
+
+    def first_run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, float]:
+        """Choose the input that `time` repeats, and give the outputs and milliseconds of its first run."""
         self._stopwatch = Stopwatch(self.session, feeds)
-        return self._stopwatch.first_run_ms
+        return self._stopwatch.first_outputs, self._stopwatch.first_run_ms
 
     def time(self, seconds: float) -> Turn:
         return self._stopwatch.take_turn(seconds)
@@ -120,8 +123,9 @@ class Host:
 class _Watched(Dataset):
     """Notes the range of the calibration data as the compiler reads it, which saves reading it twice."""
 
-    def __init__(self, data: Dataset, on_sample: Callable[[], None]) -> None:
-        self._data, self._on_sample = data, on_sample
+    def __init__(self, data: Dataset, on_sample: Callable[[], None], remembers: bool) -> None:
+        self._data, self._on_sample, self._remembers = data, on_sample, remembers
+        self.seen: list[str] = []
         self.origin, self.synthetic = data.origin, data.synthetic
         self.ranges = InputRanges()
 
@@ -129,7 +133,9 @@ class _Watched(Dataset):
         return len(self._data)
 
     def __iter__(self) -> Iterator[Sample]:
-        for sample in self._data:
+        for index, sample in enumerate(self._data):
+            if self._remembers and index == len(self.seen):
+                self.seen.append(sample_digest(sample))
             self.ranges.add(sample.feeds)
             self._on_sample()
             yield sample

@@ -3,6 +3,7 @@
 A worker stuck in native code cannot notice that the harness was killed, so another process must.
 """
 
+import json
 import os
 import shutil
 import signal
@@ -11,23 +12,28 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from typing import Any
 
-#: The supervisor exits with this plus the number of the signal that ended the worker, as a shell does.
-SIGNALLED = 128
+from npubench.bench.workers.host import serve
 
 
-def main(channel_fd: int, backend: str) -> None:
-    channel = socket.socket(fileno=channel_fd)
+def supervise(control_fd: int, channel_fd: int, log_fd: int) -> None:
+    """Read a worker's orders from `control_fd`, and write its exit code back. Returns only in the worker."""
+    control, channel = socket.socket(fileno=control_fd), socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
-    scratch = tempfile.mkdtemp(prefix="npubench-")
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log_fd, stream.fileno())
+    os.close(log_fd)
+    with control.makefile("rb") as lines:
+        orders = json.loads(lines.readline())
+    _adopt(orders)
+    scratch = tempfile.mkdtemp(prefix="npubench-", dir=orders["tempdir"])
     worker = os.fork()
     if worker == 0:
+        control.close()
         os.setpgid(0, 0)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
         os.environ["TMPDIR"] = tempfile.tempdir = scratch
-        from npubench.bench.workers.host import serve
-
-        serve(channel, backend)
+        serve(channel, orders["backend"])
         return
 
     channel.close()
@@ -35,16 +41,29 @@ def main(channel_fd: int, backend: str) -> None:
         # Both sides do this, since either may run first.
         os.setpgid(worker, worker)
     signal.signal(signal.SIGTERM, lambda *_: _kill_group(worker))
-    threading.Thread(target=_kill_when_dismissed, args=(worker,), daemon=True).start()
+    threading.Thread(target=_kill_when_dismissed, args=(control, worker), daemon=True).start()
     code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     _kill_group(worker)
     shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(code if code >= 0 else SIGNALLED - code)
+    with suppress(OSError):
+        control.sendall(b"%d" % code)
+    os._exit(0)
 
 
-def _kill_when_dismissed(worker: int) -> None:
-    # Returns when the harness writes a byte, or dies.
-    os.read(sys.stdin.fileno(), 1)
+def _adopt(orders: dict[str, Any]) -> None:
+    """Take on the harness's surroundings, which may have changed since the launcher started."""
+    os.chdir(orders["cwd"])
+    sys.path[:] = orders["path"]
+    os.environ.clear()
+    os.environ.update(orders["environment"])
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, orders["cores"])
+
+
+def _kill_when_dismissed(control: socket.socket, worker: int) -> None:
+    # Returns when the harness hangs up, or dies.
+    with suppress(OSError):
+        control.recv(1)
     _kill_group(worker)
 
 

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,17 +13,12 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar, cast
 
 from npubench.bench.workers.host import BUSY, Host
-from npubench.bench.workers.supervisor import SIGNALLED
+from npubench.bench.workers.launcher import import_path, launch
 from npubench.errors import BackendError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A new interpreter, unlike multiprocessing's, does not run the user's script again.
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from npubench.bench.workers.supervisor import main; main(int(sys.argv[2]), sys.argv[3])"
-)
 _LOG_TAIL_BYTES = 4000
 
 
@@ -44,20 +38,21 @@ class Worker:
     def __init__(self, backend: str, timeout: float) -> None:
         self.timeout = timeout
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
-        # The user's own modules stay importable, but cannot stand in for a library.
-        path = sorted(map(str, sys.path), key=lambda entry: Path(entry).resolve() == Path.cwd())
-        self._channel, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps(path), str(theirs.fileno()), backend],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._channel, their_channel = socket.socketpair()
+        self._control, their_control = socket.socketpair()
         self._stream = self._channel.makefile("rwb")
+        self._exit_code: bytes | None = None
+        with their_channel, their_control:
+            launch(their_control.fileno(), their_channel.fileno(), self._log.fileno())
+        orders = {
+            "backend": backend,
+            "cwd": str(Path.cwd()),
+            "path": import_path(),
+            "environment": dict(os.environ),
+            "tempdir": tempfile.gettempdir(),
+            "cores": list(os.sched_getaffinity(0)) if sys.platform == "linux" else None,
+        }
+        self._control.sendall(json.dumps(orders).encode() + b"\n")
 
     def __enter__(self) -> Self:
         return self
@@ -101,19 +96,25 @@ class Worker:
         self._log.close()
 
     def _stop(self) -> None:
-        if self._process.returncode is None:
-            self._process.communicate(b"\n")
+        if self._exit_code is None:
+            self._exit_code = b""
+            with self._control, suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+                self._exit_code = self._control.recv(16)
 
     def _obituary(self, step: str) -> str:
-        # A worker that is exiting by itself gets the time to leave its own exit code.
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
+        if self._exit_code is None:
+            # A worker that is exiting by itself gets the time to leave its own exit code.
+            self._control.settimeout(2)
+            with suppress(OSError):
+                self._control.recv(1, socket.MSG_PEEK)
+            self._control.settimeout(None)
         self._stop()
-        code = self._process.returncode
-        if code == SIGNALLED + signal.SIGKILL:
+        code = int(self._exit_code or 1)
+        if code == -signal.SIGKILL:
             cause = "was killed (SIGKILL), perhaps for lack of memory,"
-        elif code - SIGNALLED in list(signal.Signals):
-            cause = f"crashed ({signal.Signals(code - SIGNALLED).name})"
+        elif -code in list(signal.Signals):
+            cause = f"crashed ({signal.Signals(-code).name})"
         else:
             cause = f"exited with code {code}"
         last_words = " ".join(self.log().splitlines()[-3:])[-400:]

@@ -1,20 +1,21 @@
 """Latency and accuracy of an ONNX model on edge backends."""
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["run"]
+__all__ = ["ab", "run"]
+_MODULES = {"ab": "npubench.bench.ab.api", "run": "npubench.bench.api"}
 
 if TYPE_CHECKING:
+    from npubench.bench.ab.api import ab
     from npubench.bench.api import run
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "run":
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from npubench.bench.api import run
-
-        return run
+        return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,1 @@
+"""The paired latency gate."""

@@ -1,0 +1,177 @@
+"""`npubench.ab`, which `bench ab` calls too."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from math import inf
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import Any
+
+from npubench.backends.registry import REFERENCE
+from npubench.bench.ab.pairs import time_pair, until_clear
+from npubench.bench.ab.record import Comparison, Pair, Side, answer_for
+from npubench.bench.ab.sequential import anytime_interval
+from npubench.bench.cache import ArtifactCache
+from npubench.bench.environment import describe_environment
+from npubench.bench.identity import describe_model
+from npubench.bench.lane import Lane
+from npubench.bench.output_folder import output_folder
+from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.progress import shown_progress
+from npubench.bench.settings import BackendOptions, RunSettings, merge_options, select_backends
+from npubench.bench.workers.host import Host
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.errors import BackendError, InputError
+from npubench.files import replacing
+from npubench.findings import Finding
+
+AB_FILE = "ab.json"
+
+
+def ab(
+    old: str | Path,
+    new: str | Path,
+    *,
+    backend: str = REFERENCE,
+    max_slowdown: float = 5.0,
+    options: BackendOptions | None = None,
+    threads: int | None = None,
+    time_budget: float = 24.0,
+    timeout: float | None = None,
+    out: str | Path | bool = False,
+    progress: bool = False,
+    **workload: Any,
+) -> Comparison:
+    """Whether the TARGET `new` is more than `max_slowdown` percent slower than `old`, as `bench ab` answers.
+
+    Other keywords are those of `npubench.run`, and apply to both. Bad input raises `InputError`, and a
+    backend that cannot run one of the two raises `BackendError`.
+    """
+    if not 0 <= max_slowdown < inf:
+        raise InputError(
+            f"--max-slowdown cannot be {max_slowdown}. Give a percentage of 0 or more, such as 5."
+        )
+    settings = RunSettings.checked(
+        backends=select_backends(backend), threads=threads, time_budget=time_budget, timeout=timeout
+    )
+    if len(settings.backends) > 1:
+        raise InputError(
+            f"Two TARGETs are compared on one backend. Choose from {', '.join(settings.backends)}."
+        )
+    created, environment, limit = datetime.now(UTC), describe_environment(), 1 + max_slowdown / 100
+    with shown_progress(progress) as steps, ExitStack() as resources:
+        cache = resources.enter_context(ArtifactCache())
+        lanes = [Lane(settings.backends[0], settings.threads, settings.timeout) for _ in (old, new)]
+        for lane in lanes:
+            resources.callback(lane.close)
+        steps.step("Reading the workloads")
+        before, after = (
+            _Contender(role, lane, prepare(resolve_workload(target, **workload)))
+            for role, lane, target in zip(("OLD", "NEW"), lanes, (old, new), strict=True)
+        )
+        folder = resources.enter_context(output_folder(out, "ab"))
+        steps.step(f"Building for {settings.backends[0]}")
+        for contender in (before, after):
+            contender.build(options or {}, cache)
+
+        pairs: list[Pair] = []
+        random = Random()
+        steps.step("Timing pairs of processes")
+        for pair in until_clear(lambda: _new_pair(before, after, random), limit, settings.time_budget):
+            pairs.append(pair)
+            steps.step("Timing pairs of processes", len(pairs))
+        ratios = [pair.ratio for pair in pairs]
+        interval = anytime_interval(ratios)
+        sides = before.side([pair.old_ms for pair in pairs]), after.side([pair.new_ms for pair in pairs])
+        comparison = Comparison(
+            created=created,
+            environment=environment,
+            backend=settings.backends[0],
+            threads=settings.threads,
+            max_slowdown=max_slowdown,
+            answer=answer_for(interval, limit),
+            ratio=median(ratios),
+            interval=interval,
+            old=sides[0],
+            new=sides[1],
+            pairs=pairs,
+            findings=list(_differences(*sides)),
+            folder=folder,
+        )
+        if folder:
+            with replacing(folder / AB_FILE) as scratch:
+                scratch.write_text(comparison.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    return comparison
+
+
+class _Contender:
+    """One of the two TARGETs. Any failure ends the comparison."""
+
+    def __init__(self, role: str, lane: Lane, workload: PreparedWorkload) -> None:
+        self.lane = lane
+        self._role, self._workload = role, workload
+        self._sample = next(iter(workload.evaluation))
+
+    def build(self, options: BackendOptions, cache: ArtifactCache) -> None:
+        lane, workload = self.lane, self._workload
+        own = merge_options(workload.options, options).get(lane.backend, {})
+        with self._attempt():
+            lane.probe(own)
+        if lane.description and lane.description.latency_kind != "measured":
+            raise InputError(
+                f"{lane.backend} is a simulator, and its time on this host says nothing about the chip. Gate "
+                "on onnxruntime, ncnn-cpu or ncnn-gpu, or compare the two with `bench estimate`."
+            )
+        with self._attempt():
+            lane.compile(workload.model, workload.calibration, cache)
+
+    def warm_up(self) -> None:
+        with self._attempt():
+            self.lane.ready()
+            self.lane.load()
+            self.lane.first_run(self._sample)
+
+    def take_turn(self, seconds: float) -> float:
+        with self._attempt():
+            turn = self.lane.worker.call(Host.time, seconds)
+        return median(turn.run_ms)
+
+    def side(self, medians_ms: list[float]) -> Side:
+        assert self.lane.description
+        model = self._workload.model
+        return Side(
+            name=self._workload.name,
+            model=describe_model(model),
+            inputs={spec.name: list(spec.shape) for spec in model.graph.input_specs},
+            options=self.lane.description.options,
+            runtime=self.lane.description.facts,
+            median_ms=median(medians_ms),
+        )
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        with self.lane.attempt():
+            yield
+        if not self.lane.ok:
+            raise BackendError(
+                f"{self.lane.backend} could not run {self._role} ({self._workload.name}). {self.lane.message}"
+            )
+
+
+def _new_pair(old: _Contender, new: _Contender, random: Random) -> Pair:
+    """A process keeps its luck with memory and cores for life, so only new ones are independent."""
+    shuffled = random.sample([old, new], 2)
+    for contender in shuffled:
+        contender.lane.restart()
+    for contender in shuffled:
+        contender.warm_up()
+    return time_pair(old.take_turn, new.take_turn, random)
+
+
+def _differences(old: Side, new: Side) -> Iterator[Finding]:
+    if list(old.inputs.values()) != list(new.inputs.values()):
+        yield Finding("inputs-differ", "The two take inputs of different shapes.", "note")
+    if changed := [key for key, value in old.options.items() if new.options[key] != value]:
+        yield Finding("settings-differ", f"The two differ in {', '.join(changed)}.", "note")

@@ -1,0 +1,57 @@
+"""The contents of `ab.json`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from npubench.findings import Finding
+from npubench.reports.result import ModelFile, Record
+
+Answer = Literal["pass", "fail", "inconclusive"]
+EXIT_CODES: dict[Answer, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class Pair(Record):
+    """Two new processes, timed in alternating turns."""
+
+    old_ms: float
+    new_ms: float
+    ratio: float
+    """New over old: the median over neighbouring turns."""
+
+
+class Side(Record):
+    name: str
+    model: ModelFile
+    inputs: dict[str, list[int]]
+    options: dict[str, JsonValue]
+    runtime: dict[str, JsonValue]
+    median_ms: float
+
+
+class Comparison(Record):
+    schema_version: Literal[1] = 1
+    created: datetime
+    environment: dict[str, JsonValue]
+    backend: str
+    threads: int
+    max_slowdown: float
+    """In percent."""
+    answer: Answer
+    ratio: float
+    """New over old: the median of the pairs' ratios."""
+    interval: tuple[float, float]
+    """95 %, valid although the test stops as soon as it is clear."""
+    old: Side
+    new: Side
+    pairs: list[Pair]
+    findings: list[Finding]
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where the comparison was written. Not stored."""
+
+
+def answer_for(interval: tuple[float, float], limit: float) -> Answer:
+    low, high = interval
+    return "pass" if high <= limit else "fail" if low > limit else "inconclusive"

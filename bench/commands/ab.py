@@ -1,0 +1,61 @@
+"""`bench ab`."""
+
+import sys
+from typing import Any
+
+import click
+
+from npubench.bench.backend_options import backend_options, take_options
+from npubench.bench.workload_options import workload_keywords
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@click.option(
+    "--backend",
+    metavar="NAME",
+    default="onnxruntime",
+    help="onnxruntime (the default), ncnn-cpu or ncnn-gpu.",
+)
+@click.option(
+    "--max-slowdown",
+    type=float,
+    metavar="PERCENT",
+    default=5.0,
+    help="How much slower NEW may be (default 5).",
+)
+@click.option(
+    "--time-budget",
+    type=float,
+    metavar="SECONDS",
+    default=24.0,
+    help="Give up as inconclusive after timing for this long (default 24).",
+)
+@click.option("--threads", type=int, metavar="N", help="Threads for each of the two (default: one a core).")
+@click.option(
+    "--timeout", type=float, metavar="SECONDS", help="The most that one step may take (default 300)."
+)
+@workload_keywords
+@backend_options
+@click.option("--out", metavar="DIR", help="Where ab.json goes (default: a new folder under bench-out/).")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+def command(old: str, new: str, out: str | None, quiet: bool, **keywords: Any) -> None:
+    """Gate latency: is NEW slower than OLD?
+
+    OLD and NEW are TARGETs, as for `bench run`, and the options apply to both. They are timed in turns, in
+    pairs of new processes, until the answer is clear. Exits with 0 for pass, 1 for fail and 3 for
+    inconclusive.
+
+    \b
+    Example:
+      bench ab main.onnx branch.onnx --backend ncnn-cpu --max-slowdown 5
+    """
+    from npubench.bench.ab.api import ab
+    from npubench.bench.ab.record import EXIT_CODES
+    from npubench.bench.ab.terminal import print_comparison
+
+    options = take_options(keywords)
+    comparison = ab(old, new, options=options, out=out or True, progress=not quiet, **keywords)
+    print_comparison(comparison)
+    sys.exit(EXIT_CODES[comparison.answer])

@@ -1,0 +1,98 @@
+"""One workload under one variant: what a suite runs, saves and sends as a whole."""
+
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npubench.bench.environment import describe_environment
+from npubench.bench.harness import Harness
+from npubench.bench.output_folder import output_folder
+from npubench.bench.progress import Progress
+from npubench.bench.settings import RunSettings
+from npubench.bench.suites.locks import lock_folder
+from npubench.bench.suites.matrix import Variant
+from npubench.bench.suites.parcel import unpack
+from npubench.errors import BackendError
+from npubench.reports.result import Record, Run, Workload
+
+# Not the temporary folder, which may differ from one worker of a host to the next.
+_HOST_LOCK = Path("/tmp/npubench-timing.lock")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a machine needs to run a cell. `workload` is a parcel, and `labels` an npy."""
+
+    workload: Path
+    labels: Path | None
+    variant: Variant
+    option_files: list[Path]
+
+
+class CellResult(Record):
+    """The runs' files are relative to the cell's folder."""
+
+    environment: dict[str, Any]
+    runs: list[Run]
+    calibrated: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`key` covers all that decides the result. `job` is the parcel of a `Job`, and `files` all it needs."""
+
+    workload: Workload
+    #: The same, for a result in which no backend calibrated.
+    uncalibrated: Workload
+    variant: Variant
+    folder: Path
+    key: str
+    job: Path
+    files: frozenset[Path]
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.workload.name, self.variant.label)))
+
+    def failed(self, message: str) -> CellResult:
+        return CellResult(environment={}, runs=_failures(self.workload.name, self.variant, message))
+
+
+def run_job(parcel: Path, root: Path, folder: Path | None, progress: Progress) -> CellResult:
+    """Run a cell on this machine, whose copies of the files are under `root`."""
+    with ExitStack() as held:
+        _wait_until_alone(held, progress)
+        folder = held.enter_context(output_folder(folder or False, ""))
+        job: Job = unpack(parcel, root)
+        settings, environment = RunSettings.checked(**job.variant.settings), describe_environment()
+        with Harness(settings, progress) as harness:
+            workload = unpack(job.workload, root)
+            if job.labels:
+                workload = replace(workload, labels=np.load(job.labels, mmap_mode="r"))
+            try:
+                summary, runs = harness.run(workload, job.variant.options, folder)
+                calibrated = summary.calibration is not None
+            except BackendError as error:
+                runs, calibrated = _failures(workload.name, job.variant, str(error)), False
+    for run in runs:
+        run.variant, run.host = job.variant.label, socket.gethostname()
+        run.runtime["threads"] = settings.threads
+    return CellResult(environment=environment, runs=runs, calibrated=calibrated)
+
+
+def _failures(workload: str, variant: Variant, message: str) -> list[Run]:
+    return [
+        Run(workload=workload, backend=backend, variant=variant.label, status="failed", message=message)
+        for backend in variant.settings["backends"]
+    ]
+
+
+def _wait_until_alone(held: ExitStack, progress: Progress) -> None:
+    """For the whole cell, since compiling would disturb another's clock too."""
+    _HOST_LOCK.mkdir(exist_ok=True)
+    if not lock_folder(_HOST_LOCK, held, wait=False):
+        progress.step("Waiting for another suite's cell on this host")
+        lock_folder(_HOST_LOCK, held, wait=True)

@@ -1,0 +1,84 @@
+"""Opening and checking every workload of a suite before any of it runs."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from npubench.backends.registry import parse_options
+from npubench.bench.cache import cache_key
+from npubench.bench.environment import describe_environment
+from npubench.bench.prepared import Labels
+from npubench.bench.progress import Progress
+from npubench.bench.rows import describe_workload
+from npubench.bench.settings import BackendOptions, merge_options
+from npubench.bench.suites.cell import Cell, Job
+from npubench.bench.suites.matrix import Variant
+from npubench.bench.suites.parcel import pack
+from npubench.bench.workload import Workload, prepare
+from npubench.errors import InputError, UnavailableError
+from npubench.files import digest_file
+
+
+def plan_cells(
+    workloads: Iterable[Workload], variants: Sequence[Variant], scratch: Path, progress: Progress
+) -> Iterator[Cell]:
+    """Prepared workloads wait in `scratch`, so that only one is in memory."""
+    versions = describe_environment()["versions"]
+    names: list[str] = []
+    for workload in workloads:
+        progress.step(f"Reading {workload.name or workload.model.name}")
+        prepared = prepare(workload)
+        if prepared.name in names:
+            raise InputError(f"Two workloads of the suite are called {prepared.name!r}. Give one a `name`.")
+        names.append(prepared.name)
+        summary, uncalibrated = (describe_workload(prepared, calibrated) for calibrated in (True, False))
+        parcel = scratch / f"{len(names)}.workload"
+        labels = None if prepared.labels is None else _save(prepared.labels, parcel.with_suffix(".npy"))
+        files = pack(replace(prepared, labels=None, options={}), parcel)
+        contents = summary.model_dump(mode="json"), repr(prepared.task)
+        for index, variant in enumerate(variants, 1):
+            settled, option_files = _settle(variant, prepared.options)
+            job = parcel.with_suffix(f".{index}.job")
+            words = re.sub(
+                r"[^\w.=-]+", "_", " ".join(filter(None, (prepared.name, variant.label))), flags=re.A
+            )
+            folder = Path("cells", f"{len(names)}.{index}-{words[:80]}")
+            yield Cell(
+                workload=summary,
+                uncalibrated=uncalibrated,
+                variant=settled,
+                folder=folder,
+                key=cache_key(
+                    versions, contents, repr(settled), list(map(digest_file, option_files)), str(folder)
+                ),
+                job=job,
+                files=frozenset(files | pack(Job(parcel, labels, settled, option_files), job)),
+            )
+
+
+def _save(labels: Labels, path: Path) -> Path:
+    first = np.asarray(labels[0])
+    stored = np.lib.format.open_memmap(path, "w+", first.dtype, (len(labels), *first.shape))
+    for index in range(len(labels)):
+        stored[index] = labels[index]
+    stored.flush()
+    return path
+
+
+def _settle(variant: Variant, own: BackendOptions) -> tuple[Variant, list[Path]]:
+    """The variant over the workload's `own` options, with each file as a `Path`, and the files they read."""
+    merged = merge_options(own, variant.options)
+    options = {backend: merged.get(backend, {}) for backend in variant.settings["backends"]}
+    files: list[Path] = []
+    for backend, values in options.items():
+        # That backend's row will say what is missing.
+        with suppress(UnavailableError):
+            parsed = parse_options(backend, values) if values else None
+            if parsed:
+                values |= {key: value.absolute() for key, value in parsed if isinstance(value, Path)}
+                files += parsed.files()
+    return replace(variant, options=options), files
