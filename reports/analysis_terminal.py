@@ -146,6 +146,8 @@ def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
     best, current = analysis.sweep[0], next(trial for trial in analysis.sweep if trial.current)
     yield Text(f"The quantizer's settings, best first, on {count(best.samples, 'sample')}")
     yield grid
+    if not best.current:
+        yield Text("For the best, set in the cfg or with --set noe.KEY=VALUE:")
     for key, value in best.settings.items():
         if value != current.settings[key]:
-            yield plain(f"For the best, set {key} = {value}")
+            yield plain(f"  {key} = {value}")

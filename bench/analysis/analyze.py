@@ -20,9 +20,11 @@ from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor, default_threads
+from npubench.quant.analysis.causes import explain_worst
 from npubench.quant.analysis.divergence import explain_divergence, first_divergence
-from npubench.quant.analysis.investigation import Investigation
-from npubench.quant.analysis.layers import LayerFigures, add_histograms, by_added_error
+from npubench.quant.analysis.effects import measure_effects
+from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
+from npubench.quant.analysis.own_errors import measure_own_errors
 from npubench.quant.verdicts import verdict
 from npubench.reports.analysis import Analysis
 from npubench.reports.html import write_analysis_report
@@ -115,16 +117,21 @@ def _rank(
     if view.target is None:
         floats = Executor(with_taps(view), threads)
         for probe in probes:
-            add_histograms(survey.layers, probe.feeds | floats.run(probe.feeds), threads)
+            clean = probe.feeds | floats.run(probe.feeds)
+            for layer in survey.layers:
+                layer.profile.add(clean[layer.site.tensor])
         ranked = by_added_error(survey.layers)
         explain_divergence(ranked, view.diverged_db)
         return ranked, 0
-    study = Investigation(view.target, survey.layers, probes, workload.state.values(), threads, progress.step)
-    study.measure_own_errors()
+    layers, samples, states, used = survey.layers, survey.card.samples, workload.state.values(), 0
+    measure_own_errors(view.target, layers, probes, samples, threads, progress.step)
     if effects:
-        study.measure_effects(every_probe)
-    study.explain(survey.card.overflows())
-    return study.ranked(), len(study.effect_probes)
+        used = measure_effects(
+            view.target, layers, probes, samples, states, every_probe, threads, progress.step
+        )
+    ranked = by_effect(layers)
+    explain_worst(view.target, ranked, survey.card.overflows(), view.decodes)
+    return ranked, used
 
 
 def _notes(workload: PreparedWorkload, view: View, sweep: bool) -> Iterator[Finding]:

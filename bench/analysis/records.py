@@ -19,7 +19,7 @@ def layer_records(ranked: Sequence[tuple[LayerFigures, float]], effect_samples: 
 
 
 def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
-    site, meter, storage, bins = layer.site, layer.meter, layer.meter.storage, layer.histogram
+    site, meter, storage, bins = layer.site, layer.meter, layer.meter.storage, layer.profile
     record = Layer(
         name=site.name,
         type=site.type,
@@ -31,7 +31,9 @@ def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
         own=layer.own and error_of(layer.own),
         weight=layer.weight and error_of(layer.weight),
         range=Range(low=_finite(meter.low), high=_finite(meter.high)),
-        histogram=bins and Histogram(low=bins.low, high=bins.high, counts=bins.counts.tolist()),
+        histogram=Histogram(low=bins.low, high=bins.high, counts=bins.counts.tolist())
+        if bins.counts.any()
+        else None,
         cause=layer.cause and Cause(**asdict(layer.cause)),
     )
     if storage:

@@ -1,12 +1,14 @@
 """The pass over every sample: the backend and the float model side by side, each with its own state."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice, zip_longest
 from math import inf
 
 import numpy as np
 
-from npubench.bench.analysis.views import View
+from npubench.backends.base import Inspection
+from npubench.bench.analysis.views import View, half_of
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.scorecard import Scorecard
@@ -14,9 +16,10 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.analysis.isolation import Probe
+from npubench.quant.analysis.alone import Probe
 from npubench.quant.analysis.layers import LayerFigures
 from npubench.quant.analysis.meters import LayerMeter
+from npubench.quant.calibration import map_in_order
 from npubench.quant.input_ranges import RangeCheck
 from npubench.quant.metrics import distance
 from npubench.quant.verdicts import MATCH_DB
@@ -50,7 +53,10 @@ def with_taps(view: View) -> Graph:
 
 
 class Survey:
-    """`probes` are the samples kept for a closer look, by index: the worst first, then an even spread."""
+    """`probes` are the samples kept for a closer look, by index: the worst, and an even spread.
+
+    However few are taken from the start, they hold both kinds.
+    """
 
     def __init__(self, workload: PreparedWorkload, view: View, samples: int, probes: int) -> None:
         self._workload, self._view, self._samples, self._count = workload, view, samples, min(probes, samples)
@@ -70,30 +76,37 @@ class Survey:
     def run(self, threads: int, progress: Progress) -> None:
         workload, view, state = self._workload, self._view, Tensors()
         untapped = view.untapped(next(iter(workload.evaluation)))
-        floats = FloatRun(workload, with_taps(view), threads)
+        floats = FloatRun(workload, with_taps(view), half_of(threads))
         is_own_reference = workload.reference.digest == workload.model.digest
         reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
-        with ThreadPoolExecutor(threads) as pool:
-            for index, sample in zip(range(self._samples), workload.evaluation, strict=False):
-                progress.step("Comparing layers", index, self._samples)
-                clean, seen = floats.run(sample), view.tapped(sample, state)
-                state = next_state(workload, seen.tensors)
-                if index == 0:
-                    self._observed += _observer_findings(untapped, seen.tensors)
-                self.card.add(reference.run(sample) if reference else clean, seen.tensors)
-                self.card.add_overflows(seen.overflows)
-                self._ranges.add(sample.feeds)
-                pairs = [(x.meter, clean[x.site.tensor], seen.tensors[x.site.tensor]) for x in self.layers]
-                list(pool.map(LayerMeter.add, *zip(*pairs, strict=True)) if pairs else ())
-                self._consider(index, clean, seen.tensors)
-                del clean, seen, pairs
+
+        def on_backend(sample: Sample) -> tuple[Sample, Inspection]:
+            seen = view.tapped(sample, state)
+            state.update(next_state(workload, seen.tensors))
+            return sample, seen
+
+        # Each model has a thread of its own, and runs ahead while this one measures.
+        first, second = (islice(workload.evaluation, self._samples) for _ in range(2))
+        runs = zip(map_in_order(floats.run, first, 1), map_in_order(on_backend, second, 1), strict=True)
+        for index, (clean, (sample, seen)) in enumerate(runs):
+            progress.step("Comparing layers", index, self._samples)
+            if index == 0:
+                self._observed += _observer_findings(untapped, seen.tensors)
+            self.card.add(reference.run(sample) if reference else clean, seen.tensors)
+            self.card.add_overflows(seen.overflows)
+            self._ranges.add(sample.feeds)
+            for layer in self.layers:
+                layer.meter.add(clean[layer.site.tensor], seen.tensors[layer.site.tensor])
+            self._consider(index, clean, seen.tensors)
         view.release()
 
     @property
     def probes(self) -> dict[int, Probe]:
         worst = self._worst()
-        spread = sorted(self._spread.difference(worst), key=lambda index: f"{index:032b}"[::-1])
-        return {index: self._kept[index] for index in (*worst, *spread)[: self._count]}
+        spread = sorted(self._spread.difference(worst), key=lambda index: abs(index - self._samples / 2))
+        others = spread[: max(self._count - len(worst), self._count // 2)]
+        order = [index for pair in zip_longest(worst[: self._count - len(others)], others) for index in pair]
+        return {i: replace(self._kept[i], is_worst=i in worst) for i in order if i is not None}
 
     def observed_findings(self) -> list[Finding]:
         """Those that bear on the verdict."""

@@ -33,6 +33,11 @@ from npubench.quant.targets.noe.ranges import choose_ranges, observe
 from npubench.quant.verdicts import CLOSE_DB, MATCH_DB
 
 
+def half_of(threads: int) -> int:
+    """The backend and the float model run side by side, which uses cores better than taking turns."""
+    return max(1, threads // 2)
+
+
 class View(ABC):
     """`sites` have a float output, and `graph` computes them in float. With no `target`, a layer cannot be
     run alone. An SQNR under `diverged_db` is more than the backend's number format explains."""
@@ -114,7 +119,7 @@ class NoeView(View):
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
         assert self._program
-        self._simulator = self._simulator or Simulator(self._program, self._threads)
+        self._simulator = self._simulator or Simulator(self._program, half_of(self._threads))
         feeds = sample.feeds | state
         seen = {port.name: port.decode(port.encode(feeds[port.name])) for port in self._program.inputs}
         return Inspection(seen | self._simulator.run(feeds))

@@ -67,7 +67,7 @@ class AscendTarget(Target):
         how = f"list {', '.join(node.name for node in kept)} in a keep_dtype file, one name a line."
         for name, values in site.graph(self.graph).constants.items():
             largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
-            if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and evidence.storage_share < 0.5:
+            if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and not evidence.from_storage:
                 return Cause(
                     "fp16-overflow",
                     f"Its constant {name} reaches {largest:.3g}, which does not fit float16.",

@@ -39,7 +39,7 @@ def explain_half(evidence: Evidence, keep_in_float32: str) -> Cause:
             f"Its values are typically {level:.2g}. Below {_SMALLEST_NORMAL:.2g}, float16 loses its digits.",
             f"Scale it up and its readers down, or keep them all in float32: {keep_in_float32}",
         )
-    part = "output" if evidence.storage_share >= 0.5 else "weights and operands"
+    part = "output" if evidence.from_storage else "weights and operands"
     return Cause(
         "fp16-rounding",
         f"float16 keeps three digits of its {part}, and nothing else is wrong with it.",

@@ -1,16 +1,18 @@
 """Everything that is found out about each layer, and the order of blame."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf, isinf
 
-from npubench.models.graph import Tensors
 from npubench.quant.analysis.losses import Loss, noise_ratio
-from npubench.quant.analysis.meters import Histogram, LayerMeter
+from npubench.quant.analysis.meters import LayerMeter
+from npubench.quant.analysis.profile import Profile
 from npubench.quant.analysis.sites import Site
 from npubench.quant.analysis.target import Cause
-from npubench.quant.calibration import map_in_order
 from npubench.quant.metrics import Distance
+
+Report = Callable[[str, int, int], None]
 
 _MOST_EXPLAINED = 5
 _LEAST_SHARE_EXPLAINED = 0.02
@@ -18,17 +20,27 @@ _LEAST_SHARE_EXPLAINED = 0.02
 
 @dataclass
 class LayerFigures:
-    """`loss` is the effect on the outputs. Unless `measured`, it is the layer's part of a group's."""
+    """`loss` is the effect on the outputs. Unless `measured`, it is the layer's part of a group's.
+
+    For the worst layers, `storage_loss` is the ratio that storing the output gives alone, and `clipping_loss`
+    that of clipping it.
+    """
 
     site: Site
     position: int
     meter: LayerMeter
-    histogram: Histogram | None = None
     own: Distance | None = None
     weight: Distance | None = None
     loss: Loss | None = None
     measured: bool = True
+    storage_loss: float = 0.0
+    clipping_loss: float = 0.0
     cause: Cause | None = None
+
+    @cached_property
+    def profile(self) -> Profile:
+        """Of the probes, in bins that span every sample's values."""
+        return Profile(self.meter.low, self.meter.high)
 
     @property
     def own_ratio(self) -> float:
@@ -46,13 +58,11 @@ def shares(amounts: Sequence[float]) -> list[float]:
     return [x / total if total else 0.0 for x in amounts]
 
 
-def add_histograms(layers: Sequence[LayerFigures], clean: Tensors, threads: int) -> None:
-    def add(layer: LayerFigures) -> None:
-        layer.histogram = layer.histogram or Histogram.spanning(layer.meter)
-        if layer.histogram:
-            layer.histogram.counts += layer.histogram.count(clean[layer.site.tensor])
-
-    list(map_in_order(add, layers, threads))
+def by_effect(layers: Sequence[LayerFigures]) -> list[tuple[LayerFigures, float]]:
+    """Each layer with its effect, or with its own error if that is all there is. Worst, then earliest,
+    first."""
+    amounts = [(layer, layer.loss.ratio if layer.loss else layer.own_ratio) for layer in layers]
+    return sorted(amounts, key=lambda pair: -pair[1])
 
 
 def by_added_error(layers: Sequence[LayerFigures]) -> list[tuple[LayerFigures, float]]:

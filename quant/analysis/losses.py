@@ -29,6 +29,10 @@ def noise_ratio(sqnr_db: float | None) -> float:
     return 0.0 if sqnr_db >= 200 else float(10 ** (-sqnr_db / 10))
 
 
+def repeated(found: Distance, times: int) -> Distance:
+    return Distance(found.samples * times, found.cosines * times, found.noise * times, found.signal * times)
+
+
 class LossMeter:
     """A state counts only where nothing else changes, since it matters by what it does to other outputs."""
 
@@ -43,12 +47,12 @@ class LossMeter:
                 self._channels[spec.name] = Channels(spec.shape, axis)
 
     @np.errstate(all="ignore")
-    def add(self, clean: Mapping[str, Array], changed: Mapping[str, Array]) -> None:
+    def add(self, clean: Mapping[str, Array], changed: Mapping[str, Array], weight: int) -> None:
         for name, candidate in changed.items():
             reference = clean[name].astype(np.float64)
             # Where a shape follows the data, another shape is another answer altogether.
             candidate = candidate.astype(np.float64) if candidate.shape == reference.shape else 0 * reference
-            self._totals[name] += distance(reference, candidate)
+            self._totals[name] += repeated(distance(reference, candidate), weight)
             if name in self._channels:
                 self._channels[name].add(reference, candidate, candidate - reference)
 

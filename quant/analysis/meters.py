@@ -1,17 +1,16 @@
 """What is measured of one layer's output, sample by sample, in constant memory."""
 
-from math import inf, isfinite, sqrt
+from math import inf, sqrt
 
 import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.analysis.target import Storage
-from npubench.quant.metrics import Distance, channel_axis, distance
+from npubench.quant.metrics import Distance, distance
 from npubench.quant.targets.ascend.rounding import FP16_OVERFLOW
 
-HISTOGRAM_BINS = 64
 _SUM_LENGTH = 1 << 16
-# The fewest values that stand for minus infinity in a mask.
+# A value at or below this stands for minus infinity in a mask.
 _MASK_VALUE = -1e6
 
 
@@ -79,37 +78,3 @@ class LayerMeter:
     @property
     def is_mask(self) -> bool:
         return self.low <= _MASK_VALUE and self.high < FP16_OVERFLOW
-
-
-class Histogram:
-    """Equal bins from `low` to `high`, which cover every value."""
-
-    def __init__(self, low: float, high: float) -> None:
-        self.low, self.high = low, high if high > low else low + max(1, abs(low))
-        self.counts = np.zeros(HISTOGRAM_BINS, np.int64)
-
-    @classmethod
-    def spanning(cls, meter: LayerMeter) -> "Histogram | None":
-        return cls(meter.low, meter.high) if isfinite(meter.high - meter.low) else None
-
-    @np.errstate(all="ignore")
-    def count(self, values: Array) -> Array:
-        position = (values.reshape(-1) - self.low) * (HISTOGRAM_BINS / (self.high - self.low))
-        bins = np.minimum(position.astype(np.uint8), np.uint8(HISTOGRAM_BINS - 1))
-        return np.bincount(bins, minlength=HISTOGRAM_BINS)
-
-
-def channel_levels(samples: list[Array]) -> Array:
-    """The typical size of the values in each channel that has any, sorted.
-
-    It is the squared mean of square roots, which neither an outlier nor a tail of tiny values can move far.
-    """
-    axis = channel_axis(samples[0].shape)
-    channels = 1 if axis is None else samples[0].shape[axis]
-    roots, counts = np.zeros((2, channels))
-    for sample in samples:
-        rows = np.moveaxis(np.atleast_1d(sample), axis or 0, 0).reshape(channels, -1)
-        rows = np.nan_to_num(np.abs(rows), posinf=0)
-        roots += np.sqrt(rows).sum(axis=1)
-        counts += np.count_nonzero(rows, axis=1)
-    return np.sort((roots[counts > 0] / counts[counts > 0]) ** 2)

@@ -188,7 +188,7 @@ def _scaling_mistake(gain: float, offset: float, spread: float, quantization: Qu
             "Look for a scale or an offset that your code leaves out, or applies twice.",
         )
     scale, zero = quantization.scale, quantization.zero
-    fix = f"Use (q + zero_point) / scale, with the descriptor's own; the simulator's are {zero} and {scale:.6g}."
+    fix = f"Use (q + zero_point) / scale, here with {zero} and {scale:.6g}."
     for code, message, expected_gain, steps in (
         ("missed-zero-point", "The zero point was left out.", 1, -zero),
         ("missed-zero-point", "The zero point was subtracted, where NOE adds it.", 1, -2 * zero),

@@ -1,5 +1,6 @@
 """The Cix NPU, one layer at a time."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -78,15 +79,27 @@ def _weighted(builder: GraphBuilder, step: Step) -> str:
     layer, values = step.layer, step.weights.values
     unit = np.broadcast_to(step.weights.scales.rescale.factor / step.output.scale, len(values))
     gain = (unit * step.formats[0].scale).astype(np.float32)
-    weight = np.multiply(values, gain.reshape(-1, *[1] * (values.ndim - 1)), dtype=np.float32)
+    gain = gain.reshape(-1, *[1] * (values.ndim - 1))
+
+    def weight(arrange: Callable[[Array], Array] = np.asarray) -> str:
+        # Left to ONNX Runtime to multiply out, so that only it holds the floats.
+        return builder.add("Mul", builder.cast(arrange(values), np.float32), arrange(gain))
+
     bias, x = (step.weights.bias * unit).astype(np.float32), layer.inputs[0]
     match layer.op:
         case "Convolution":
-            return builder.add("Conv", x, weight, bias, **layer.attributes)
+            return builder.add("Conv", x, weight(), bias, **layer.attributes)
         case "ConvTranspose":
-            groups = weight.reshape(layer.attributes.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
-            return builder.add(layer.op, x, groups.reshape(-1, *groups.shape[2:]), bias, **layer.attributes)
+            groups = (
+                (values * gain)
+                .reshape(layer.attributes.get("group", 1), -1, *values.shape[1:])
+                .swapaxes(1, 2)
+            )
+            stored = groups.reshape(-1, *groups.shape[2:]).astype(np.float32)
+            return builder.add(layer.op, x, stored, bias, **layer.attributes)
         case "FullyConnected":
-            return builder.add("Add", builder.add("MatMul", x, weight.T), bias)
+            return builder.add("Add", builder.add("MatMul", x, weight(np.transpose)), bias)
     along_axis = (-1, *[1] * (len(step.shape) - 1 - layer.axis))
-    return builder.add("Add", builder.add("Mul", x, weight.reshape(along_axis)), bias.reshape(along_axis))
+    return builder.add(
+        "Add", builder.add("Mul", x, weight(lambda part: part.reshape(along_axis))), bias.reshape(along_axis)
+    )

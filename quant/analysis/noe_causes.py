@@ -17,8 +17,6 @@ from npubench.quant.targets.noe.step import Step
 # the typical value.
 _UNLIKE_CHANNELS = 12
 _OUTLYING_PEAK = 48
-# Rounding alone gives a mean squared error of step^2 / 12.
-_CLIPPING_OVER_ROUNDING = 3
 
 
 def explain(plan: Plan, site: Site, step: Step | None, evidence: Evidence) -> Cause:
@@ -27,7 +25,7 @@ def explain(plan: Plan, site: Site, step: Step | None, evidence: Evidence) -> Ca
         return explain_half(evidence, f"set {_for(site, 'trigger_float_op', 'disable', 'float32_preferred')}")
     if step and (cause := _of_operator(plan, site, step, evidence)):
         return cause
-    if step and evidence.storage_share < 0.5:
+    if step and not evidence.from_storage:
         return _of_arithmetic(plan, site, step)
     return _of_storage(site, evidence)
 
@@ -55,7 +53,7 @@ def _of_operator(plan: Plan, site: Site, step: Step, evidence: Evidence) -> Caus
             "Inside a network, the NPU computes Softmax in powers of two, so its rows do not sum to 1.",
             f"Keep it in float: {in_float}",
         )
-    if step.kernel is normalisation.normalise and evidence.storage_share < 0.5:
+    if step.kernel is normalisation.normalise and not evidence.from_storage:
         size = normalisation.group_size(step.layer, step.graph)
         levels = float(normalisation.hidden_format(size, step.settings).scale)
         return Cause(
@@ -142,28 +140,31 @@ def _of_storage(site: Site, evidence: Evidence) -> Cause:
     storage, levels = evidence.storage, evidence.levels
     imbalance = _imbalance(levels)
     outlying = evidence.peak / float(levels[-1]) if len(levels) else 0
-    clips = evidence.clipping_rate and evidence.storage_mse > _CLIPPING_OVER_ROUNDING * storage.step**2 / 12
-    if imbalance >= _UNLIKE_CHANNELS and imbalance / _UNLIKE_CHANNELS > outlying / _OUTLYING_PEAK:
+    clips = evidence.from_clipping
+    if not clips and imbalance / _UNLIKE_CHANNELS >= max(1, outlying / _OUTLYING_PEAK):
         return Cause(
             "channel-ranges",
             f"Its channels differ {imbalance:,.0f}x in range and share one scale, so the typical value of a "
             f"small one is {levels[-1] / imbalance / storage.step:.2g} steps.",
             f"Run bench tune, which equalizes channels; or give it 16 bits: {_wider(site)}",
         )
-    if outlying >= _OUTLYING_PEAK:
+    if outlying >= _OUTLYING_PEAK and not clips:
         typical = float(np.median(levels))
         return Cause(
             "outliers",
             f"A few values reach {evidence.peak:.3g} where the typical one is {typical:.3g}, which is "
-            f"{typical / storage.step:.2g} steps" + (", and even so some are clipped." if clips else "."),
+            f"{typical / storage.step:.2g} steps.",
             f"If they matter, give it 16 bits: {_wider(site)}. If not, clip them: "
             + _for(site, "calibration_strategy_for_activation", "mean", "kld"),
         )
     if clips:
+        rare = outlying >= _OUTLYING_PEAK
+        which = "Outliers" if rare else f"{100 * evidence.clipping_rate:.2g}% of its values"
         return Cause(
-            "clipping",
-            f"{100 * evidence.clipping_rate:.2g}% of its values lie outside its calibrated range of "
-            f"{storage.low:.3g} to {storage.high:.3g}; they reach {evidence.peak:.3g}.",
+            "outliers" if rare else "clipping",
+            f"{which} lie outside its calibrated range of "
+            f"{storage.low:.3g} to {storage.high:.3g}; they reach {evidence.peak:.3g}, and the outputs "
+            "depend on them.",
             "Calibrate on data like the evaluation data, or widen its range: "
             + _for(site, "calibration_strategy_for_activation", "mean", "extrema"),
         )

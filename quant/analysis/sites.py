@@ -75,3 +75,8 @@ def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[Site]:
 
 def _is_measurable(graph: Graph, name: str) -> bool:
     return name in graph.specs and graph.specs[name].is_float and graph.specs[name].size > 0
+
+
+def last_readers(sites: Sequence[Site]) -> dict[str, int]:
+    """The index of the site after which each tensor is no longer read."""
+    return {name: index for index, site in enumerate(sites) for name in site.inputs}

@@ -35,13 +35,14 @@ class Cause:
 class Evidence:
     """What was measured of one of the worst layers.
 
-    `storage_share` is the part of its effect that rounding and clipping its output would have alone.
+    `from_storage`: rounding and clipping its output make most of its effect. `from_clipping`: clipping makes
+    most of that.
     `levels` holds the typical size of each live channel's values, from the least to the greatest.
     """
 
     storage: Storage
-    storage_share: float
-    storage_mse: float
+    from_storage: bool
+    from_clipping: bool
     clipping_rate: float
     peak: float
     levels: Array
