@@ -17,7 +17,10 @@ _SECTIONS = ("common", "parser", "optimizer", "gbuilder")
 _REMOVE = "remove the line to see the result without it"
 # Settings that change the numbers and are not simulated: the one value that changes nothing, and what to do.
 _NOT_SIMULATED: dict[str, tuple[str, str]] = {
-    "global_calibration": ("none", f"the vendor's searches are not simulated; {_REMOVE}"),
+    "global_calibration": (
+        "none",
+        "the vendor's searches are not simulated; remove the line and use `bench tune`",
+    ),
     "statistic_file": (
         "",
         "the vendor's statistics are a pickle; give calibration_data, or --ranges quant.json",
@@ -172,7 +175,9 @@ def read_cfg(path: Path) -> Cfg:
             raise InputError(
                 f"{path} has a section [{name}]. A cfg has [Common], [Parser], [Optimizer] and [GBuilder]."
             )
-        sections[name.strip().lower()] |= {key: value for key, value in ini[name].items() if value}
+        sections[name.strip().lower()] |= {
+            key: text for key, value in ini[name].items() if (text := value.strip("\"'"))
+        }
     return Cfg(path, sections["parser"], sections["optimizer"], sections["gbuilder"])
 
 

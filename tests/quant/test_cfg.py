@@ -52,7 +52,7 @@ def test_absent_and_empty_keys_take_the_vendors_defaults(tmp_path):
 
 
 def test_a_file_as_windows_and_web_pages_leave_it(tmp_path):
-    text = "[common]\r\n  [OPTIMIZER]\r\n    Weight_Bits=4  # small\r\n"
+    text = "[common]\r\n  [OPTIMIZER]\r\n    Weight_Bits='4'  # small\r\n"
     text += "      activation_bits = 8 &\r\n        <{a}:16>\r\n"
     (tmp_path / "a.cfg").write_bytes(b"\xef\xbb\xbf# \xc4\xe3\xba\xc3\r\n" + text.encode())
     settings = read_cfg(tmp_path / "a.cfg").settings({})

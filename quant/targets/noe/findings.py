@@ -2,6 +2,7 @@
 exact."""
 
 from collections.abc import Iterator
+from math import floor
 
 from npubench.findings import Finding, Severity, name_some
 from npubench.quant.targets.noe.kernels.arithmetic import are_aligned
@@ -108,7 +109,7 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
     yield from about(
         "float-layers",
         list(filter(is_float, steps)),
-        f"Left in float: {{}}. {quantized_share(plan):.1%} of the compute is quantized.",
+        f"Left in float: {{}}. {floor(quantized_share(plan) * 1000) / 1000:.1%} of the compute is quantized.",
         "note",
     )
     yield from about(

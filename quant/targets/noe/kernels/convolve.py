@@ -48,7 +48,8 @@ def convolve(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Va
         return _unfused(step, x, kernel, shape, limits)
 
     worth_fusing = x.shape[1] >= _FEWEST_FUSED_CHANNELS or kernel.window.group > 1
-    factors = float32_factors(kernel.rescale, lowest, highest, out, spare=_spare_channels(kernel, shape))
+    spare = _spare_channels(kernel, shape) if worth_fusing else 0
+    factors = float32_factors(kernel.rescale, lowest, highest, out, spare=spare)
     if factors is not None and np.isnan(factors).any():
         return _split(step, x, kernel, shape, limits, factors)
     if factors is None or not worth_fusing:

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
+from npubench.quant.expression import Expr
 from npubench.quant.targets.noe.kernels.convolve import convolve
 from npubench.quant.targets.noe.kernels.filters import Filter, Window
 from npubench.quant.targets.noe.kernels.movement import move
@@ -53,8 +54,10 @@ def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
         return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
     # Summed as a convolution leaves it: channels last, and perhaps shuffled.
     whole, positions = x.shuffled or (x, None)
-    total = whole.centred.transpose(channels_last(4)[0]).cast(wide_enough(bound)).reduce("ReduceSum", [1, 2])
-    total = total if positions is None else total.take(positions, 3)
+    pixels = whole.centred.transpose(channels_last(4)[0]).reshape([x.shape[0], -1, whole.shape[1]])
+    ones = Expr.of(pixels.builder, np.ones((1, prod(x.shape[2:])), np.uint8)).cast(wide_enough(bound))
+    total = ones.apply("MatMul", pixels.cast(ones.dtype))
+    total = total if positions is None else total.take(positions, 2)
     return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
 
 
