@@ -37,8 +37,12 @@ class WorkloadData:
         stored = [each for each in (self.evaluation, self.calibration) if each]
         findings = [finding for each in stored for finding in each.findings]
         normalises = self._workload.preprocess.model_fields_set & {"mean", "std", "scale", "channels"}
+        floats = {spec.name for spec in self._file.inputs if spec.dtype.kind == "f"}
         for each in stored:
-            if normalises and not each.preprocessed and not each.synthetic:
+            if normalises - {"channels"} and floats.isdisjoint(each.shapes):
+                message = "An integer input takes the pixels as they are, with no --scale, --mean or --std."
+                findings.append(Finding("preprocessing-unused", message, "note"))
+            elif normalises and not each.preprocessed and not each.synthetic:
                 message = (
                     f"{each.origin} holds input values, which were used as stored. Preprocessing applies "
                     "only to images, video and uint8 arrays."

@@ -21,7 +21,7 @@ from npubench.models.graph import Array, TensorSpec
 def read_classes(labels: Path | Array, scores: TensorSpec, data: StoredDataset) -> Array:
     """One class for each sample, or a row of them where the model takes a batch."""
     batch = scores.shape[0] if len(scores.shape) > 1 else 1
-    classes, count = scores.size // batch, len(data) * batch
+    classes, count = scores.size // batch, len(data) * batch + data.left_out
     origin = str(labels) if isinstance(labels, Path) else "The array of labels"
     files = data.sample_files(count)
     if isinstance(labels, Path) and kind_of(labels) != "arrays":
@@ -36,6 +36,7 @@ def read_classes(labels: Path | Array, scores: TensorSpec, data: StoredDataset) 
             f"{origin} has the label {outside[0]}, but the output {scores.name!r} has classes "
             f"0 to {classes - 1}."
         )
+    values = values[: count - data.left_out]
     return values.reshape(len(data), batch) if batch > 1 else values
 
 
@@ -82,6 +83,7 @@ def _by_file(rows: list[LabelRow], files: Sequence[Path], path: Path) -> Array:
         depths = [(_shared_depth(folders, theirs), row) for theirs, row in by_name[name]]
         deepest = max((depth for depth, _ in depths), default=0)
         matches = [row for depth, row in depths if depth == deepest]
+        matches = [row for row in matches if (row.key or "").endswith(file.suffix)] or matches
         if len({row.label for row in matches}) > 1:
             lines = " and ".join(str(row.line) for row in matches[:2])
             raise InputError(f"{path} gives {file.name} different labels, on lines {lines}. Keep one.")

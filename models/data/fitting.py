@@ -17,11 +17,15 @@ _AXES_TO: dict[Layout, Shape] = {"nchw": (0, 3, 1, 2), "nhwc": (0, 2, 3, 1)}
 
 @dataclass(frozen=True)
 class Fit:
-    """The array is `count` pieces of `stored` shape, which are transposed if they must reach `layout`."""
+    """The array is `count` pieces of `stored` shape, which are transposed if they must reach `layout`.
+
+    `left_out` more rows follow, too few to fill a batch.
+    """
 
     count: int
     stored: Shape
     layout: Layout | None = None
+    left_out: int = 0
 
     @property
     def shape(self) -> Shape:
@@ -74,8 +78,11 @@ def _divide(stored: Shape, spec: InputSpec, sample_axis: bool) -> Fit | None:
     leads_with_length = spec.batch_axis != 0 and any(spec.symbols[:1])
     if rank and len(stored) == rank and sample_axis and not leads_with_length:
         rows = spec.shape[0] or (1 if spec.batch_axis == 0 else stored[0])
-        if stored[0] % rows == 0:
-            readings.append(Fit(stored[0] // rows, (rows, *stored[1:])))
+        count, left_out = divmod(stored[0], rows)
+        # The first axis of a lone picture holds its channels.
+        is_batch = spec.batch_axis == 0 and not (rank == 3 and rows in PICTURE_CHANNELS)
+        if count and (is_batch or not left_out):
+            readings.append(Fit(count, (rows, *stored[1:]), left_out=left_out))
     readings += [Fit(1, stored), Fit(1, (1, *stored))]
     if (shape := spec.default_shape) is not None:
         # Axes of size 1 are often left out, as in MNIST's Nx28x28.

@@ -1,12 +1,11 @@
 """Class labels in a CSV or text file, as a spreadsheet or a person saves it."""
 
 import csv
+import json
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-
-import charset_normalizer
 
 from npubench.errors import InputError
 from npubench.models import limits
@@ -39,6 +38,11 @@ def read_label_table(path: Path) -> list[LabelRow]:
         # Whatever comes before the first number is a title, or a heading in other words.
         start = next((index for index, (_, cells) in enumerate(rows) if any(map(_CLASS.fullmatch, cells))), 0)
         rows = rows[start:]
+        if len(rows) > 1 and all(_CLASS.fullmatch(",".join(cells)) and cells[1:] for _, cells in rows):
+            raise InputError(
+                f"{path}: {','.join(rows[0][1])} may be one number with a decimal comma, or two columns. "
+                "Add the heading `label`, or `file,label`."
+            )
         if len(rows) == 1 and all(map(_CLASS.fullmatch, rows[0][1])):
             rows = [(rows[0][0], [cell]) for cell in rows[0][1]]
         key_column, label_column = _unnamed_columns([cells for _, cells in rows], path)
@@ -62,13 +66,15 @@ def _cells(path: Path) -> list[tuple[int, list[str]]]:
     try:
         if path.stat().st_size > limits.LABEL_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {limits.LABEL_TEXT_BYTES / 1e6:g} MB for labels.")
-        text = charset_normalizer.from_path(path).best()
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the labels {path}: {error.strerror}.") from error
-    if text is None:
+    # A byte that is not Unicode matters only in a file's name, which then matches no file.
+    text = content.decode(json.detect_encoding(content), "replace")
+    if "\0" in text:
         raise InputError(f"{path} is not text. Save the labels as CSV, text or npy.")
-    lines = str(text).replace("\ufeff", "").splitlines(keepends=True)
-    lines = ["\n" if line.startswith(("#", "sep=")) else line for line in lines]
+    lines = text.replace("\ufeff", "").splitlines(keepends=True)
+    lines = ["\n" if line.startswith(("# ", "sep=")) else line for line in lines]
     # Ties go to the earlier mark, since a comma may be a decimal one.
     marks = Counter({mark: sum(mark in line for line in lines) for mark in "\t;|,"})
     mark, marked_lines = marks.most_common(1)[0]

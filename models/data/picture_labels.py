@@ -53,7 +53,7 @@ def read_picture_labels(
     low, high = value_range
     pixels_to_range = {"scale": high - low, "mean": (-low,), "std": (1.0,), "layout": None}
     settings = geometry.model_copy(update=pixels_to_range | ({"pad": 0} if is_matte else {}))
-    spec = InputSpec(output.name, output.shape, _FLOAT, _FLOAT)
+    spec = InputSpec(output.name, output.shape, _FLOAT, _FLOAT, batch_axis=0)
     origin = str(labels) if isinstance(labels, Path) else "The array of labels"
     if isinstance(labels, Path) and (listing := list_data(labels)).kind == "pictures":
         files = _paired(listing.files, data.sample_files(len(listing.files)) or data.sample_files(len(data)))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,7 +19,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 
 
-def read_picture(path: Path) -> Image.Image:
+def read_picture(path: Path | BinaryIO) -> Image.Image:
     """The picture upright. 16-bit grey comes as floats in 0..255."""
     too_large = InputError(f"{path} is over the limit of {limits.PICTURE_PIXELS:,} pixels for a picture.")
     try:
@@ -60,7 +61,9 @@ class Preprocessor:
         self._layout = layout_of(declared, settings.layout)
         plane = declared[-3:]
         channels, height, width = plane if self._layout == "nchw" else (plane[2], *plane[:2])
-        self._channels = channels or 3
+        # In Nx28x28 the open axis is the batch, and the pictures are grey.
+        is_grey = len(declared) == 3 and declared[0] is None and None not in declared[1:]
+        self._channels = channels or (1 if is_grey else 3)
         if self._channels not in PICTURE_CHANNELS:
             raise InputError(f"The input {spec} does not take pictures, which have 1, 3 or 4 channels.")
         for key, values in (("mean", settings.mean), ("std", settings.std)):

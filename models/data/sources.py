@@ -35,6 +35,14 @@ class StoredDataset(Dataset):
         self._pictures = {
             name: streams[0].pictures for name, streams in columns.items() if streams[0].pictures
         }
+        #: The samples at the end that are too few to fill the model's batch.
+        self.left_out = max(stream.left_out for stream in self._streams())
+        if self.left_out:
+            message = (
+                f"The last {self.left_out} samples of {origin} do not fill the model's fixed batch, and are "
+                "left out. Export the model with a dynamic batch, or one of 1, to use them all."
+            )
+            findings = [*findings, Finding("partial-batch", message)]
         self.findings = tuple(dict.fromkeys(chain(findings, *(each.findings for each in self._streams()))))
 
     def __len__(self) -> int:
@@ -105,7 +113,8 @@ def open_source(
     binder.check_complete(binder.columns, origin)
     columns = {name: binder.columns[name] for name in binder.inputs if name in binder.columns}
     dataset = StoredDataset(columns, origin, source.synthetic, binder.findings)
-    _check_counts({name: count for name, count in dataset.counts.items() if count > 1}, origin)
+    totals = {name: _total(streams) for name, streams in columns.items()}
+    _check_counts({name: total for name, total in totals.items() if total != "1"}, origin)
     return dataset
 
 
@@ -171,7 +180,13 @@ class _Binder:
     def _append(self, spec: InputSpec, stream: Stream) -> None:
         # Later files must fit the shape that the first one fixed.
         self.inputs[spec.name] = spec.fixed(stream.shape)
-        self.columns.setdefault(spec.name, []).append(stream)
+        column = self.columns.setdefault(spec.name, [])
+        if column and column[-1].left_out:
+            raise InputError(
+                f"{column[-1].contents[0]} does not hold a whole number of batches for the input {spec}, "
+                "and more files follow it. Join them into one."
+            )
+        column.append(stream)
 
     def _add_arrays(self, file: Path, name: str | None) -> None:
         skip = self._source.skip_prefix
@@ -193,7 +208,7 @@ class _Binder:
             spec = self.inputs[input_name]
             stream = array_stream(array, spec, self._source, self._preprocess)
             self._append(spec, stream)
-            counts[input_name] = stream.count
+            counts[input_name] = _total([stream])
         _check_counts(counts, str(file))
 
     def _match_keys(self, arrays: dict[str, StoredArray], file: Path) -> dict[str, StoredArray]:
@@ -228,7 +243,12 @@ def _is_unnamed(key: str) -> bool:
     return re.fullmatch(r"arr_\d+", key) is not None
 
 
-def _check_counts(counts: Mapping[str, int], origin: str) -> None:
+def _total(streams: Sequence[Stream]) -> str:
+    count, left_out = sum(stream.count for stream in streams), streams[-1].left_out
+    return f"{count} batches and {left_out} more" if left_out else str(count)
+
+
+def _check_counts(counts: Mapping[str, str], origin: str) -> None:
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{count} for {name!r}" for name, count in counts.items())
         raise InputError(

@@ -17,6 +17,9 @@ from npubench.models.data.settings import Preprocess, Source
 from npubench.models.graph import Array
 from npubench.models.inputs import InputSpec, Shape, show_shape, static_specs
 
+# Of the frames that a container announces, which is an estimate.
+_FEWEST_DECODED = 0.9
+
 
 class Stream(ABC):
     count: int
@@ -27,6 +30,8 @@ class Stream(ABC):
     #: The picture file behind each sample, where each has exactly one.
     pictures: Sequence[Path] = ()
     preprocessed = False
+    #: The rows or pictures at the end that are too few to fill a batch.
+    left_out = 0
     findings: tuple[Finding, ...] = ()
 
     @abstractmethod
@@ -36,7 +41,7 @@ class Stream(ABC):
 class ArrayStream(Stream):
     def __init__(self, array: AnyArray, spec: InputSpec, fit: Fit) -> None:
         self._array, self._spec, self._fit = array, spec, fit
-        self.count, self.shape = fit.count, fit.shape
+        self.count, self.shape, self.left_out = fit.count, fit.shape, fit.left_out
         self.contents = [array.path if isinstance(array, StoredArray) else array.values]
         self.recipe = f"{fit} {array.member if isinstance(array, StoredArray) else array.dtype}"
         if fit.layout:
@@ -46,9 +51,15 @@ class ArrayStream(Stream):
             self.findings = (Finding("transposed-data", message, "note"),)
 
     def __iter__(self) -> Iterator[Array]:
-        for index, piece in enumerate(self._array.pieces(self.count)):
+        for index, piece in enumerate(self._pieces()):
             where = f"Sample {index} (counting from 0) of {self._array}, for the input {self._spec.name!r},"
             yield convert(self._fit.arrange(piece), self._spec.dtype, where)
+
+    def _pieces(self) -> Iterator[Array]:
+        if not self.left_out:
+            return self._array.pieces(self.count)
+        rows = self._array.pieces(self._array.shape[0])
+        return (np.stack(list(islice(rows, self._fit.stored[0]))) for _ in range(self.count))
 
 
 class PixelStream(ArrayStream):
@@ -90,7 +101,7 @@ class PictureStream(Stream):
         self._files = self.contents = files
         self._preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
-        self.count = _whole_batches(len(files), self._preprocess.batch, f"{files[0].parent} has", spec)
+        self.count, self.left_out = _batches(len(files), self._preprocess.batch, files[0].parent, spec)
         self.pictures = files if self._preprocess.batch == 1 else ()
         if spec.default_shape is None:
             message = (
@@ -103,7 +114,7 @@ class PictureStream(Stream):
         from npubench.models.data.pictures import read_picture
 
         batch = self._preprocess.batch
-        for start in range(0, len(self._files), batch):
+        for start in range(0, self.count * batch, batch):
             files = self._files[start : start + batch]
             yield self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
 
@@ -115,12 +126,15 @@ class VideoStream(Stream):
         from npubench.models.data.pictures import Preprocessor
         from npubench.models.data.video import count_frames, read_frames
 
-        frames = count_frames(path)
+        frames, announced = count_frames(path)
         height, width, _ = next(read_frames(path)).shape
         self._path, self.contents = path, [path]
         self._preprocess = Preprocessor(spec, settings, (width, height))
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
-        self.count = _whole_batches(frames, self._preprocess.batch, f"{path} has", spec)
+        self.count, self.left_out = _batches(frames, self._preprocess.batch, path, spec)
+        if frames < _FEWEST_DECODED * announced - 1:
+            message = f"Only {frames:,} of about {announced:,} frames of {path} decode. It may be cut short."
+            self.findings = (Finding("video-cut-short", message),)
 
     def __iter__(self) -> Iterator[Array]:
         from npubench.models.data.pictures import from_pixels
@@ -170,10 +184,10 @@ def _at_any_size(spec: InputSpec, settings: Preprocess) -> InputSpec | None:
     return replace(spec, shape=tuple(size if axis in kept else None for axis, size in enumerate(spec.shape)))
 
 
-def _whole_batches(pictures: int, batch: int, holder: str, spec: InputSpec) -> int:
-    if pictures % batch:
+def _batches(pictures: int, batch: int, holder: Path, spec: InputSpec) -> tuple[int, int]:
+    if pictures < batch:
         raise InputError(
-            f"{holder} {pictures} pictures, but the input {spec} takes them {batch} at a time. Give a "
-            f"multiple of {batch}, or export the model with a batch of 1."
+            f"{holder} has {pictures} pictures, but the input {spec} takes them {batch} at a time. Give at "
+            f"least {batch}, or export the model with a batch of 1."
         )
-    return pictures // batch
+    return divmod(pictures, batch)

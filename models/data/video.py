@@ -13,13 +13,14 @@ from npubench.models.graph import Array
 _FFMPEG_QUIET = "-8"
 
 
-def count_frames(path: Path) -> int:
-    """Counted by decoding, since a container's own figure is an estimate."""
+def count_frames(path: Path) -> tuple[int, int]:
+    """Those that decode, and those that the container announces."""
     with _opened(path) as capture:
+        announced = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
         count = sum(1 for _ in iter(capture.grab, False))
     if not count:
         raise InputError(f"Cannot decode the video {path}. Convert it to H.264, or to a folder of frames.")
-    return count
+    return count, announced
 
 
 def read_frames(path: Path) -> Iterator[Array]:

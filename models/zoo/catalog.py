@@ -69,6 +69,7 @@ def _classifier(name: str, title: str, crop_fraction: float) -> BuiltIn:
     preprocess = {
         "resize": "crop",
         "crop_fraction": crop_fraction,
+        "interpolation": "bicubic",
         "mean": [0.485, 0.456, 0.406],
         "std": [0.229, 0.224, 0.225],
     }

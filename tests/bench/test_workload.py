@@ -107,6 +107,35 @@ def test_a_pin_takes_its_shape_from_the_data(accumulator):
     assert (graph.inputs, graph.constants["h"].tolist()) == (["x"], [[3, 3]])
 
 
+@pytest.mark.parametrize("kind", ["pictures", "array"])
+def test_samples_that_do_not_fill_a_batch_are_left_out_with_their_labels(tmp_path, kind):
+    model = write_onnx(tmp_path / "m.onnx", "g (float[2,1,4,4] x) => (float[] y) { y = Flatten(x) }")
+    data = np.arange(5, dtype=np.float32).repeat(16).reshape(5, 1, 4, 4)
+    if kind == "pictures":
+        data = grey_pictures(tmp_path / "set", {f"{level}.png": level for level in range(5)})
+    workload = prepared(model, input=data, labels=np.arange(5) + 10, scale=255)
+    assert stacked(workload.evaluation)[:, :, 0, 0, 0].tolist() == [[0, 1], [2, 3]]
+    assert workload.labels.tolist() == [[10, 11], [12, 13]]
+    assert "partial-batch" in codes(workload)
+
+
+def test_a_partial_batch_never_shifts_samples_against_each_other(tmp_path):
+    model = write_onnx(tmp_path / "m.onnx", "g (float[4,3] x, float[4,3] z) => (float[] y) { y = Add(x, z) }")
+    with pytest.raises(InputError, match="2 batches and 1 more for 'x', 2 batches and 2 more for 'z'"):
+        prepared(model, input={"x": noise(9, 3), "z": noise(10, 3)})
+    (tmp_path / "x").mkdir()
+    for name in "ab":
+        np.save(tmp_path / "x" / name, noise(6, 3))
+    with pytest.raises(InputError, match=r"a\.npy does not hold a whole number of batches"):
+        prepared(model, input={"x": tmp_path / "x", "z": noise(12, 3)})
+
+
+def test_a_mean_that_an_integer_input_ignores_is_stated(tmp_path):
+    model = write_onnx(tmp_path / "m.onnx", "g (uint8[1,1,4,4] x) => (float[] y) { y = Cast<to=1>(x) }")
+    photos = grey_pictures(tmp_path / "set", {"a.png": 9})
+    assert "preprocessing-unused" in codes(prepared(model, input=photos, mean=[0.5]))
+
+
 def test_labels_imply_the_task(scorer):
     workload = prepared(scorer, input=FRAMES, labels=[0, 1, 1])
     assert (workload.task, workload.labels.tolist()) == (Task("classification", "y"), [0, 1, 1])

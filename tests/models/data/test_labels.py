@@ -50,6 +50,9 @@ def mattes(labels, data, output=MATTE, value_range=(0.0, 1.0)):
         "7 0 9\n",
         ",label\n0,7\n1,0\n2,9\n",
         "index,label\n0,7\n1,0\n2,9\n",
+        "label\n7,0\n0,0\n9,0\n",
+        "Größe,label\r\n0,7\r\n1,0\r\n2,9\r\n".encode("cp1252"),
+        "index,名称,label\r\n0,猫,7\r\n1,狗,0\r\n2,鱼,9\r\n".encode("gbk"),
     ],
 )
 def test_labels_as_people_save_them(photos, content):
@@ -68,11 +71,23 @@ def test_labels_as_people_save_them(photos, content):
         ("file,label,target\n001.jpg,1,2\n", "either of which could be the label"),
         ("file;label\n001.jpg;1.000\n", "'1.000' is not a class number"),
         ("", "holds no labels"),
+        ("7,0\n7,0\n9,0\n", "decimal comma, or two columns"),
+        ("001.jpg,7\n002.jpg,0\né 3.jpg,9\n".encode("cp1252"), "no label for é 3.jpg.* save as UTF-8"),
+        (b"PK\3\4\x14\0\0\0", "is not text"),
     ],
 )
 def test_wrong_labels_name_the_cause(photos, content, cause):
     with pytest.raises(InputError, match=cause):
         classes(content, photos)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "names", [("猫0.jpg", "猫1.jpg"), ("ß0.jpg", "😀1.jpg"), ("#1.jpg", "#2.jpg"), ("a.jpg", "a.png")]
+)
+def test_any_file_name_finds_its_row(tmp_path, names, encoding):
+    data = opened(grey_pictures(tmp_path / "set", dict.fromkeys(names, 0)), PICTURE)
+    assert classes(f"{names[1]},5\r\n{names[0]},3\r\n".encode(encoding), data) == [3, 5]
 
 
 def test_files_of_one_name_are_told_apart_by_folder(tmp_path):

@@ -96,6 +96,7 @@ def test_the_first_picture_fixes_dynamic_sizes(tmp_path):
     Image.new("RGB", (30, 10)).save(tmp_path / "p.png")
     assert opened(tmp_path, spec((None, 3, None, None))).shapes == {"x": (1, 3, 10, 30)}
     assert opened(tmp_path, spec((None, 3, 5, None))).shapes == {"x": (1, 3, 5, 15)}
+    assert opened(tmp_path, spec((None, 28, 28))).shapes == {"x": (1, 28, 28)}
 
 
 def test_samples_name_their_files_and_fill_a_batch(tmp_path):
@@ -122,6 +123,17 @@ def test_an_unreadable_or_enormous_picture_is_named(tmp_path, monkeypatch):
         opened(tmp_path, WIDE)
 
 
+def test_a_video_that_is_cut_short_is_stated(tmp_path):
+    path = tmp_path / "clip.avi"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 25, (32, 32))
+    for frame in pixels(30, 32, 32, 3):
+        writer.write(frame)
+    writer.release()
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    (finding,) = opened(path, WIDE).findings
+    assert (finding.code, "of about 30 frames" in finding.message) == ("video-cut-short", True)
+
+
 def test_a_video_gives_its_frames_in_rgb(tmp_path):
     path = tmp_path / "片段 1.avi"
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 25, (32, 16))
@@ -130,6 +142,7 @@ def test_a_video_gives_its_frames_in_rgb(tmp_path):
     writer.release()
     frames = stacked(opened(path, WIDE, scale=255))
     np.testing.assert_allclose(frames[:, 0, :, 0, 0], [[50, 90, 10], [120, 90, 10], [200, 90, 10]], atol=5)
+    assert opened(path, WIDE).findings == ()
     path.write_text("no video")
     with pytest.raises(InputError, match="Cannot decode the video"):
         opened(path, WIDE)
