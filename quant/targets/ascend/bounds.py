@@ -1,4 +1,5 @@
-"""Proving how large a result can be, so that the simulator can leave out a clamp that would never bite."""
+"""Proving how large a result can be, and that it is no NaN, so that the simulator can leave out idle
+checks."""
 
 from collections.abc import Sequence
 from math import inf
@@ -6,12 +7,28 @@ from math import inf
 import numpy as np
 
 from npubench.models.graph import Node, Tensors
-from npubench.quant.targets.ascend.operators import AVERAGING, SQUASHING, selects
+from npubench.quant.targets.ascend.operators import AVERAGING, NAN_FREE, SQUASHING, selects
+from npubench.quant.targets.ascend.rounding import FP16_MAX
 
 # Room for the error of long fp32 sums, and for the rounding of weights.
 _SUM_MARGIN = 1.05
 # A sum of products rarely stays in range above this, so reading its weights would be wasted time.
 _WORTH_SUMMING = 1024
+_SMALLEST_NORMAL_FP16 = 2.0**-14
+
+
+def is_nan_free(node: Node, constants: Tensors) -> bool:
+    """Given finite operands."""
+    return node.op in NAN_FREE or _least_divisor(node, constants) > 0
+
+
+def _least_divisor(node: Node, constants: Tensors) -> float:
+    """0 unless the node divides by constants that fp16 holds to its full precision."""
+    if node.op != "Div" or node.inputs[1] not in constants:
+        return 0.0
+    sizes = np.abs(constants[node.inputs[1]].astype(np.float64))
+    least = float(sizes.min(initial=FP16_MAX))
+    return least if least >= _SMALLEST_NORMAL_FP16 and sizes.max(initial=1) <= FP16_MAX else 0.0
 
 
 def magnitude(node: Node, operands: Sequence[float], constants: Tensors) -> float:
@@ -28,6 +45,8 @@ def magnitude(node: Node, operands: Sequence[float], constants: Tensors) -> floa
         return sum(operands)
     if node.op == "Mul":
         return operands[0] * operands[1]
+    if divisor := _least_divisor(node, constants):
+        return operands[0] / divisor * _SUM_MARGIN
     if node.op in AVERAGING:
         return operands[0] * _SUM_MARGIN
     if node.op == "Resize" and node.attributes.get("mode") == "linear":

@@ -13,9 +13,9 @@ from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 from npubench.quant.fusion import Layer
 from npubench.quant.targets.ascend import rounding, subgraphs
-from npubench.quant.targets.ascend.bounds import magnitude
+from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers
-from npubench.quant.targets.ascend.operators import NAN_FREE, SETTINGS, selects
+from npubench.quant.targets.ascend.operators import SETTINGS, selects
 from npubench.quant.targets.ascend.precision import Formats, Precision
 from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW
 
@@ -119,7 +119,8 @@ class _Lowering:
             is_data = [self._is_data(node, index) for index in range(len(operands))]
             data = list(compress(operands, is_data))
             exact = selects(node) and all(x.is_fp16 for x in data)
-            nan_free &= node.op in NAN_FREE and (self.saturates or all(x.bound < inf for x in data))
+            is_finite = self.saturates or all(x.bound < inf for x in data)
+            nan_free &= is_finite and is_nan_free(node, self.source.constants)
             bounds = [x.bound if counts else 0 for x, counts in zip(operands, is_data, strict=True)]
             bound = magnitude(node, bounds, self.source.constants)
             is_mask = _carries_masks(node) and any(x.is_mask for x in data)

@@ -129,6 +129,17 @@ def test_nan_becomes_zero_and_is_counted():
     assert (tensors["y"].tolist(), counts) == ([0, 2], {"node": 1})
 
 
+@pytest.mark.parametrize(("divisor", "overflows"), [(6, 0), (0.5, 1), (1e-9, 3), (0, 3)])
+def test_division_by_a_constant_is_checked_only_where_it_can_fail(divisor, overflows):
+    x, graph = F32([0, 1, -60000]), one_node("Div", (3,), F32(divisor))
+    tensors, counts = simulate(graph, {"x": x})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(tensors["y"], half(x / half(divisor)))
+    assert counts.get("node", 0) == overflows
+    last_checks = [node.op for node in lower(infer_specs(graph), Precision()).graph.nodes][-4:]
+    assert (last_checks[0] == "Div") == (overflows == 0)
+
+
 def test_close_logits_lose_their_ranking():
     x = (1000 + 0.1 * np.random.default_rng(0).normal(size=1000)).astype(F32)
     assert len(np.unique(simulate(one_node("Relu", x.shape), {"x": x})[0]["y"])) <= 3
