@@ -71,7 +71,7 @@ class PicturePipeline:
         return PicDesc(*(getattr(acl.media, f"dvpp_get_pic_desc_{field}")(desc) for field in _FIELDS))
 
     def _decode_on_host(self, held: ExitStack, file: Array) -> PicDesc:
-        image = read_picture(io.BytesIO(file.data))  # type: ignore[arg-type]
+        image = read_picture(io.BytesIO(file.data))
         picture, data = _blank(held, NV12, align_up(image.width, 2), align_up(image.height, 2))
         planes = rgb_to_yuv([np.asarray(band) for band in image.convert("RGB").split()])
         store(planes, _planes(picture, data))

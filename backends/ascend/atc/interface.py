@@ -101,7 +101,12 @@ def _aipps(path: Path, graph: Graph, soc: Soc, sizes_vary: bool) -> dict[str, Ai
                 map(block.get, ("src_image_size_w", "src_image_size_h", "crop", "padding"))
             ):
                 raise AippError("With --dynamic_image_size, leave out src_image_size, crop and padding.")
-            aipps[spec.name] = fit_aipp(block, spec.shape, soc)
+            aipp = aipps[spec.name] = fit_aipp(block, spec.shape, soc)
+            if not spec.is_float and (any(aipp.mean + aipp.minimum) or set(aipp.scale) != {1}):
+                raise AippError(
+                    f"{spec.name} holds {spec.dtype}, which cannot take normalised pixels. Leave out "
+                    "mean_chn, min_chn and var_reci_chn."
+                )
     except AippError as error:
         raise AtcError("E10052", f"The AIPP file {path} cannot be used. {error}") from error
     return aipps

@@ -81,4 +81,4 @@ def _coded(code: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise AtcError(code, str(error).replace("(--shape)", "(--input_shape)")) from error
+        raise AtcError(code, str(error).replace("--shape", "--input_shape")) from error

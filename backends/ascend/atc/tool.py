@@ -36,6 +36,8 @@ def convert(flags: Mapping[str, str]) -> tuple[Path, list[Finding]]:
     gears = parse_gears(flags.get("dynamic_batch_size"), flags.get("dynamic_image_size"))
     given = parse_input_shape(flags.get("input_shape", ""))
     path = Path(f"{flags['output']}.om").expanduser()
+    if path.name == ".om":
+        raise AtcError("E19000", f"--output={flags['output']} is a folder. Add the model's name to it.")
     try:
         OM.check_replaceable(path)
         return path, _convert(Source(Path(flags["model"]).expanduser()), flags, options, given, gears, path)

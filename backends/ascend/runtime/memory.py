@@ -90,9 +90,9 @@ class Memory:
 
     def owned(self, pool: Pool, address: int) -> Block:
         """The block that `pool`'s free may release at `address`."""
-        block = self._blocks.get(address)
         if not address:
             raise AclError(Status.INVALID_PARAM, "null-pointer", "the pointer is null.")
+        block = self._blocks.get(index(address))
         if block is None:
             message = f"{address:#x} is not an address that an allocator returned."
             raise AclError(Status.RT_PARAM_INVALID, "bad-pointer", message)

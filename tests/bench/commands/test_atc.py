@@ -44,7 +44,7 @@ def test_a_real_command_line():
         "--enable_small_channel=1 "
         "--precision_mode_v2=fp16 --input_fp16_nodes=x --out_nodes='square:0;root:0' "
         "--output_type=root:0:UINT8 "
-        "--op_select_implmode=high_precision --insert_op_conf="
+        "--host_env_os=linux --host_env_cpu=aarch64 --op_select_implmode=high_precision --insert_op_conf="
     )
     assert [line[:15] for line in result.stdout.splitlines()[:2]] == ["ATC start worki", "ATC run success"]
     ports = [(port.name, port.shape, port.dtype) for port in (*gear().inputs, *gear().outputs)]
@@ -80,6 +80,7 @@ def test_a_real_command_line():
         ("--model=image.onnx --insert_op_conf=dynamic.cfg", "E10052"),
         ("--precision_mode=force_fp16 --precision_mode_v2=fp16", "E10056"),
         ("--model=absent.onnx", "E19000"),
+        ("--output=out/", "E19000"),
         ("--insert_op_conf=absent.cfg", "E19001"),
         ("--output=junk/model", "E19001"),
         ("--model=junk", "E19005"),
@@ -92,6 +93,13 @@ def test_error_codes(flags, code):
     _, verdict, cause = result.stdout.splitlines()
     assert (result.exit_code, verdict[:14], cause[:6]) == (2, "ATC run failed", code)
     assert not Path("out/model.om").exists()
+
+
+def test_aipp_cannot_normalise_for_an_integer_input():
+    builder = GraphBuilder()
+    save(builder.finish([builder.cast(builder.input("x", (1, 3, 4, 4), np.uint8), np.float32)]), "model.onnx")
+    Path("aipp.cfg").write_text("aipp_op { aipp_mode: static input_format: RGB888_U8 mean_chn_0: 128 }")
+    assert "x holds uint8, which cannot take normalised" in atc("--insert_op_conf=aipp.cfg").stdout
 
 
 def test_required_flags():
