@@ -1,12 +1,54 @@
-"""Making a pool's inferred size the size that it really has."""
+"""Making ONNX's shape inference and ONNX Runtime agree on a pool's size."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from npubench.models.graph import Graph, Node
+from npubench.models.graph import Array, Graph, Node
 from npubench.models.serde import infer_specs
+
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+
+
+def with_explicit_pads(node: Node, graph: Graph) -> dict[str, Any]:
+    """A convolution's or pool's attributes, with the `pads` that an `auto_pad` of SAME stands for."""
+    attributes = dict(node.attributes)
+    if _is_same(node):
+        total = _same_padding(node, graph).clip(0)
+        begins = total // 2 if attributes.pop("auto_pad") == "SAME_UPPER" else total - total // 2
+        attributes.pop("ceil_mode", None)
+        attributes["pads"] = [*begins.tolist(), *(total - begins).tolist()]
+    return attributes
+
+
+def spell_out_pools(graph: Graph) -> tuple[Graph, list[str]]:
+    """ONNX Runtime gets SAME padding wrong for a pool that is dilated, or that strides past its window. These
+    get the padding that ONNX defines, and their names are returned."""
+    if not any(node.op in _POOLS and _is_same(node) for node in graph.nodes):
+        return graph, []
+    graph = infer_specs(replace(graph, nodes=list(graph.nodes)))
+    names = []
+    for index, node in enumerate(graph.nodes):
+        if node.op in _POOLS and _is_same(node) and node.inputs[0] in graph.specs:
+            is_dilated = max(node.attributes.get("dilations", [1])) > 1
+            if is_dilated or _same_padding(node, graph).min() < 0:
+                graph.nodes[index] = replace(node, attributes=with_explicit_pads(node, graph))
+                names.append(node.name)
+    return graph, names
+
+
+def _is_same(node: Node) -> bool:
+    return node.attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+
+
+def _same_padding(node: Node, graph: Graph) -> Array:
+    """For each axis; negative where the last window ends early."""
+    sizes = np.array(graph.specs[node.inputs[0]].shape[2:])
+    kernel = np.array(node.attributes.get("kernel_shape") or graph.specs[node.inputs[1]].shape[2:])
+    window = (kernel - 1) * node.attributes.get("dilations", 1) + 1
+    total: Array = window - 1 - (sizes - 1) % node.attributes.get("strides", 1)
+    return total
 
 
 def settle_pool_sizes(graph: Graph) -> Graph:

@@ -20,6 +20,10 @@ def tiled_attributes(b, x):
     )
 
 
+def shuffled(b, x, order, shape):
+    return b.reshape(b.add("Transpose", b.reshape(x, (1, 4, 3, 2, 4, 2)), perm=order), shape)
+
+
 REWRITTEN = {
     "stargan": tiled_attributes,
     "tile": lambda b, x: b.add("Tile", conv(b, x), ints(1, 2, 1, 3)),
@@ -36,6 +40,30 @@ REWRITTEN = {
     "one-axis-sum": lambda b, x: b.reduce("ReduceSum", conv(b, x), [2]),
     "default-transpose": lambda b, x: b.add("Transpose", x),
     "pass-through": lambda b, x: b.add("Identity", x),
+    "output-twice": lambda b, x: [y := conv(b, x), b.add("Identity", y)],
+    "gemm-untransposed": lambda b, x: [y := conv(b, x), b.add("Gemm", b.add("Flatten", y), normal(192, 10))],
+    "gemm-scaled": lambda b, x: b.add(
+        "Gemm", b.add("Flatten", conv(b, x)), normal(10, 192), normal(1, 10), transB=1, alpha=0.5, beta=2.0
+    ),
+    "same-average": lambda b, x: b.add(
+        "AveragePool", x, kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER"
+    ),
+    "uneven-average": lambda b, x: b.add(
+        "AveragePool", x, kernel_shape=[2, 3], pads=[1, 2, 0, 0], count_include_pad=1
+    ),
+    "same-deconv": lambda b, x: b.add(
+        "ConvTranspose", x, normal(4, 4, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"
+    ),
+    "sized-deconv": lambda b, x: b.add(
+        "ConvTranspose", x, normal(4, 4, 3, 3), strides=[2, 2], output_shape=[12, 16]
+    ),
+    "default-pad": lambda b, x: b.add("Pad", conv(b, x), ints(0, 1, 0, 0, 0, 2, 0, 0)),
+    "reversed-channels": lambda b, x: b.add("Slice", conv(b, x), ints(-1), ints(-99), ints(1), ints(-1)),
+    "first-of-batch": lambda b, x: b.add("Gather", conv(b, x), np.int64(0)),
+    "patches": lambda b, x: shuffled(b, conv(b, x), [0, 2, 4, 3, 5, 1], (1, 12, 16)),
+    "max-of-three": lambda b, x: b.add("Max", x, conv(b, x), b.add("Abs", x)),
+    "mean-and-softsign": lambda b, x: b.add("Softsign", b.add("Mean", x, conv(b, x))),
+    "unit-length": lambda b, x: b.add("LpNormalization", b.add("Relu", x), axis=1),
 }
 
 
@@ -45,6 +73,11 @@ def test_what_pnnx_breaks_is_rewritten(body, tmp_path):
     artifact = compile_graph(cpu(), graph, tmp_path)
     assert codes(artifact) == ["rewritten-for-pnnx"]
     assert_computes(cpu(), artifact, graph)
+
+
+def test_a_pixel_unshuffle_keeps_its_own_layer(tmp_path):
+    graph = graph_of(lambda b, x: shuffled(b, conv(b, x), [0, 1, 3, 5, 2, 4], (1, 16, 3, 4)))
+    assert "Reorg" in (compile_graph(cpu(), graph, tmp_path).folder / PARAM).read_text()
 
 
 LAYOUTS = {
@@ -83,8 +116,8 @@ def test_integer_inputs_index_a_short_table_or_are_cast(tmp_path):
 
 REFUSED = {
     "missing-layer": (
-        lambda b, x: conv(b, b.add("LpNormalization", conv(b, x), axis=1, name="odd one")),
-        r"layer LpNormalization, which ncnn lacks, at node 'odd one'",
+        lambda b, x: conv(b, b.add("ThresholdedRelu", conv(b, x), name="odd one")),
+        r"layer ThresholdedRelu, which ncnn lacks, at node 'odd one'",
     ),
     "other-values": (
         lambda b, x: conv(

@@ -1,0 +1,60 @@
+"""Rewrites of matrix products, reductions and element-wise arithmetic."""
+
+from functools import reduce
+
+import numpy as np
+
+from npubench.models.builder import GraphBuilder
+from npubench.models.graph import Graph, Node
+
+
+def gemm(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Only the form of PyTorch's Linear is sure to become an InnerProduct. ncnn's own Gemm layer misreads
+    the flat blob that a batch of one leaves."""
+    attributes, constants, addend = node.attributes, graph.constants, node.input(2)
+    alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
+    if attributes.get("transA") or node.inputs[1] not in constants:
+        return None
+    weight = constants[node.inputs[1]] if attributes.get("transB") else constants[node.inputs[1]].T
+    bias = constants.get(addend) if addend else np.zeros(len(weight), weight.dtype)
+    if bias is None or (bias.ndim == 2 and len(bias) > 1):
+        return None
+    if (alpha, beta, bias.shape) == (1, 1, (len(weight),)) and (addend or attributes.get("transB")):
+        return None
+    bias = np.broadcast_to(bias, (1, len(weight)))[0]
+    return builder.add("Gemm", node.inputs[0], alpha * weight, beta * bias, transB=1)
+
+
+def reduction(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx loses an axis that is given alone as an input, and keeps one that is given twice."""
+    axes = graph.constants.get(node.input(1))
+    if axes is None or axes.size != 1:
+        return None
+    return builder.add(node.op, node.inputs[0], axes.repeat(2), **node.attributes)
+
+
+def pairwise(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx drops every operand of a Max or Min after the second."""
+    if len(node.inputs) < 3:
+        return None
+    return reduce(lambda first, second: builder.add(node.op, first, second), node.inputs)
+
+
+def mean(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    total = reduce(lambda first, second: builder.add("Add", first, second), node.inputs)
+    return builder.add("Div", total, np.float32(len(node.inputs)))
+
+
+def softsign(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    x = node.inputs[0]
+    divisor = builder.add("Add", builder.add("Abs", x), np.float32(1))
+    # pnnx would turn a Div back into the layer that ncnn lacks.
+    return builder.add("Mul", x, builder.add("Reciprocal", divisor))
+
+
+def lp_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    x, axis = node.inputs[0], node.attributes.get("axis", -1)
+    # The axis goes twice for the reason given in `reduction`.
+    norm = builder.reduce(f"ReduceL{node.attributes.get('p', 2)}", x, [axis, axis])
+    # A vector of zeros stays zero.
+    return builder.add("Div", x, builder.add("Clip", norm, np.finfo(np.float32).tiny))
