@@ -29,7 +29,8 @@ class WorkloadFixture:
         baseline: str | Path | None = None,
         **keywords: Any,
     ) -> Run:
-        """Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output.
+        """Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output, or
+        on those that `output` names.
 
         With no limit and no `baseline`, the verdict must be `close` or better. Other keywords go to
         `npubench.run`.
@@ -50,14 +51,17 @@ class WorkloadFixture:
     def _run(
         self, target: str | Path | None, backend: str, baseline: str | Path | None, keywords: dict[str, Any]
     ) -> tuple[Result, Outcome]:
-        if self._benchmark._mode or len(select_backends(backend)) > 1:
+        used, self._benchmark._mode = self._benchmark._mode, "npu_workload(...)"
+        if used or len(select_backends(backend)) > 1:
             raise InputError("npu_workload runs one backend once in a test. Parametrize the test for more.")
-        self._benchmark._mode = "npu_workload(...)"
         names = [name for name in keywords if name.startswith(("min_", "max_")) and name != "max_samples"]
         limits = {name: keywords.pop(name) for name in names} or {
             "min_verdict": "broken" if baseline else "close"
         }
-        policy = Policy((parse_rule(limits | {"backend": select_backends(backend)[0]}, "npu_workload"),))
+        selectors = {"backend": select_backends(backend)[0]}
+        if "output" in keywords:
+            selectors["output"] = keywords.pop("output")
+        policy = Policy((parse_rule(limits | selectors, "npu_workload"),))
         if baseline is None:
             policy.require_absolute()
         before = None if baseline is None else load_result(baseline)

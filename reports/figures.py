@@ -1,5 +1,7 @@
 """Names and figures as every report spells them."""
 
+from math import isnan
+
 SPOILT = "NaN"
 EXACT_DB = 200
 
@@ -30,15 +32,15 @@ def count(number: int, noun: str) -> str:
 
 
 def cosine(value: float | None) -> str:
-    return SPOILT if value is None else f"{value:.6f}"
+    return SPOILT if value is None or isnan(value) else f"{value:.6f}"
 
 
 def error(value: float | None) -> str:
-    return SPOILT if value is None else f"{value:.1e}" if value else "0"
+    return SPOILT if value is None or isnan(value) else f"{value:.1e}" if value else "0"
 
 
 def decibels(value: float | None) -> str:
-    return SPOILT if value is None else "exact" if value >= EXACT_DB else f"{value:.1f}"
+    return SPOILT if value is None or isnan(value) else "exact" if value >= EXACT_DB else f"{value:.1f}"
 
 
 def share(value: float | None) -> str:

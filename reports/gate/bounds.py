@@ -33,7 +33,7 @@ def check_limit(
     side = "at least" if figure.higher_is_better else "at most"
     source = f"{key} = {limit:g}" if relative else key
     baseline = "" if before is None else shown(before)
-    return Check(answer, figure.title, shown(value), f"{side} {shown(bound)}, by {source}", baseline, advice)
+    return Check(answer, figure.title, shown(value), f"{side} {shown(bound)} by {source}", baseline, advice)
 
 
 def _allowed(figure: Figure, change: float, before: float) -> float:
@@ -81,7 +81,7 @@ def _judge_latency(run: Run, relative: bool, bound: float) -> tuple[Answer, str]
         return "pass", ""
     if interval and interval[0] > bound:
         return "fail", ""
-    why = "The median's 95 % range holds the limit" if interval else "Too few runs were timed"
+    why = "The median's 95% range holds the limit" if interval else "Too few runs were timed"
     return "inconclusive", f"{why}. Raise --time-budget."
 
 

@@ -19,6 +19,7 @@ _STRETCHED = 'viewBox="0 0 100 100" preserveAspectRatio="none"'
 _FULL_BAR_DB = 80
 _LATENCY_BINS = 28
 _LEAST_SPAN_DB = 8
+_HEADROOM_DB = 20
 _MOST_DOTS = 120
 
 
@@ -52,6 +53,9 @@ def _upright(x: float, kind: str) -> str:
 def distribution(latency: Latency) -> Markup:
     """The timed runs up to p99, with a line at the median."""
     times = latency.percentiles_ms[:100]
+    if 1 < latency.runs < len(times):
+        # Percentiles between so few runs are interpolated, and would draw runs that never happened.
+        times = [times[round(n * (len(times) - 1) / (latency.runs - 1))] for n in range(latency.runs)]
     if not (times and 0 < times[-1] - times[0] < float("inf")):
         return Markup()
     low, span = times[0], times[-1] - times[0]
@@ -162,4 +166,11 @@ def error_by_depth(layers: Sequence["Layer"]) -> Markup:
 
     own = points(lambda layer: layer.own.sqnr_db if layer.own else None)
     accumulated = points(lambda layer: layer.accumulated.sqnr_db)
+    # One lossless layer would flatten all the others.
+    heights = sorted(point.y for point in own + accumulated if point.y is not None)
+    ceiling = heights[int(len(heights) * 0.98)] + _HEADROOM_DB if heights else 0
+    own, accumulated = (
+        [it._replace(y=None) if it.y and it.y > ceiling else it for it in series]
+        for series in (own, accumulated)
+    )
     return plot("SQNR by layer", accumulated, ("first layer", "last layer"), _LEAST_SPAN_DB, dots=own)

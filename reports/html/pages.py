@@ -53,6 +53,8 @@ def setting(value: object) -> str:
         return ", ".join(f"{key} {setting(each)}" for key, each in value.items())
     if isinstance(value, list):
         return ", ".join(map(setting, value))
+    if isinstance(value, float):
+        return f"{value:g}"
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -11,6 +11,8 @@ from npubench.findings import Finding
 from npubench.reports.result import Data, Latency, ModelFile, Output, Result, Run, Workload
 from npubench.reports.terminal import print_result
 
+from support import results
+
 SYNTHETIC = Finding("synthetic-input", "The inputs are made up.")
 
 
@@ -99,6 +101,12 @@ def test_every_caveat_is_stated():
     assert "* llvmpipe (software Vulkan)" in text
     assert "20 of 300" in text
     assert text.count(SYNTHETIC.message) == 1
+
+
+def test_only_the_worst_state_is_listed():
+    states = [results.output(f"state{db}", db, is_state=True) for db in (31, 12, 25)]
+    text = shown(results.result(results.run(outputs=[results.output("matte"), *states])))
+    assert [name in text for name in ("matte", "state12", "state25", "2 better states")] == [1, 1, 0, 1]
 
 
 def test_a_spoilt_figure_is_shown_as_such():

@@ -1,0 +1,66 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = """
+import pytest
+
+def test_good(npu_workload):
+    run = npu_workload({model!r}, backend="fake-a", time_budget=0.02, output="y", min_cosine=0.999)
+    assert run.verdict == "match"
+
+def test_bad(npu_workload):
+    npu_workload({model!r}, backend="fake-a", time_budget=0.02, options={{"fake": {{"bias": 0.3}}}},
+    min_sqnr_db=30)
+
+def test_misspelt(npu_workload):
+    npu_workload({model!r}, backend="fake-a", min_cosin=0.9)
+"""
+
+
+def test_the_fixture_asserts_accuracy_and_feeds_pytest_benchmark(fake_backends, doubling_model, tmp_path):
+    (tmp_path / "test_model.py").write_text(TESTS.format(model=str(doubling_model)))
+    path = os.pathsep.join(map(str, (fake_backends, Path(__file__).parents[1])))
+
+    def run_pytest(*arguments):
+        command = [sys.executable, "-m", "pytest", *arguments]
+        environment = os.environ | {"PYTHONPATH": path}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    said = run_pytest("--benchmark-json=times.json").stdout
+    assert "2 failed, 1 passed" in said
+    # The signal's power is about 4/3, and the error's 0.09.
+    assert "double, fake-a, y: SQNR: 11." in said
+    assert "limit: at least 30 dB" in said
+    assert "Did you mean min_cosine?" in said
+    saved = json.loads((tmp_path / "times.json").read_text())
+    good = saved["benchmarks"][0]
+    assert (good["group"], good["extra_info"]["verdict"]) == ("double (simulator)", "match")
+    assert 0 < good["stats"]["median"] < 0.1
+
+    good["stats"]["median"] /= 1000
+    (tmp_path / "fast.json").write_text(json.dumps(saved))
+    done = run_pytest("-k", "good", "--benchmark-compare=./fast.json", "--benchmark-compare-fail=median:100%")
+    assert (done.returncode, "Performance has regressed" in done.stdout + done.stderr) == (1, True)
+
+
+def test_the_plugin_imports_nothing_heavy():
+    code = (
+        "import sys, pytest; had = set(sys.modules); import npubench.bench.pytest_plugin; "
+        "print(*set(sys.modules) - had)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(imported) == ["npubench", "npubench.bench", "npubench.bench.pytest_plugin"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "said"),
+    [({"backend": "ncnn"}, "one backend"), ({"backend": "noe", "max_sqnr_drop_db": 1}, "from a baseline")],
+)
+def test_a_call_that_could_not_be_judged_fails_before_it_runs(npu_workload, keywords, said):
+    with pytest.raises(pytest.fail.Exception, match=said):
+        npu_workload(**keywords)

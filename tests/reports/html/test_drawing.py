@@ -1,0 +1,66 @@
+import re
+from base64 import b64decode
+from io import BytesIO
+from math import nan
+
+import pytest
+from PIL import Image
+
+from npubench.reports.html import write_report
+from npubench.reports.html.charts import Point, plot
+from npubench.reports.html.pictures import gallery
+from npubench.reports.html.trend import trends
+from npubench.reports.result import Frame
+
+from support.results import latency, output, result, run
+
+
+def line(chart):
+    return re.search('class="line" d="(.*?)"', chart)[1]
+
+
+def test_a_plot_puts_points_on_its_scale_and_leaves_gaps():
+    chart = plot("", [Point(x, y, "") for x, y in enumerate([10, 40, None, 20, 30])], ("", ""))
+    assert re.findall(r'end">(\d+)<', chart) == ["10", "20", "30", "40"]
+    assert line(chart) == "M0.00 100.0L25.00 0.0M75.00 66.7L100.00 33.3"
+
+
+def test_a_trend_joins_only_figures_that_can_be_compared():
+    history = [
+        result(run("ncnn-cpu"), digest=digest, environment={"cpu": cpu}) for digest, cpu in ("aX", "aY", "bY")
+    ]
+    (trend,) = trends(history)
+    strokes = {series.title: re.sub("[^ML]", "", line(series.chart)) for series in trend.series}
+    assert strokes == {"Worst output's SQNR": "MLM", "Measured time": "MML"}
+
+
+def test_a_difference_map_marks_the_pixels_that_differ(tmp_path):
+    picture = Image.new("RGB", (4, 2), "grey")
+    picture.save(tmp_path / "float.png")
+    picture.putpixel((3, 1), (128, 88, 130))
+    picture.save(tmp_path / "noe.png")
+    runs = [
+        run("onnxruntime", verdict="reference", files={"picture": "float.png"}),
+        run(files={"picture": "noe.png"}),
+    ]
+    (pair,) = gallery(runs, tmp_path).pairs
+    drawn = Image.open(BytesIO(b64decode(pair.difference.partition(",")[2])))
+    assert (pair.peak, list(drawn.tobytes())) == (40, [0] * 7 + [40])
+
+
+@pytest.mark.parametrize("name", ["absent.png", "../private.png"])
+def test_a_picture_that_is_missing_or_outside_the_folder_is_left_out(name, tmp_path):
+    Image.new("RGB", (2, 2)).save(tmp_path / "private.png")
+    (tmp_path / "out").mkdir()
+    assert gallery([run(files={"picture": name})], tmp_path / "out") is None
+
+
+@pytest.mark.parametrize("sqnr_db", [None, nan, 200, -200])
+def test_spoilt_and_exact_figures_draw_no_nonsense(sqnr_db, tmp_path):
+    odd = output(frames=[Frame(index=n, cosine=None, mse=None, sqnr_db=sqnr_db) for n in range(3)])
+    odd.sqnr_db, odd.cosine = sqnr_db, None
+    once = latency().model_copy(update={"runs": 1, "percentiles_ms": [4] * 101, "median_interval_ms": None})
+    write_report(result(run(outputs=[odd], latency=once)), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "cosine NaN" in page
+    assert not re.search(r"\b(nan|inf|None)\b", page)

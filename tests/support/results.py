@@ -1,0 +1,116 @@
+"""Small saved records for the reports and the gate."""
+
+from datetime import UTC, datetime
+
+from npubench.findings import Finding
+from npubench.reports.analysis import Analysis, Layer
+from npubench.reports.result import ChipEstimate, Data, Latency, ModelFile, Output, Result, Run, Workload
+from npubench.reports.tuning import Tuning
+
+CREATED = datetime(2026, 1, 2, tzinfo=UTC)
+SYNTHETIC = Finding("synthetic-input", "The inputs are made up.")
+ESTIMATE = ChipEstimate(device="CixP1", ms=1.25, low_ms=0.8, high_ms=1.9, caveats=["Few timings exist."])
+
+
+def output(name="y", sqnr_db=30.0, **fields):
+    """Figures that agree with each other, for a signal of power 1."""
+    mse = 10 ** (-sqnr_db / 10)
+    unknown = {name: None for name, field in Output.model_fields.items() if field.is_required()}
+    known = {"cosine": 1 - mse / 2, "mse": mse, "sqnr_db": sqnr_db, "max_error": 4 * mse**0.5}
+    return Output(**unknown | known | {"name": name, "dead_channels": [], "non_finite": 0} | fields)
+
+
+def latency(kind="measured", ms=4.0):
+    return Latency(
+        kind=kind,
+        median_ms=ms,
+        p90_ms=ms * 1.08,
+        p99_ms=ms * 1.098,
+        median_interval_ms=(ms * 0.95, ms * 1.05),
+        runs=500,
+        round_medians_ms=[ms] * 10,
+        percentiles_ms=[ms * (0.9 + n / 500) for n in range(101)],
+    )
+
+
+def run(backend="noe", **fields):
+    usual = {"workload": "net", "status": "ok", "findings": [SYNTHETIC]}
+    if fields.get("status", "ok") == "ok":
+        kind = "simulator" if backend in ("noe", "ascend") else "measured"
+        usual |= {"verdict": "close", "samples": 8, "latency": latency(kind), "outputs": [output()]}
+    return Run(**usual | {"backend": backend} | fields)
+
+
+def workload(name="net", digest="data"):
+    model = ModelFile(path=f"{name}.onnx", digest="model")
+    return Workload(
+        name=name,
+        model=model,
+        reference=model,
+        inputs={},
+        evaluation=Data(origin=f"{name}.npy", samples=8, synthetic=True, digest=digest),
+        calibration=None,
+        state={},
+        task=None,
+        findings=[SYNTHETIC],
+    )
+
+
+def result(*runs, digest="data", **fields):
+    names = dict.fromkeys(it.workload for it in runs)
+    usual = {"created": CREATED, "environment": {"cpu": "Test CPU"}, "settings": {"threads": 2}}
+    return Result(**usual | fields, workloads=[workload(name, digest) for name in names], runs=list(runs))
+
+
+def analysis(names):
+    """The first name is the worst layer, and the last in the graph."""
+
+    def layer(rank, name):
+        error = {"sqnr_db": 9.0 + rank % 60, "cosine": 0.99, "mse": 0.01}
+        return Layer(
+            name=name,
+            type="Conv+Relu",
+            position=len(names) - 1 - rank,
+            nodes=[name],
+            tensor=name,
+            format="uint8",
+            **dict.fromkeys(("accumulated", "own", "weight", "activation"), error),
+            effect={"sqnr_db": error["sqnr_db"], "output": "y", "share": 0.5 ** (rank + 1), "samples": 8},
+            clipping_rate=0.001,
+            range={"low": 0, "high": 8},
+            representable={"low": 0, "high": 6},
+            histogram={"low": 0, "high": 8, "counts": [(64 - n) ** 3 + rank for n in range(64)]},
+            cause=None if rank else {"code": "outliers", "message": "It has outliers.", "next_step": "Clip."},
+        )
+
+    return Analysis(
+        created=CREATED,
+        environment={},
+        workload=workload(),
+        backend="noe",
+        kind="simulator",
+        options={},
+        samples=8,
+        verdict="degraded",
+        outputs=[output(sqnr_db=8)],
+        ranked_by="effect",
+        layers=[layer(rank, name) for rank, name in enumerate(names)],
+        first_divergence=None,
+    )
+
+
+def tuning(name="y"):
+    before, after = (output(sqnr_db=it).model_dump(include={"cosine", "mse", "sqnr_db"}) for it in (18, 27))
+    return Tuning(
+        created=CREATED,
+        environment={},
+        workload="net",
+        backend="noe",
+        samples=8,
+        scored_on="calibration samples set aside",
+        outputs=[{"name": name, "before": before, "after": after}],
+        steps=[{"name": "equalization", "kept": True, "sqnr_db": 27}, {"name": "clipping", "kept": False}],
+        raised=[{"name": name, "format": "int16"}],
+        goal={"description": "cosine at least 0.999", "met": True},
+        names={"n0": name},
+    )
