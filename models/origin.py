@@ -15,7 +15,8 @@ _KEY = "npubench.original"
 
 
 class Origin(BaseModel):
-    """`digest` covers the file and its side files. `pins` are the inputs that tuning turned into constants."""
+    """`digest` covers the file and its side files. `pins` are the inputs that tuning turned into
+    constants."""
 
     path: str
     relative_path: str
@@ -25,10 +26,10 @@ class Origin(BaseModel):
     @classmethod
     def of(cls, original: Path, folder: Path, pins: dict[str, Any]) -> "Origin":
         """For a tuned model that will be saved in `folder`."""
-        original, relative = Path(os.path.abspath(original)), original.name
+        original, relative = original.resolve(), original.name
         # Windows has no relative path between drives.
         with suppress(ValueError):
-            relative = Path(os.path.relpath(original, folder)).as_posix()
+            relative = Path(os.path.relpath(original, folder.resolve())).as_posix()
         return cls(path=str(original), relative_path=relative, digest=read_onnx(original)[1], pins=pins)
 
     @classmethod
@@ -46,7 +47,7 @@ class Origin(BaseModel):
         """The files that may be the original: where it was, or beside the tuned model."""
         folder = tuned.parent
         paths = (Path(self.path), folder / self.relative_path, folder / Path(self.relative_path).name)
-        return [path for path in dict.fromkeys(paths) if os.path.isfile(path) and not path.samefile(tuned)]
+        return [path for path in dict.fromkeys(paths) if path.is_file() and not path.samefile(tuned)]
 
     def is_in(self, path: Path) -> bool:
         try:

@@ -1,0 +1,1 @@
+"""`bench tune`: from a workload to the files that a vendor's toolchain takes."""

@@ -1,0 +1,76 @@
+"""Tuning for Ascend: the `--keep_dtype` file that removes overflow."""
+
+from collections.abc import Iterator
+
+from npubench.backends.ascend.atc.precision import read_precision
+from npubench.backends.ascend.options import AscendOptions
+from npubench.backends.registry import parse_options
+from npubench.bench.tuning.job import Job, Tuned
+from npubench.files import replacing
+from npubench.findings import Finding, name_some
+from npubench.models.executor import Executor
+from npubench.models.graph import Node
+from npubench.quant.targets.ascend.execution import Simulation
+from npubench.quant.targets.ascend.operators import selects
+from npubench.quant.targets.ascend.precision import Precision
+from npubench.quant.tuning.overflow import remove_overflow
+from npubench.quant.tuning.scoring import Score, score
+from npubench.reports.tuning import RaisedLayer, Step
+
+_FILE = "keep_dtype.cfg"
+
+
+def tune_ascend(job: Job) -> Tuned:
+    workload, graph = job.workload, job.workload.model.graph
+    options = parse_options("ascend", workload.options.get("ascend", {}) | dict(job.settings))
+    assert isinstance(options, AscendOptions)
+    given = read_precision(options, graph)
+    tuned, left = remove_overflow(graph, given, job.samples, job.threads, job.budget, job.progress.step)
+    kept = [node for node in graph.nodes if node.name in tuned.keep]
+    path = job.folder / _FILE
+    with replacing(path) as scratch:
+        scratch.write_text("".join(f"{node.name}\n" for node in kept), encoding="utf-8")
+
+    before = _score(job, given, "Scoring before tuning")
+    after = before if tuned == given else _score(job, tuned, "Scoring after tuning")
+    detail = f"{len(tuned.keep - given.keep)} more nodes in float32"
+    state = [word for pair in workload.state.items() for word in ("--state", "=".join(pair))]
+    command = ["bench", "run", str(workload.model.path), "--backend", "ascend", *state]
+    return Tuned(
+        before,
+        after,
+        workload.evaluation.origin if job.has_own_evaluation else "the calibration samples",
+        [Step(name="overflow", kept=tuned != given, sqnr_db=after.sqnr_db, detail=detail)],
+        [RaisedLayer(name=node.name, format="float32", detail=node.op) for node in kept],
+        list(_findings(kept, tuned, left)),
+        [path],
+        [*command, "--set", f"ascend.keep_dtype={path}", "--input", "DATA"],
+    )
+
+
+def _score(job: Job, precision: Precision, description: str) -> Score:
+    graph = job.workload.model.graph
+    simulation = Simulation(graph, precision, count_overflows=False, threads=job.threads)
+    if job.has_own_evaluation:
+        return job.evaluate(lambda feeds: simulation.run(feeds)[0], description)
+    job.progress.step(description)
+    wanted = map(Executor(job.workload.reference.graph, job.threads).run, job.samples)
+    return score(wanted, (simulation.run(feeds)[0] for feeds in job.samples), graph.outputs)
+
+
+def _findings(kept: list[Node], precision: Precision, left: list[str]) -> Iterator[Finding]:
+    if left:
+        message = f"{name_some(left)} still overflow(s) float16 on the calibration data."
+        yield Finding("overflow-remains", message, "error", tuple(left))
+    elif not kept:
+        yield Finding(
+            "no-overflow", f"Nothing overflows on the calibration data, so {_FILE} is empty.", "note"
+        )
+    if slow := [node.name for node in kept if precision.lacks_kernel(node) and not selects(node)]:
+        yield Finding(
+            "no-fp32-kernel",
+            f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(slow)}. ATC may move "
+            "them "
+            "to the much slower AI CPU, or refuse them.",
+            layers=tuple(slow),
+        )

@@ -1,0 +1,136 @@
+"""One run of `bench tune`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from npubench.bench.environment import describe_environment
+from npubench.bench.output_folder import output_folder
+from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.progress import Progress
+from npubench.bench.tuning.ascend import tune_ascend
+from npubench.bench.tuning.job import Job, Tuned, choose_samples
+from npubench.bench.tuning.noe import tune_noe
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.errors import InputError
+from npubench.findings import Finding, name_some
+from npubench.models.executor import default_threads
+from npubench.quant.metrics import is_score_vector
+from npubench.quant.tuning.scoring import Goal, Score
+from npubench.quant.tuning.trials import Budget
+from npubench.reports import tuning as records
+
+_TUNERS = {"noe": tune_noe, "ascend": tune_ascend}
+# Tuning scores on samples that it has set aside, and its own cfg replaces any other.
+_NOT_OF_TUNING = ("evaluated-on-calibration", "synthetic-input", "tuned-without-cfg")
+# Beyond this, a larger error is more than the chance of which way the roundings fall.
+_CLEARLY_WORSE = 1.1
+
+
+@dataclass(frozen=True)
+class Finished:
+    record: records.Tuning
+    files: list[Path]
+    next_step: list[str]
+
+    @property
+    def failed(self) -> bool:
+        missed = self.record.goal is not None and not self.record.goal.met
+        return missed or any(finding.code == "overflow-remains" for finding in self.record.findings)
+
+
+def tune(
+    target: str | Path | None,
+    *,
+    backend: str,
+    settings: Mapping[str, Any],
+    goal: Goal,
+    seconds: float,
+    threads: int | None,
+    out: str | Path | bool,
+    progress: Progress,
+    command: Sequence[str] | None = None,
+    **keywords: Any,
+) -> Finished:
+    created, budget, threads = datetime.now(UTC), Budget(seconds), threads or default_threads()
+    progress.step("Reading the workload")
+    described = resolve_workload(target, **keywords)
+    if described.calib is None and described.input is None:
+        raise InputError("Tuning fits the model to real data. Give --calib, with 32 samples or more.")
+    workload = prepare(described)
+    _check_outputs(workload, goal)
+    samples, findings = choose_samples(workload)
+    with output_folder(out, workload.name) as folder:
+        assert folder
+        job = Job(described, workload, samples, settings, goal, budget, threads, progress, folder)
+        tuned = _TUNERS[backend](job)
+        findings += [finding for finding in workload.findings if finding.code not in _NOT_OF_TUNING]
+        record = records.Tuning(
+            created=created,
+            command=list(command) if command else None,
+            environment=describe_environment(),
+            settings={"threads": threads, "time_budget": seconds, **vars(goal), **settings},
+            workload=workload.name,
+            backend=backend,
+            samples=next(iter(tuned.after.distances.values())).samples,
+            scored_on=tuned.scored_on,
+            outputs=[
+                records.TunedOutput(
+                    name=name, before=_figures(tuned.before, name), after=_figures(tuned.after, name)
+                )
+                for name in tuned.after.distances
+            ],
+            steps=tuned.steps,
+            raised=tuned.raised,
+            goal=records.Goal(description=str(goal), met=goal.excess(tuned.after) <= 1) if goal else None,
+            names=tuned.names,
+            findings=[
+                *findings,
+                *(_in_users_names(each, tuned) for each in tuned.findings),
+                *_caveats(tuned, budget),
+            ],
+        )
+        files = [folder / "tune.json", folder / "report.html"]
+        record.save(files[0])
+        records.write_tuning_report(record, files[1])
+    return Finished(record, [*tuned.files, *files], tuned.next_step)
+
+
+def _check_outputs(workload: PreparedWorkload, goal: Goal) -> None:
+    graph = workload.model.graph
+    if dynamic := [name for name in graph.outputs if name not in graph.specs]:
+        raise InputError(f"The shape of {name_some(dynamic)} depends on the data. End the model before it.")
+    specs = [graph.specs[name] for name in graph.outputs]
+    if goal.min_agreement is not None and not any(x.is_float and is_score_vector(x.shape) for x in specs):
+        raise InputError(
+            "--min-agreement needs an output of class scores, and this model has none. Use --min-cosine or "
+            "--max-mse."
+        )
+
+
+def _figures(score: Score, name: str) -> records.Figures:
+    own = score.distances[name]
+    return records.Figures(
+        cosine=own.cosine, mse=own.mse, sqnr_db=own.sqnr_db, top1_agreement=score.agreements.get(name)
+    )
+
+
+def _in_users_names(finding: Finding, tuned: Tuned) -> Finding:
+    return replace(finding, layers=tuple(dict.fromkeys(tuned.names.get(x, x) for x in finding.layers)))
+
+
+def _caveats(tuned: Tuned, budget: Budget) -> Iterator[Finding]:
+    if budget.ran_out:
+        yield Finding(
+            "out-of-time",
+            f"{budget.seconds:g} s was too little for every step. A larger --time-budget may gain more.",
+        )
+    before, after = tuned.before.distances, tuned.after.distances
+    if worse := [name for name in after if after[name].mse > _CLEARLY_WORSE * before[name].mse]:
+        yield Finding(
+            "worse-after-tuning",
+            f"The error of {name_some(worse)} rose on {tuned.scored_on}. Calibrate on more samples like "
+            "those.",
+        )
