@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npubench.bench.analysis.backend import one_backend
+from npubench.bench.analysis.memory import return_freed_memory
 from npubench.bench.analysis.records import layer_records
 from npubench.bench.analysis.survey import Survey, with_taps
 from npubench.bench.analysis.sweeping import sweep_settings
@@ -60,8 +61,10 @@ def analyze(
         with output_folder(out, workload.name) as folder:
             steps.step(f"Building for {backend}")
             with open_view(backend, workload, settings, threads, timeout, sweep) as view:
+                return_freed_memory()
                 survey = Survey(workload, view, samples, probes or _PROBES)
                 survey.run(threads, steps)
+            return_freed_memory()
             ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
             trials = []
             if sweep and isinstance(view, NoeView) and view.statistics:
@@ -126,6 +129,7 @@ def _rank(
     layers, samples, states, used = survey.layers, survey.card.samples, workload.state.values(), 0
     measure_own_errors(view.target, layers, probes, samples, threads, progress.step)
     if effects:
+        return_freed_memory()
         used = measure_effects(
             view.target, layers, probes, samples, states, every_probe, threads, progress.step
         )

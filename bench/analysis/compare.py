@@ -76,7 +76,7 @@ def compare(
                 steps.step(f"Building for {name}")
                 try:
                     with loaded(name, workload, settings.get(name, {}), threads, timeout) as lane:
-                        results.append(_compare(workload, lane, parts, stated, samples, threads, steps))
+                        results.append(compare_with(workload, lane, parts, stated, samples, threads, steps))
                 except (UnsupportedError, InputError) as refusal:
                     refusals.append(refusal)
                 if results and results[-1].agreement != "differs" and _is_close(results[-1]):
@@ -128,7 +128,7 @@ def _formats(lane: Lane) -> dict[str, Quantization]:
     }
 
 
-def _compare(
+def compare_with(
     workload: PreparedWorkload,
     lane: Lane,
     parts: Mapping[str, Sequence[Part]],

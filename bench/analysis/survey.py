@@ -1,6 +1,7 @@
 """The pass over every sample: the backend and the float model side by side, each with its own state."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice, zip_longest
 from math import inf
@@ -75,8 +76,10 @@ class Survey:
 
     def run(self, threads: int, progress: Progress) -> None:
         workload, view, state = self._workload, self._view, Tensors()
-        untapped = view.untapped(next(iter(workload.evaluation)))
-        floats = FloatRun(workload, with_taps(view), half_of(threads))
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.submit(view.untapped, next(iter(workload.evaluation)))
+            floats = FloatRun(workload, with_taps(view), half_of(threads))
+        untapped = checking.result()
         is_own_reference = workload.reference.digest == workload.model.digest
         reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
 

@@ -126,7 +126,7 @@ class NoeView(View):
 
     def untapped(self, sample: Sample) -> Tensors:
         assert self._program
-        return Simulator(self._program.giving(self.graph.outputs), self._threads).run(sample.feeds)
+        return Simulator(self._program.giving(self.graph.outputs), half_of(self._threads)).run(sample.feeds)
 
     def release(self) -> None:
         self._simulator = self._program = None

@@ -18,6 +18,7 @@ class Baseline:
     """A float tensor to measure others against. This is `metrics.distance` at several times the speed: the
     error is summed by itself, in pieces that stay in cache, so float32 is enough."""
 
+    @np.errstate(all="ignore")
     def __init__(self, values: Array) -> None:
         self._values = values.reshape(-1)
         self._pieces = [slice(start, start + _SUM_LENGTH) for start in range(0, values.size, _SUM_LENGTH)]
@@ -41,7 +42,7 @@ class Baseline:
 
 
 def _dot(a: Array, b: Array) -> float:
-    return float(np.einsum("i,i->", a, b))
+    return float(a @ b)
 
 
 class LayerMeter:

@@ -17,6 +17,8 @@ from npubench.quant.targets.noe.step import Step
 # the typical value.
 _UNLIKE_CHANNELS = 12
 _OUTLYING_PEAK = 48
+# An 8-bit multiplier is within 0.4 %.
+_COARSE_MULTIPLIER = 0.01
 
 
 def explain(plan: Plan, site: Site, step: Step | None, evidence: Evidence) -> Cause:
@@ -103,6 +105,15 @@ def _of_arithmetic(plan: Plan, site: Site, step: Step) -> Cause:
             f"A nearly dead channel does not fit the layer's one shift, so every {pooled} neighbouring "
             "channels "
             "share a weight scale, and the smaller ones lose their digits.",
+            "Run bench tune, which repairs dead channels; or remove them from the model.",
+        )
+    scales = step.weights.scales
+    exact = step.output.scale / (step.formats[0].scale * scales.scale)
+    if (miss := float(np.median(np.abs(scales.rescale.factor / exact - 1)))) > _COARSE_MULTIPLIER:
+        return Cause(
+            "shared-shift",
+            "Its channels share one shift, which a dead or huge channel has set, so the others' "
+            f"multipliers are typically {miss:.0%} off.",
             "Run bench tune, which repairs dead channels; or remove them from the model.",
         )
     weight = step.layer.parameters[0]
