@@ -14,7 +14,7 @@ from onnx import inliner
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from npubench.errors import InputError
-from npubench.findings import Finding
+from npubench.findings import Finding, name_some
 from npubench.models.data.dataset import Sample
 from npubench.models.data.fitting import convert
 from npubench.models.data.synthetic import RandomDataset
@@ -25,8 +25,9 @@ from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, st
 from npubench.models.model import Model
 from npubench.models.normalise import normalise
 from npubench.models.onnx_file import declared_inputs, graphs, lift_half_precision, read_onnx
+from npubench.models.origin import Origin
 from npubench.models.parity import first_difference
-from npubench.models.pooling import settle_pool_sizes
+from npubench.models.pooling import settle_pool_sizes, spell_out_pools
 from npubench.models.serde import from_proto, to_proto, without_weights
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
@@ -64,6 +65,7 @@ class ModelFile:
         self.path = path
         with self._refusing():
             proto, self._digest = read_onnx(path)
+            self.origin = Origin.stored_in(proto)
             inputs = {spec.name: spec for spec in declared_inputs(proto)}
             self._inlined = bool(proto.functions)
             if self._inlined:
@@ -117,12 +119,18 @@ class ModelFile:
             findings.append(Finding("fp16-lifted", message, "note"))
         fixed = {spec.name: spec.shape for spec in specs}
         with self._refusing(fixed):
-            source = settle_pool_sizes(source)
+            source, repadded = spell_out_pools(settle_pool_sizes(source))
             # Without weights this takes milliseconds, and it checks operators, types and most shapes.
             Executor(without_weights(source), threads=1, optimise=False)
             graph, rewritten = normalise(source)
+            if repadded:
+                message = (
+                    f"ONNX Runtime pads {name_some(repadded)} otherwise than ONNX defines, so the file "
+                    "itself may fail or give other results there. Every backend follows ONNX."
+                )
+                findings.append(Finding("pool-repadded", message, layers=tuple(repadded)))
             # Only a run shows whether the model really takes the sizes that were chosen for it.
-            if rewritten or self._lifted or self._inlined or self._chosen(fixed):
+            elif rewritten or self._lifted or self._inlined or self._chosen(fixed):
                 feeds = next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
                 findings += self._check_parity(graph, feeds, pinned)
         choices = (self._digest, specs, self.outputs, {name: each.tobytes() for name, each in pinned.items()})

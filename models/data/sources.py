@@ -39,8 +39,8 @@ class StoredDataset(Dataset):
         self.left_out = max(stream.left_out for stream in self._streams())
         if self.left_out:
             message = (
-                f"The last {self.left_out} samples of {origin} do not fill the model's fixed batch, and are "
-                "left out. Export the model with a dynamic batch, or one of 1, to use them all."
+                f"{origin} ends with a batch that is not full, so {self.left_out} of its samples went "
+                "unused. Export the model with a dynamic batch, or one of 1, to use them all."
             )
             findings = [*findings, Finding("partial-batch", message)]
         self.findings = tuple(dict.fromkeys(chain(findings, *(each.findings for each in self._streams()))))

@@ -184,6 +184,22 @@ def test_a_ceil_mode_pool_has_the_size_that_it_runs_at(tmp_path, pool, window):
     assert len(normalised(write_onnx(tmp_path / "m.onnx", text), x=(1, 1, 5, 6)).nodes) == 2
 
 
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [
+        ('dilations=[2], auto_pad="SAME_UPPER"', [2, 3, 4, 5, 6, 7, 6, 7]),
+        ('dilations=[2], strides=[2], auto_pad="SAME_LOWER"', [2, 4, 6, 6]),
+        ('strides=[4], auto_pad="SAME_UPPER"', [2, 6]),
+    ],
+)
+def test_same_padding_of_a_pool_is_as_onnx_defines_it(tmp_path, window, expected):
+    text = f"g (float[1,1,8] x) => (float[] y) {{ y = MaxPool<kernel_shape=[3], {window}>(x) }}"
+    model = load_model(write_onnx(tmp_path / "m.onnx", text))
+    result = Executor(model.graph).run({"x": np.arange(8, dtype=np.float32).reshape(1, 1, 8)})["y"]
+    assert (result.ravel().tolist(), result.shape) == (expected, model.graph.specs["y"].shape)
+    assert [finding.code for finding in model.findings] == ["pool-repadded"]
+
+
 def test_a_shape_that_depends_on_the_data_has_no_spec(tmp_path):
     text = "g (float[1,4] x) => (int64[] y) { a = NonZero(x)  y = Neg(a) }"
     assert "y" not in load_model(write_onnx(tmp_path / "m.onnx", text)).graph.specs
