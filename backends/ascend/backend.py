@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter, model_validator
 
 from npubench.backends.ascend.header import Gear
 from npubench.backends.ascend.options import AscendOptions
@@ -12,7 +13,12 @@ from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
 from npubench.errors import UnsupportedError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Graph
 from npubench.models.model import Model
+from npubench.quant.cost.device import CIX, device_for, load_device
+
+if TYPE_CHECKING:
+    from npubench.quant.cost.estimate import CostModel
 
 _OM = "model.om"
 # What pyACL does not tell: each tensor's type in the ONNX model, and the picture that AIPP expects.
@@ -21,9 +27,22 @@ _PORTS = "ports.json"
 _SOURCE = "source.onnx"
 
 
+class EstimatingOptions(AscendOptions):
+    device_file: Path | None = Field(None, description="A file from `bench refit`, for the chip's estimate.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_files_chip(cls, values: Any) -> Any:
+        file = values.get("device_file")
+        if not isinstance(file, str | Path) or "soc_version" in values:
+            return values
+        chip = load_device(Path(file)).chip
+        return values if chip == CIX else {**values, "soc_version": chip}
+
+
 class AscendBackend(Backend[AscendOptions]):
     name = "ascend"
-    options_type = AscendOptions
+    options_type = EstimatingOptions
     latency_kind = "simulator"
     hides_overflow = True
 
@@ -49,7 +68,18 @@ class AscendBackend(Backend[AscendOptions]):
             findings += (Finding("atc-would-refuse", f"ATC would refuse this file. {refusal}"),)
         (folder / _SOURCE).write_bytes(to_proto(model.graph).SerializeToString())
         facts: Facts = {"precision_mode": self.options.precision_mode, "overflow_mode": self.options.overflow}
+        facts["estimate"] = self.cost_model(model.graph).estimate().summary()
         return Artifact(folder, (_OM,), facts, findings)
+
+    def cost_model(self, graph: Graph) -> "CostModel":
+        from npubench.backends.ascend.atc.precision import read_precision
+        from npubench.quant.cost.estimate import CostModel
+
+        options = self.options
+        plan = read_precision(options, graph).plan(graph)
+        precisions = {name: "float16" if formats.reads_fp16 else "float32" for name, formats in plan.items()}
+        device = device_for(options.soc_version, getattr(options, "device_file", None))
+        return CostModel(graph, device, precisions, aipp=options.insert_op_conf is not None)
 
     def load(self, artifact: Artifact) -> Session:
         from npubench.backends.ascend.session import AscendSession

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnxruntime
+from pydantic import Field, create_model
 
 from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
 from npubench.backends.noe.cix import read_cix, write_cix
@@ -12,16 +14,27 @@ from npubench.backends.noe.client import Client
 from npubench.backends.noe.constants import TARGET
 from npubench.backends.noe.options import BaseNoeOptions, NoeOptions
 from npubench.models.data.dataset import Dataset
-from npubench.models.graph import Array, Tensors
+from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.model import Model
 from npubench.quant.targets.noe.program import Port, Program, Simulator
 
+if TYPE_CHECKING:
+    from npubench.quant.cost.estimate import CostModel
+    from npubench.quant.targets.noe.network import Network
+
 _MODEL, _PORTS, _TAPPED = "model.cix", "ports.json", "tapped.cix"
+
+EstimatingOptions = create_model(
+    "EstimatingOptions",
+    __base__=NoeOptions,
+    __module__=__name__,
+    device_file=(Path | None, Field(None, description="A file from `bench refit`, for the chip's estimate.")),
+)
 
 
 class NoeBackend(Backend[BaseNoeOptions]):
     name = "noe"
-    options_type = NoeOptions
+    options_type = EstimatingOptions
     latency_kind = "simulator"
     calibrates = True
 
@@ -46,12 +59,31 @@ class NoeBackend(Backend[BaseNoeOptions]):
         facts: Facts = {
             "settings": dict(plan.settings.describe()),
             "quantized_share": quantized_share(plan),
+            "estimate": self.cost_model(model.graph, plan.network).estimate().summary(),
             "tensors": {
                 port.name: {"scale": port.scale, "zp": port.zero, "dtype": port.buffer_dtype.upper()}
                 for port in (*program.inputs, *program.outputs)
             },
         }
         return Artifact(folder, (_MODEL,), facts, (*self.options.findings(), *plan_findings(plan)))
+
+    def cost_model(self, graph: Graph, network: "Network | None" = None) -> "CostModel":
+        """The precisions follow from the settings alone, so this needs no calibration."""
+        from npubench.quant.cost.device import CIX, device_for
+        from npubench.quant.cost.estimate import CostModel
+        from npubench.quant.targets.noe.network import parse
+        from npubench.quant.targets.noe.operators import LINEAR
+
+        network, settings, precisions = network or parse(graph), self.options.settings(), {}
+        for layer, rule in zip(network.layers, network.rules, strict=True):
+            own = settings.for_layer(layer.name, *rule.types)
+            if own.trigger_float_op or rule.floating:
+                precision = "float32" if own.trigger_float_op == "float32" else "float16"
+            else:
+                wide = own.activation_bits > 8 or (layer.op in LINEAR and own.weight_bits > 8)
+                precision = "int16" if wide else "int8"
+            precisions |= {node.name: precision for node in layer.source}
+        return CostModel(graph, device_for(CIX, getattr(self.options, "device_file", None)), precisions)
 
     def load(self, artifact: Artifact) -> Session:
         return _NoeSession(artifact.folder, self.threads)

@@ -5,23 +5,21 @@ from typing import NamedTuple
 
 from npubench.findings import name_some
 from npubench.models.graph import Array
-from npubench.quant.cost.device import Device
+from npubench.quant.cost.device import WIDENING, Device
 from npubench.quant.cost.layers import Kernel
 
-# How much each end moves for a model unlike those fitted.
-_UNLIKE = 1.5
 # An operator may go to the chip's slow general-purpose cores.
 _UNMODELLED = 3.0
-# Operators count once they hold this share of the time.
-_NOTICEABLE = 0.05
+#: Operators count once they hold this share of the time.
+NOTICEABLE = 0.05
 
 
 class Doubt(NamedTuple):
     """The range's bottom is divided by `lower`, and its top multiplied by `higher`."""
 
     message: str
-    lower: float = _UNLIKE
-    higher: float = _UNLIKE
+    lower: float = WIDENING
+    higher: float = WIDENING
 
 
 def doubts(
@@ -32,7 +30,7 @@ def doubts(
     yield from (Doubt(message, 1, 1) for message in known.caveats)
 
     def noticeable(chosen: list[bool]) -> bool:
-        return bool(ms[chosen].sum() > _NOTICEABLE * ms.sum())
+        return bool(ms[chosen].sum() > NOTICEABLE * ms.sum())
 
     if unmodelled := sorted({kernel.work.op for kernel in kernels if not kernel.modelled}):
         yield Doubt(
@@ -47,7 +45,7 @@ def doubts(
             f"A model with {name_some(suspects)} took {factor:.1f} times its estimate on {device.name}, and "
             "this one may too.",
             1,
-            max(factor * _UNLIKE / known.high, 1),
+            max(factor * WIDENING / known.high, 1),
         )
     new = [kernel.modelled and kernel.work.op not in known.operators for kernel in kernels]
     if noticeable(new):

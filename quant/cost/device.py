@@ -1,16 +1,27 @@
 """A device file: a chip's published figures, what was fitted to its timings, and how far that holds."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from npubench.errors import InputError
+from npubench.files import replacing
+from npubench.quant.targets.ascend.soc import SOCS, find_soc
 
 Precision = Literal["int8", "int16", "float16", "float32"]
 BYTES: dict[str, int] = {"int8": 1, "int16": 2, "float16": 2, "float32": 4}
+CIX = "CixP1"
 FOLDER = Path(__file__).with_name("devices")
+#: How far each end of the range moves where there is no timing to go by.
+WIDENING = 1.5
 
+_STAND_INS = {
+    "Ascend310B2": "Ascend310B1",
+    "Ascend310B3": "Ascend310B4",
+    **{f"Ascend310P{variant}": "Ascend310P3" for variant in (1, 5, 7)},
+}
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -28,14 +39,18 @@ class Hardware(_Table):
     vector_bytes: _Positive
     ddr_gb_per_s: _Positive
     buffer_mib: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    #: Feature maps are stored in blocks of channels, as on Ascend, and not with the channels last.
+    blocked_layout: bool = True
     source: str
 
 
 class Parameters(_Table):
     """Each efficiency is the share of the peak that kernels reach. The bytes are for one core and cycle."""
 
+    start_cycles: _Positive
     launch_cycles: _Positive
     matrix_efficiency: _Positive
+    depthwise_efficiency: _Positive
     vector_efficiency: _Positive
     ddr_efficiency: _Positive
     buffer_bytes: _Positive
@@ -55,12 +70,15 @@ class Evidence(_Table):
     suspects: dict[str, _Positive] = Field(default_factory=dict)
     caveats: list[str] = Field(default_factory=list)
 
+    def widened(self) -> Self:
+        ends = {"low": round(self.low / WIDENING, 3), "high": round(self.high * WIDENING, 3)}
+        return self.model_copy(update=ends)
+
 
 class Device(_Table):
     name: str
     #: The built-in device that this is, or was refitted from.
     chip: str
-    backend: Literal["ascend", "noe"]
     precision: Precision
     hardware: Hardware
     parameters: Parameters
@@ -70,22 +88,33 @@ class Device(_Table):
     def _check(self) -> Self:
         if self.precision not in self.hardware.matrix_macs:
             raise ValueError(f"hardware.matrix_macs needs an entry for {self.precision}")
+        if self.chip != CIX and self.chip not in SOCS:
+            raise ValueError(f"chip must be one of {', '.join([*SOCS, CIX])}")
         return self
 
     def write(self, path: Path) -> None:
-        path.write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
+        with replacing(path) as scratch:
+            scratch.write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
 
 
 def device_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
+def is_built_in(name: str) -> bool:
+    with suppress(ValueError):
+        return bool(_is_cix(name) or find_soc(name))
+    return False
+
+
+def _is_cix(name: str) -> bool:
+    return "".join(filter(str.isalnum, name)).lower() == CIX.lower()
+
+
 def load_device(name: str | Path) -> Device:
     """A built-in device by its name, in any case and with or without "Ascend", or else a device file."""
-    spelling = "".join(filter(str.isalnum, str(name))).lower()
-    for known in device_names():
-        if isinstance(name, str) and known.lower() in (spelling, f"ascend{spelling}"):
-            return _read(FOLDER / f"{known}.json")
+    if isinstance(name, str) and is_built_in(name):
+        return _read(FOLDER / f"{CIX}.json") if _is_cix(name) else _ascend(find_soc(name).name)
     path = Path(name).expanduser()
     if not path.suffix and not path.is_file():
         raise InputError(
@@ -93,6 +122,28 @@ def load_device(name: str | Path) -> Device:
             "`bench refit`."
         )
     return _read(path)
+
+
+def device_for(chip: str, file: Path | None) -> Device:
+    """The device that estimates a model built for `chip`: a user's own, or else the built-in one."""
+    device = load_device(file or chip)
+    if device.chip != chip:
+        raise InputError(
+            f"{file} describes {device.chip}, but the model is built for {chip}. Give a device file for "
+            f"{chip}, "
+            "or choose the other chip."
+        )
+    return device
+
+
+def _ascend(soc: str) -> Device:
+    device = _read(FOLDER / f"{_STAND_INS.get(soc, soc)}.json")
+    if soc == device.name:
+        return device
+    known = device.evidence
+    caveat = f"{soc} has no device file and no published timing, so this is the estimate for {device.name}."
+    evidence = known.widened().model_copy(update={"timings": 0, "caveats": [caveat, *known.caveats]})
+    return device.model_copy(update={"name": soc, "chip": soc, "evidence": evidence})
 
 
 def _read(path: Path) -> Device:

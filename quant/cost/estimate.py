@@ -1,20 +1,22 @@
 """The estimate for one model on one device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from npubench.models.graph import Graph
 from npubench.quant.cost.caveats import doubts
 from npubench.quant.cost.device import BYTES, Device, load_device
 from npubench.quant.cost.layers import Work, kernels
-from npubench.quant.cost.timing import BOUNDS, Demand, demand
+from npubench.quant.cost.timing import BOUNDS, demand
 
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """`parts_ms` divides the time among `BOUNDS`, and `bound` is the largest of them."""
+    """`parts_ms` has the time that each of `BOUNDS` needs, some of which overlap. `bound` is the largest."""
 
     name: str
     op: str
@@ -53,21 +55,23 @@ def estimate(
 ) -> Estimate:
     """`device_name` is a built-in device or a device file. `precisions` is keyed by ONNX node name, and a
     layer that it leaves out has the device's own. `aipp` says that Ascend's AIPP delivers the pictures."""
-    return CostModel(graph, load_device(device_name), aipp).estimate(precisions)
+    return CostModel(graph, load_device(device_name), precisions, aipp).estimate()
 
 
 class CostModel:
-    """One graph on one device, for trying many choices of precision."""
+    """One graph as it would be built for one device."""
 
-    def __init__(self, graph: Graph, device: Device, aipp: bool = False) -> None:
-        self._graph, self._device, self._aipp = graph, device, aipp
-        self.kernels = kernels(graph)
+    def __init__(
+        self, graph: Graph, device: Device, precisions: Mapping[str, str] | None = None, aipp: bool = False
+    ) -> None:
+        self._graph, self.device, self.kernels = graph, device, kernels(graph)
         self.batch = next((spec.shape[0] for spec in graph.input_specs if len(spec.shape) == 4), 1)
+        self._factors, self._results = self._precisions(precisions or {})
+        self.demand = demand(self._with_casts(), device.hardware, self._factors, self._results, aipp)
 
-    def estimate(self, precisions: Mapping[str, str] | None = None) -> Estimate:
-        device, (factors, results) = self._device, self._precisions(precisions or {})
-        asked = self.demand(precisions)
-        parts, ms = asked.parts_ms(device.parameters), asked.ms(device.parameters)
+    def estimate(self) -> Estimate:
+        device, asked, factors = self.device, self.demand, self._factors
+        parts, ms = np.array(asked.parts_ms(device.parameters)), asked.ms(device.parameters)
         layers = [
             LayerEstimate(
                 name=kernel.name,
@@ -94,46 +98,40 @@ class CostModel:
             caveats=[doubt.message for doubt in found],
             macs=sum(layer.macs for layer in layers),
             weight_bytes=sum(layer.weight_bytes for layer in layers),
-            peak_activation_bytes=self._peak_bytes(results),
+            peak_activation_bytes=self._peak_bytes(),
             ddr_bytes=sum(layer.ddr_bytes for layer in layers),
             layers=layers,
         )
-
-    def demand(self, precisions: Mapping[str, str] | None = None) -> Demand:
-        factors, results = self._precisions(precisions or {})
-        return demand(self._with_casts(factors, results), self._device.hardware, factors, results, self._aipp)
 
     def _precisions(self, chosen: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """That of each kernel's first node, and the widest of all its nodes."""
         factors, results = [], []
         for kernel in self.kernels:
-            first = (
-                chosen.get(kernel.name, self._device.precision) if kernel.nodes else self._device.precision
-            )
+            first = chosen.get(kernel.name, self.device.precision) if kernel.nodes else self.device.precision
             factors.append(first)
             results.append(max((first, *(chosen.get(x, first) for x in kernel.nodes)), key=BYTES.__getitem__))
         return factors, results
 
-    def _with_casts(self, factors: Sequence[str], results: Sequence[str]) -> list[Work]:
+    def _with_casts(self) -> list[Work]:
         """A tensor that arrives in another precision is first converted, by a kernel of its own."""
         stored: dict[str, str] = {}
         works = []
-        for kernel, reads_as, writes_as in zip(self.kernels, factors, results, strict=True):
+        for kernel, reads_as, writes_as in zip(self.kernels, self._factors, self._results, strict=True):
             work = kernel.work
             cast = [name for name in kernel.inputs if stored.get(name, reads_as) != reads_as]
             if cast and kernel.nodes:
                 vector = work.vector + sum(map(self._size, cast))
-                work = work._replace(vector=vector, reorderings=work.reorderings + len(cast))
+                work = work._replace(vector=vector, helpers=work.helpers + len(cast))
             works.append(work)
             stored |= dict.fromkeys(kernel.outputs, writes_as)
         return works
 
-    def _peak_bytes(self, results: Sequence[str]) -> int:
+    def _peak_bytes(self) -> int:
         """The most that is alive at once, when each tensor is freed after its last reader."""
         last_use = {name: index for index, kernel in enumerate(self.kernels) for name in kernel.inputs}
         alive: dict[str, int] = {}
         peak = 0
-        for index, (kernel, precision) in enumerate(zip(self.kernels, results, strict=True)):
+        for index, (kernel, precision) in enumerate(zip(self.kernels, self._results, strict=True)):
             alive |= {name: self._size(name) * BYTES[precision] for name in kernel.outputs}
             peak = max(peak, sum(alive.values()))
             alive = {name: size for name, size in alive.items() if last_use.get(name, 0) > index}

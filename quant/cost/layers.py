@@ -12,13 +12,14 @@ from npubench.quant.work import Product, matrix_product
 
 #: Feature maps are stored, and matrices multiplied, in blocks of this many channels.
 BLOCK = 16
-INPUT, OUTPUT = "Input", "Output"
+START, INPUT, OUTPUT = "Start", "Input", "Output"
 
 
 class Work(NamedTuple):
     """The five fields after `op` are a `Product`, and the others count elements.
 
-    `reordered` elements leave the blocked layout or enter it, in `reorderings` kernels of their own.
+    `reordered` elements leave the blocked layout or enter it, and `helpers` are the further kernels that
+    this takes.
     """
 
     op: str
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     writes: int = 0
     weights: int = 0
     reordered: int = 0
-    reorderings: int = 0
+    helpers: int = 0
 
     @property
     def macs(self) -> int:
@@ -76,6 +77,7 @@ class _Describer:
     def kernels(self) -> list[Kernel]:
         graph = self._graph
         return [
+            Kernel("(start of the run)", (), (), (), Work(START)),
             *(Kernel(name, (), (), (name,), self._conversion(INPUT, name)) for name in graph.inputs),
             *map(self._kernel, fuse(graph, self._absorbs)),
             *(Kernel(name, (), (name,), (), self._conversion(OUTPUT, name)) for name in graph.outputs),
@@ -89,7 +91,9 @@ class _Describer:
 
     def _conversion(self, op: str, name: str) -> Work:
         stored = self._stored(name)
-        return Work(op, reads=self._size(name), writes=stored, reordered=stored * self._is_blocked(name))
+        plain = self._size(name)
+        reads, writes = (plain, stored) if op == INPUT else (stored, plain)
+        return Work(op, reads=reads, writes=writes, reordered=stored * self._is_blocked(name))
 
     def _kernel(self, layer: Layer) -> Kernel:
         head, product = layer.head, self._products[layer.name]
@@ -99,11 +103,12 @@ class _Describer:
         work = Work(head.op, *product, sum(map(self._vector, layer.nodes)), reads, writes, weights)
         if head.op in ("Gather", "Slice"):
             work = work._replace(reads=writes, weights=min(weights, writes))
-        if self._reorders(head):
+        if reorders := self._reorders(head):
             blocked = [name for name in (*inputs, *layer.outputs) if self._is_blocked(name)]
             moved = sum(map(self._stored, blocked)) + writes * (head.op not in RESHAPING)
-            work = work._replace(reordered=moved, reorderings=len(blocked))
-        if head.op in RESHAPING:
+            work = work._replace(reordered=moved, helpers=len(blocked))
+        # Each part of an aligned Concat is written straight to its place.
+        if head.op in RESHAPING or (head.op == "Concat" and not reorders):
             work = work._replace(reads=0, writes=0, weights=0)
         nodes = tuple(name for node in layer.nodes for name in self._sources[node.name])
         modelled = _is_modelled(head, product) and all(name in self._graph.specs for name in layer.outputs)

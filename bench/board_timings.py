@@ -1,0 +1,137 @@
+"""Timings that users took on their own board: a CSV, or ais_bench's summaries."""
+
+import csv
+import json
+import re
+from dataclasses import dataclass, field
+from math import isfinite
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, Field, ValidationError
+
+from npubench.errors import InputError
+
+_COLUMNS = ("model", "ms", "fps", "shape", "family")
+_LARGEST_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class BoardTiming:
+    """`value` is milliseconds for one run, or samples a second if `is_fps`. `origin` is for messages."""
+
+    origin: str
+    target: str
+    value: float
+    is_fps: bool = False
+    shape: dict[str, str] = field(default_factory=dict)
+    family: str = ""
+    #: Where the source states it.
+    batch: int | None = None
+
+
+class _Times(BaseModel):
+    mean: float = Field(gt=0, allow_inf_nan=False)
+    median: float = Field(gt=0, allow_inf_nan=False)
+
+
+class _Summary(BaseModel):
+    args: list[str] = Field(default_factory=list)
+    compute: _Times = Field(alias="NPU_compute_time")
+    throughput: float = Field(0, allow_inf_nan=False)
+
+
+def read_timings(argument: str) -> list[BoardTiming]:
+    """`argument` is a CSV, a summary, or TARGET=SUMMARY."""
+    target, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+    path = Path(file).expanduser()
+    try:
+        if path.stat().st_size > _LARGEST_BYTES:
+            raise InputError(f"{path} is over the limit of {_LARGEST_BYTES >> 20} MB for timings.")
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"Cannot read the timings {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    if target or path.suffix.lower() == ".json":
+        return [_from_summary(path, text, target)]
+    try:
+        return _from_csv(path, text)
+    except csv.Error as error:
+        raise InputError(f"{path}: {error}. Save it again as CSV.") from error
+
+
+def _from_summary(path: Path, text: str, target: str) -> BoardTiming:
+    try:
+        summary = _Summary.model_validate_json(text)
+    except ValidationError as error:
+        raise InputError(
+            f"{path} is not an ais_bench summary with a mean and a median NPU_compute_time. Give the "
+            "*_summary.json that ais_bench writes beside its output folder."
+        ) from error
+    if summary.args[1:2] == ["msame"]:
+        raise InputError(f"{path} comes from `bench msame`, so it times the simulator. Time a real board.")
+    if not target:
+        built = next((PurePosixPath(x.rpartition("=")[2]) for x in summary.args if x.endswith(".om")), None)
+        beside = built and path.with_name(f"{built.stem}.onnx")
+        if not (beside and beside.is_file()):
+            raise InputError(f"Say which model {path} times, as in MODEL.onnx={path}.")
+        target = str(beside)
+    batch = round(summary.throughput * summary.compute.mean / 1000) or None
+    return BoardTiming(str(path), target, summary.compute.median, batch=batch)
+
+
+def _from_csv(path: Path, text: str) -> list[BoardTiming]:
+    lines = text.splitlines()
+    mark = max(",;\t", key=next((line for line in lines if line.strip()), "").count)
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    if "model" not in header or ("ms" in header) == ("fps" in header) or len(rows) < 2:
+        raise InputError(
+            f"{path} needs a first line that names the columns, with model and either ms or fps, and then a "
+            f"line for each timing. The columns that are read are {', '.join(_COLUMNS)}."
+        )
+    timings = []
+    for number, cells in rows[1:]:
+        origin = f"{path}, line {number}"
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{origin} has more cells than the first line. Quote a cell that holds {mark!r}."
+            )
+        timings.append(
+            _from_row(origin, path.parent, dict(zip(header, [*cells, *[""] * len(header)], strict=False)))
+        )
+    return timings
+
+
+def _from_row(origin: str, folder: Path, row: dict[str, str]) -> BoardTiming:
+    if not row["model"]:
+        raise InputError(f"{origin} names no model.")
+    unit = "fps" if "fps" in row else "ms"
+    model = folder / Path(row["model"]).expanduser()
+    shapes = [part.partition("=") for part in row.get("shape", "").replace(";", " ").split()]
+    if not all(sizes for _, _, sizes in shapes):
+        raise InputError(f"{origin}: write a shape as NAME=1x3x224x224, with a space between two.")
+    return BoardTiming(
+        origin,
+        target=str(model) if model.suffix or model.is_file() else row["model"],
+        value=_number(origin, unit, row[unit]),
+        is_fps=unit == "fps",
+        shape={name: sizes for name, _, sizes in shapes},
+        family=row.get("family", ""),
+    )
+
+
+def _number(origin: str, unit: str, text: str) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise InputError(
+            f"{origin}: the comma of {text} may mark decimals or thousands. Use a point, or none."
+        )
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        value = 0
+    if not (isfinite(value) and value > 0):
+        raise InputError(f"{origin}: {unit} must be a number above 0, not {text!r}.")
+    return value

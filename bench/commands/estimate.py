@@ -1,0 +1,51 @@
+"""`bench estimate`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.backend_options import backend_options, take_options
+from npubench.bench.workload_options import workload_options
+
+
+@click.command()
+@click.option(
+    "--device",
+    metavar="NAME|FILE",
+    help="Ascend310, Ascend310B1, Ascend310B4, Ascend310P3 (the default), SS928, CixP1 (the default for a "
+    "cfg), or a file from `bench refit`.",
+)
+@backend_options
+@click.option(
+    "--top",
+    type=click.IntRange(0),
+    metavar="N",
+    default=10,
+    help="Layers to list, slowest first (default 10).",
+)
+@workload_options
+@click.option(
+    "--out", metavar="DIR", help="Where estimate.json goes (default: a new folder under bench-out/)."
+)
+def command(target: str | None, device: str | None, top: int, out: str | None, **keywords: Any) -> None:
+    """Estimate a model's latency on the real chip, with a range.
+
+    Lists the layers that cost most and what bounds each. It needs no data, except to fix a dynamic shape.
+
+    \b
+    Examples:
+      bench estimate model.onnx --device Ascend310P3
+      bench estimate model.onnx --device Ascend310B1 --set ascend.keep_dtype=keep.txt
+      bench estimate build.cfg
+    """
+    from npubench.bench.estimating import cost_model, write_estimate
+    from npubench.bench.output_folder import output_folder
+    from npubench.bench.workload_target import resolve_workload
+    from npubench.reports.estimate import print_estimate
+
+    options = take_options(keywords)
+    workload = resolve_workload(target, **keywords)
+    with output_folder(out or True, workload.name or workload.model.stem) as folder:
+        assert folder
+        document = write_estimate(cost_model(workload, device, options).estimate(), workload, folder)
+    print_estimate(document, top, folder / "estimate.json")

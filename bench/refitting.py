@@ -1,0 +1,76 @@
+"""Fitting a device to a user's own timings."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from npubench.bench.board_timings import BoardTiming, read_timings
+from npubench.bench.estimating import cost_model
+from npubench.bench.settings import BackendOptions
+from npubench.bench.workload_target import resolve_workload
+from npubench.errors import InputError, NpubenchError
+from npubench.quant.cost.device import Device, load_device
+from npubench.quant.cost.evidence import Fitted, refit_device
+from npubench.quant.cost.fitting import Timing
+from npubench.reports.text import figure, notices, plain, table
+
+# Further than this from the estimate, a timing is more likely to be in another unit than to be true.
+_IMPLAUSIBLE = 100
+
+
+def refit(device: str, sources: Sequence[str], options: BackendOptions, out: Path) -> None:
+    base = load_device(device)
+    if out.suffix.lower() != ".json" or out.is_dir():
+        raise InputError(f"--out names the device file to write, such as my-board.json, not {out}.")
+    if out.exists():
+        try:
+            load_device(out)
+        except InputError:
+            raise InputError(f"{out} exists and is not a device file. Give --out another name.") from None
+    stated = [timing for source in sources for timing in read_timings(source)]
+    timings = [_timing(each, device, options) for each in stated]
+    fitted = refit_device(base.model_copy(update={"name": f"{base.chip} ({out.stem})"}), timings)
+    try:
+        fitted.device.write(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out} ({error.strerror}). Give --out another place.") from error
+    _print_fit(base, fitted, timings, out)
+
+
+def _timing(stated: BoardTiming, device: str, options: BackendOptions) -> Timing:
+    try:
+        workload = resolve_workload(stated.target, shape=stated.shape or None)
+        model = cost_model(workload, device, options)
+    except NpubenchError as error:
+        raise InputError(f"{stated.origin}: {error}") from error
+    if stated.batch and stated.batch > 1 and stated.batch != model.batch:
+        raise InputError(
+            f"{stated.origin} times a batch of {stated.batch}, but {stated.target} has {model.batch}. Give a "
+            "workload file that sets the shape, or a CSV with a shape column."
+        )
+    ms, expected = 1000 * model.batch / stated.value if stated.is_fps else stated.value, model.estimate().ms
+    if not 1 / _IMPLAUSIBLE < ms / expected < _IMPLAUSIBLE:
+        raise InputError(
+            f"{stated.origin} gives {ms:g} ms where about {expected:.3g} ms was expected. Check the unit."
+        )
+    works, name = [kernel.work for kernel in model.kernels], workload.name or workload.model.stem
+    return Timing(name, stated.family or str(workload.model), ms, model.demand, works, model.batch)
+
+
+def _print_fit(base: Device, fitted: Fitted, timings: Sequence[Timing], out: Path) -> None:
+    columns = {
+        "measured": [timing.ms for timing in timings],
+        "before": [timing.demand.ms(base.parameters).sum() for timing in timings],
+        "after": fitted.fitted_ms.tolist(),
+    }
+    if fitted.left_out_ms is not None:
+        columns["left out"] = fitted.left_out_ms.tolist()
+    rows = table("model (times in ms)", *columns, right=columns)
+    for timing, *times in zip(timings, *columns.values(), strict=True):
+        rows.add_row(plain(timing.name), *map(figure, times))
+    console, known = Console(highlight=False), fitted.device.evidence
+    console.print(rows)
+    console.print(f"\nThe range is {known.low:.2f} to {known.high:.2f} times the estimate.")
+    console.print(notices(("warning", "", caveat) for caveat in known.caveats))
+    console.print(plain(f"Wrote {out}"), soft_wrap=True)
