@@ -143,6 +143,8 @@ def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
             share(trial.top1_agreement),
             "current" if trial.current else "",
         )
+    if analysis.sweep[0].top1_agreement is None:
+        del grid.columns[-2]
     best, current = analysis.sweep[0], next(trial for trial in analysis.sweep if trial.current)
     yield Text(f"The quantizer's settings, best first, on {count(best.samples, 'sample')}")
     yield grid

@@ -72,10 +72,7 @@ def analyze(
 
             observed = survey.observed_findings()
             decisive = [*observed, *(found for found in view.findings if found.severity == "error")]
-            summary, diverged = (
-                describe_workload(workload, view.calibrates),
-                first_divergence(survey.layers, view.diverged_db),
-            )
+            summary = describe_workload(workload, view.calibrates)
             analysis = Analysis(
                 created=created,
                 command=list(command) if command else None,
@@ -90,7 +87,7 @@ def analyze(
                 outputs=survey.card.outputs(),
                 ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
                 layers=layer_records(ranked, effect_samples),
-                first_divergence=diverged and diverged.site.name,
+                first_divergence=first_divergence(survey.layers, view.diverged_db, workload.state),
                 sweep=trials,
                 findings=[
                     *summary.findings,

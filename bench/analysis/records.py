@@ -28,13 +28,13 @@ def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
         tensor=site.tensor,
         format=storage.name if storage else "float",
         accumulated=error_of(meter.accumulated),
-        own=layer.own and error_of(layer.own),
-        weight=layer.weight and error_of(layer.weight),
+        own=error_of(layer.own) if layer.own else None,
+        weight=error_of(layer.weight) if layer.weight else None,
         range=Range(low=_finite(meter.low), high=_finite(meter.high)),
         histogram=Histogram(low=bins.low, high=bins.high, counts=bins.counts.tolist())
         if bins.counts.any()
         else None,
-        cause=layer.cause and Cause(**asdict(layer.cause)),
+        cause=Cause(**asdict(layer.cause)) if layer.cause else None,
     )
     if storage:
         record.activation, record.clipping_rate = error_of(meter.activation), meter.clipping_rate

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from npubench.models.graph import Graph
+from npubench.models.graph import Graph, Node
 from npubench.quant.analysis.half import explain_half, half_storage
 from npubench.quant.analysis.sites import Site, input_sites, layer_site, sites_ending_at
 from npubench.quant.analysis.target import Cause, Evidence, Run, Storage, Target
@@ -78,7 +78,7 @@ class AscendTarget(Target):
 
 def _with_one_tail(graph: Graph, sites: list[Site]) -> list[Site]:
     """Whatever follows a shape that depends on the data runs as one float layer, and is not measured."""
-    fixed, tail, unknown = [], [], set[str]()
+    fixed, tail, unknown = list[Site](), list[Node](), set[str]()
     for site in sites:
         if unknown.isdisjoint(site.inputs) and all(name in graph.specs for name in site.outputs):
             fixed.append(site)

@@ -1,6 +1,6 @@
 """Where a backend that can only be watched leaves the float model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from npubench.quant.analysis.half import overflow_cause
 from npubench.quant.analysis.layers import LayerFigures, worst_few
@@ -11,8 +11,12 @@ from npubench.quant.targets.ascend.rounding import FP16_MAX
 _FULL_PRECISION = "Run again with the backend's half-precision settings off (`bench backends --settings`)"
 
 
-def first_divergence(layers: Sequence[LayerFigures], below_db: float) -> LayerFigures | None:
-    return next((layer for layer in layers if layer.accumulated_ratio > noise_ratio(below_db)), None)
+def first_divergence(layers: Sequence[LayerFigures], below_db: float, states: Collection[str]) -> str | None:
+    """A state carries a late layer's error to the early ones, so a sequence's first frame is asked first."""
+    layers = [layer for layer in layers if not layer.meter.is_mask and layer.site.tensor not in states]
+    errors = [(layer, layer.meter.first_sample) for layer in layers if states]
+    errors += [(layer, layer.meter.accumulated) for layer in layers]
+    return next((layer.site.name for layer, found in errors if not found.sqnr_db >= below_db), None)
 
 
 def explain_divergence(ranked: Sequence[tuple[LayerFigures, float]], below_db: float) -> None:

@@ -50,7 +50,7 @@ class LayerMeter:
 
     def __init__(self, storage: Storage | None) -> None:
         self.storage = storage
-        self.accumulated = self.activation = Distance()
+        self.accumulated = self.first_sample = self.activation = Distance()
         self.low, self.high = inf, -inf
         self._values = self._clipped = 0
 
@@ -58,6 +58,8 @@ class LayerMeter:
     def add(self, reference: Array, on_backend: Array) -> None:
         baseline = Baseline(reference)
         self.accumulated += baseline.distance(on_backend)
+        if self.accumulated.samples == 1:
+            self.first_sample = self.accumulated
         low, high = float(reference.min()), float(reference.max())
         self.low, self.high = min(self.low, low), max(self.high, high)
         self._values += reference.size

@@ -28,7 +28,7 @@ def measure_own_errors(
 
     def build(site: Site) -> tuple[LoneLayer, Executor | None]:
         rounded = target.with_stored_weights(site) if site.nodes and site.tensor else None
-        return LoneLayer(target, site), rounded and Executor(rounded, threads=1)
+        return LoneLayer(target, site), Executor(rounded, threads=1) if rounded else None
 
     figures, last = {layer.site.tensor: layer for layer in layers}, last_readers(target.sites)
     live, counts = [dict(probe.feeds) for probe in probes], weights(probes, samples)
