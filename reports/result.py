@@ -129,7 +129,7 @@ class Run(Record):
     variant: str | None = None
     """In a suite, the label of the settings. Workload, backend and variant identify a run."""
     host: str | None = None
-    """The machine that ran it, on a cluster."""
+    """In a suite, the machine that ran it."""
     status: Status
     message: str | None = None
     log: str | None = None

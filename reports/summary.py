@@ -74,6 +74,10 @@ def describe_estimate(estimate: ChipEstimate) -> str:
     return f"{figure(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
 
 
+def has_many_hosts(result: Result) -> bool:
+    return len({run.host for run in result.runs if run.host}) > 1
+
+
 def is_software(run: Run) -> bool:
     return run.runtime.get("software") is True
 

@@ -52,8 +52,9 @@ def _heading(workload: Workload, result: Result) -> Table:
         lines["calibration"] = summary.describe_data(workload.calibration)
     if workload.reference != workload.model:
         lines["reference"] = workload.reference.path
-    hosts = ", ".join(dict.fromkeys(run.host for run in result.runs_of(workload) if run.host))
-    lines["host"] = f"{hosts or result.environment.get('cpu')}, threads: {result.settings.get('threads')}"
+    hosts = (f"{run.label} on {run.host}" for run in result.runs_of(workload))
+    where = "\n".join(hosts) if summary.has_many_hosts(result) else result.environment.get("cpu")
+    lines["host"] = f"{where}, threads: {result.settings.get('threads')}"
     grid = table("", "")
     grid.show_header = False
     for label, text in lines.items():
@@ -97,8 +98,6 @@ def _estimates(runs: Sequence[Run]) -> Iterator[RenderableType]:
     if grid.rows:
         yield grid
         yield Text(f"estimate: {summary.ESTIMATE_CAVEAT}", "dim")
-    caveats = (f"{it.device}: {caveat}" for run in runs if (it := run.estimate) for caveat in it.caveats)
-    yield from (plain(caveat, "dim") for caveat in dict.fromkeys(caveats))
 
 
 def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
@@ -240,5 +239,10 @@ def _score(name: str, estimate: Estimate | None) -> str:
 
 
 def _findings(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
-    if entries := summary.gather_notices(workload, runs):
+    caveats: dict[str, list[str]] = {}
+    for run in runs:
+        if run.estimate and run.estimate.caveats:
+            caveats.setdefault(f"{run.estimate.device} estimate", []).extend(run.estimate.caveats)
+    entries = [("note", subject, " ".join(dict.fromkeys(texts))) for subject, texts in caveats.items()]
+    if entries := [*entries, *summary.gather_notices(workload, runs)]:
         yield notices(entries)

@@ -14,11 +14,13 @@ RENEW = "If that is meant, renew the baseline."
 
 
 def check_limit(
-    figure: Figure, key: str, limit: float, now: Run | Output, then: Run | Output | None
+    figure: Figure, key: str, limit: float, now: Run | Output, then: Run | Output | None, asked: bool
 ) -> Check | None:
-    """None if the figure does not apply."""
+    """None if the figure does not apply. `asked` says that a rule set the limit, and not a default."""
     value, before = figure.read(now), figure.read(then) if then else None
     relative = key == figure.regression
+    if asked and relative and then and before is None and value is not None:
+        return Check("fail", figure.title, f"{value:.4g}{figure.unit}", key, "missing", "Renew the baseline.")
     if before is None and (relative or value is None):
         return None
     bound = _allowed(figure, limit, before) if relative and before is not None else limit

@@ -191,7 +191,7 @@ class _Gate:
             figure = BY_KEY.get(key)
             if figure is None or (figure.of == "run") != (output is None):
                 continue
-            check = None if limit is False else check_limit(figure, key, limit, now, then)
+            check = None if limit is False else check_limit(figure, key, limit, now, then, bool(rules))
             if check or limit is False:
                 self._applied.update((rule, key) for rule in rules)
             if check:
@@ -202,7 +202,8 @@ class _Gate:
         for rule in self._policy.rules:
             for key, limit in rule.limits.items():
                 if limit is not False and (rule, key) not in self._applied:
-                    advice = "No run that was checked has this figure under these names."
+                    names = " and ".join(f"{kind} {name!r}" for kind, name in rule.selectors.items())
+                    advice = f"No run with {names or 'any name'} has this figure."
                     if BY_KEY.get(key) is LATENCY:
                         advice += " A simulator's time is never gated; max_estimate_ms bounds the chip's."
                     yield Check(

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from npubench.files import replacing
@@ -31,7 +31,8 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=_shown,
-        optimized=False,
+        # Compiling the templates takes longer than all else in a report.
+        bytecode_cache=FileSystemBytecodeCache(pattern="npubench-%s"),
     )
     formats = (figures.cosine, figures.count, figures.decibels, figures.error, figures.score, figures.share)
     filters = (*formats, text.duration, text.figure, text.size, setting, moment)

@@ -43,12 +43,16 @@ def gallery(runs: Sequence[Run], folder: Path | None) -> Gallery | None:
         return None
     files = (run.files.get("picture" if run.verdict == "reference" else "reference_picture") for run in runs)
     reference = _open(folder, next(filter(None, files), None))
-    pictures = {run.label: it for run in compared(runs) if (it := _open(folder, run.files.get("picture")))}
-    differences = {
-        label: reduce(ImageChops.lighter, ImageChops.difference(picture, reference).split())
-        for label, picture in pictures.items()
-        if reference and reference.size == picture.size
-    }
+    pictures, differences = {}, {}
+    for run in compared(runs):
+        if picture := _open(folder, run.files.get("picture")):
+            pictures[run.label] = picture
+            # A suite's cells may picture different frames.
+            own = _open(folder, run.files.get("reference_picture")) or reference
+            if own and own.size == picture.size:
+                differences[run.label] = reduce(
+                    ImageChops.lighter, ImageChops.difference(picture, own).split()
+                )
     peaks = {
         label: max(n for n, pixels in enumerate(it.histogram()) if pixels)
         for label, it in differences.items()

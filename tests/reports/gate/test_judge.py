@@ -166,6 +166,14 @@ def test_every_limit_holds_at_its_value_and_fails_past_it(figure):
         assert [check.what for check in gate(bad, good, rules).problems] == [figure.title]
 
 
+def test_a_bounded_figure_that_either_side_lacks_fails():
+    both = result(run(estimate=ESTIMATE), run("ascend", estimate=ESTIMATE))
+    one = result(run(), run("ascend", estimate=ESTIMATE))
+    for pair in ((both, one), (one, both)):
+        outcome = gate(*pair, policy({"max_estimate_increase_percent": 5}))
+        assert failures(outcome) == [("net, noe", "estimated time on the chip")]
+
+
 def test_estimates_for_different_chips_are_not_compared():
     now = result(run(estimate=ESTIMATE.model_copy(update={"device": "Ascend310"})))
     outcome = gate(now, result(run(estimate=ESTIMATE)), policy({"max_estimate_increase_percent": 5}))
