@@ -55,6 +55,11 @@ def quantize(
     **keywords: Any,
 ) -> Quantized:
     described = resolve_workload(target, **keywords)
+    # A sequence's own inputs hold no state; `bench run` scores those with feedback.
+    whole = described.input is not None and not described.state
+    if whole and "ranges" in settings:
+        # Nothing reads the calibration file, so it need not have come along with the cfg.
+        described = described.model_copy(update={"calib": None})
     workload, threads = prepare(described), threads or default_threads()
     options = noe_options(workload, settings)
     with output_folder(out, workload.name) as folder:
@@ -67,8 +72,6 @@ def quantize(
             workload.model.graph, options.settings(), workload.calibration, threads, options.ranges
         )
         program = build_program(plan)
-        # A sequence's own inputs hold no state; `bench run` scores those with feedback.
-        whole = described.input is not None and not workload.state
         scored = workload.evaluation if whole else islice(workload.calibration, 1)
         accuracy = _score(program, workload, scored, threads, many=whole)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"

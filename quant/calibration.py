@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
-from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.quant.statistics import BatchSummary, Detail, Statistics
 
 _Item = TypeVar("_Item")
@@ -73,14 +73,15 @@ class _Observer:
     def __init__(self, graph: Graph, watches: Mapping[str, Watch], threads: int, optimise: bool) -> None:
         self._watches = watches
         self._whole = [name for name, watch in watches.items() if watch.detail or name in graph.inputs]
-        self._reduced = [name for name in watches if name not in set(self._whole)]
+        whole = set(self._whole)
+        self._reduced = [name for name in watches if name not in whole]
         builder = GraphBuilder(graph.opset, reserved=graph.names())
         builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
         reduced, extremes = set(self._reduced), {}
         for node in graph.nodes:
             builder.graph.nodes.append(node)
             for name in reduced.intersection(node.outputs):
-                extremes[name] = _extremes(builder, name, watches[name].floor, len(graph.specs[name].shape))
+                extremes[name] = _extremes(builder, graph.specs[name], watches[name].floor)
         outputs = [name for name in self._whole if name not in graph.inputs]
         if extremes:
             self._extremes = builder.add(
@@ -114,12 +115,16 @@ class _Observer:
         return feeds | self._executor.run(feeds) if self._executor else feeds
 
 
-def _extremes(builder: GraphBuilder, name: str, floor: bool, rank: int) -> tuple[Operand, str]:
-    if floor and rank == 4:
+def _extremes(builder: GraphBuilder, spec: TensorSpec, floor: bool) -> tuple[Operand, Operand]:
+    zero = np.zeros(1, np.float32)
+    if not spec.size:
+        return zero, zero
+    name = spec.name if spec.dtype == np.float32 else builder.cast(spec.name, np.float32)
+    if floor and len(spec.shape) == 4:
         # Pooling reads a convolution's output in ONNX Runtime's blocked layout, which saves reordering it.
         name = builder.add("GlobalMaxPool", name)
     flat = builder.reshape(name, [-1])
-    smallest = np.zeros(1, np.float32) if floor else builder.reduce("ReduceMin", flat, [0])
+    smallest = zero if floor else builder.reduce("ReduceMin", flat, [0])
     return smallest, builder.reduce("ReduceMax", flat, [0])
 
 

@@ -23,7 +23,7 @@ _NOT_SIMULATED: dict[str, tuple[str, str]] = {
     ),
     "statistic_file": (
         "",
-        "the vendor's statistics are a pickle; give calibration_data, or --ranges quant.json",
+        "the vendor's statistics are a pickle; remove the line, and give calibration_data or --ranges",
     ),
     "calibration_shuffe": ("false", "a random order cannot be repeated; shuffle the calibration file itself"),
     "mixed_precision_auto_search": (
@@ -115,6 +115,8 @@ class Cfg:
         text = self.parser.get("input_shape", "")
         if not re.fullmatch(r"(\[[\d,\s]*\][,\s]*)*", text):
             raise InputError(f"{self.path}: input_shape = {text} should look like [1,3,224,224],[1,5].")
+        if text and not self.names("input"):
+            raise InputError(f"{self.path} has input_shape but no input. Add input = NAME,NAME in its order.")
         return [
             tuple(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[(.*?)\]", text, re.DOTALL)
         ]
@@ -162,9 +164,13 @@ class Cfg:
 def read_cfg(path: Path) -> Cfg:
     # An indented key is a key, as pasted from a web page, and not more of the line before.
     text = re.sub(r"(?m)^[ \t]+(?=\w+\s*=|\[[A-Za-z]+\])", "", _read_text(path))
-    ini = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), delimiters=("=",))
+    ini = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:
         ini.read_string(text, str(path))
+    except configparser.DuplicateOptionError as error:
+        raise InputError(
+            f"{path} sets {error.option} a second time on line {error.lineno}. Remove one of the two."
+        ) from error
     except configparser.Error as error:
         raise InputError(
             f"{path} is not a cixbuild cfg in UTF-8: {' '.join(error.message.split())}"
@@ -178,6 +184,11 @@ def read_cfg(path: Path) -> Cfg:
         sections[name.strip().lower()] |= {
             key: text for key, value in ini[name].items() if (text := value.strip("\"'"))
         }
+    for name in ("common", "parser", "gbuilder"):
+        if misplaced := [key for key in sections[name] if key in (*_READ, "global_calibration")]:
+            raise InputError(
+                f"{path} has {misplaced[0]} outside [Optimizer], where it does nothing. Move it."
+            )
     return Cfg(path, sections["parser"], sections["optimizer"], sections["gbuilder"])
 
 

@@ -1,5 +1,4 @@
-"""Integer number formats, in NOE's convention: q = clip(round(x * scale - zero)) and x = (q + zero) /
-scale."""
+"""Integer formats, in NOE's convention: q = clip(round(x * scale - zero)) and x = (q + zero) / scale."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -103,7 +102,8 @@ class Format:
         return np.arange(qmin, qmax + 1)
 
     def quantize(self, values: ArrayLike) -> Array:
-        scaled = np.atleast_1d(np.multiply(values, self.scale, dtype=np.float32))
+        with np.errstate(over="ignore"):
+            scaled = np.atleast_1d(np.multiply(values, self.scale, dtype=np.float32))
         scaled -= np.float32(self.zero)
         np.clip(np.rint(scaled, out=scaled), *self.limits, out=scaled)
         return scaled.astype(self.dtype).reshape(np.shape(values))

@@ -12,6 +12,12 @@ from npubench.findings import Finding
 from npubench.quant.cfg import read_cfg
 from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Settings
 
+_CALIBRATION_KEYS = (
+    "calibration_strategy_for_activation",
+    "calibration_batch_size",
+    "running_statistic_momentum",
+)
+
 
 class BaseNoeOptions(Options):
     cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
@@ -23,9 +29,9 @@ class BaseNoeOptions(Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.ranges and "calibration_strategy_for_activation" in self._stated():
+        if self.ranges and (idle := [key for key in self._stated() if key in _CALIBRATION_KEYS]):
             raise InputError(
-                "Saved ranges leave nothing for a calibration strategy to do. Give one or the other."
+                f"Saved ranges replace calibration, so {idle[0]} would do nothing. Give one or the other."
             )
         self.settings()
         return self

@@ -46,7 +46,7 @@ def _settings(context: click.Context, option: click.Parameter, texts: tuple[str,
     metavar="KEY=VALUE",
     multiple=True,
     callback=_settings,
-    help="Any key of a cfg's [Optimizer].",
+    help="Another [Optimizer] setting, such as lut_items_in_bits=10.",
 )
 @workload_options
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")

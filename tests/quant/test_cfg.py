@@ -117,3 +117,21 @@ def test_calibration_arrays_bind_by_order_unless_their_names_disagree(tmp_path):
     np.savez(case / "calib.npz", **dict(zip(inputs[::-1], arrays[::-1], strict=True)))
     with pytest.raises(InputError, match="order"):
         prepare(resolve_workload(case / "build.cfg"))
+
+
+def test_a_colon_may_follow_a_key_as_in_any_ini_file(tmp_path):
+    settings = cfg_with(tmp_path, "weight_bits: 4 & <{a}:6>").settings({})
+    assert (settings.base.weight_bits, settings.for_layer("a", "Convolution").weight_bits) == (4, 6)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "parser", "cause"),
+    [
+        ("", "input_shape = [1,3,8,8]", "input_shape but no input"),
+        ("", "weight_bits = 4", "weight_bits outside"),
+        ("weight_bits = 4\nweight_bits = 8", "", "weight_bits a second time on line 6"),
+    ],
+)
+def test_a_line_that_would_be_lost_is_refused(tmp_path, optimizer, parser, cause):
+    with pytest.raises(InputError, match=cause):
+        _ = cfg_with(tmp_path, optimizer, parser).shapes

@@ -4,14 +4,20 @@ exact."""
 from collections.abc import Iterator
 from math import floor
 
+import numpy as np
+
 from npubench.findings import Finding, Severity, name_some
 from npubench.quant.targets.noe.kernels.arithmetic import are_aligned
+from npubench.quant.targets.noe.kernels.filters import Window
+from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.work import multiply_accumulates
 
 # A Concat input this much narrower than the output keeps about 16 levels.
 _UNLIKE_RANGES = 16
+# Nobody widens a range this many times on purpose.
+_SMALLEST_PERCENTILE = 50
 
 
 def quantized_share(plan: Plan) -> float:
@@ -74,6 +80,24 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "The inputs of {} share one scale, so the vendor's optimizer leaves the result at that scale while "
         "labelling it with another. Its values are wrong by that ratio, here as there.",
     )
+    yield from about(
+        "asymmetric-weights",
+        [step for step in steps if _drops_zero_points(step)],
+        "The weights and the input of {} both have zero points, and the vendor's optimizer leaves their "
+        "product out of the bias. Outputs are offset, here as there. Use symmetric weights.",
+    )
+    yield from about(
+        "edge-average",
+        [step for step in steps if _overhangs(step)],
+        "With ceil_mode, the last windows of {} reach past the padding. The vendor still divides by the "
+        "whole kernel, unlike ONNX, so those averages are too small. Set count_include_pad to 0.",
+    )
+    yield from about(
+        "percentile-factor",
+        list(filter(_mistakes_percentile, steps)),
+        "The vendor's <R>percentile is not a percentile: it multiplies the range by R, which leaves {} few "
+        "levels. Use an R below 1, as in 0.999percentile.",
+    )
     splits = {
         name: step.layer.name for step in steps if step.layer.op == "Split" for name in step.layer.outputs
     }
@@ -95,16 +119,14 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
             if step.settings.cast_dtypes_for_lib and 8 < step.settings.activation_bits < 16
         ],
         "The NPU's library lists only 8- and 16-bit activations, so cast_dtypes_for_lib may narrow {} "
-        "to 8 bits. "
-        "This run keeps the width that was set.",
+        "to 8 bits. This run keeps the width that was set.",
     )
     masked = [step for step in steps if step.float_type and not plan.masks.isdisjoint(step.operands)]
     yield from about(
         "float-mask",
         masked,
         "{} read a mask of huge or infinite values, which no scale can hold, and stay in float. Give "
-        "cixbuild "
-        "trigger_float_op for them.",
+        "cixbuild trigger_float_op for them.",
     )
     yield from about(
         "float-layers",
@@ -116,8 +138,7 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "approximate-layers",
         list(filter(is_approximate, steps)),
         "The vendor's arithmetic is not simulated for {}: they are computed exactly, then rounded, so "
-        "the NPU's "
-        "integers may differ there.",
+        "the NPU's integers may differ there.",
         "note",
     )
     yield from _unmatched(plan)
@@ -127,6 +148,28 @@ def _skips_rescale(step: Step) -> bool:
     if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
     return are_aligned(*step.formats) and abs(float(step.output.scale / step.formats[0].scale) - 1) > 0.01
+
+
+def _drops_zero_points(step: Step) -> bool:
+    # A normalisation's weights meet its hidden tensor, which has no zero point.
+    if step.weights is None or step.kernel is normalise:
+        return False
+    return bool(step.formats[0].zero and step.weights.scales.zero.any())
+
+
+def _overhangs(step: Step) -> bool:
+    options = step.layer.attributes
+    if step.layer.op != "AveragePool" or step.float_type or not options.get("count_include_pad"):
+        return False
+    kernel, inside = options["kernel_shape"], step.graph.specs[step.operands[0]].shape[2:]
+    needed = Window.of(step.layer, kernel, inside, step.shape[2:]).pads
+    return bool(options.get("ceil_mode") and np.greater(needed, options.get("pads", 0)).any())
+
+
+def _mistakes_percentile(step: Step) -> bool:
+    own = step.settings
+    strategies = own.calibration_strategy_for_activation, own.calibration_strategy_for_weight
+    return any(each.kind == "percentile" and each.number >= _SMALLEST_PERCENTILE for each in strategies)
 
 
 def _unmatched(plan: Plan) -> Iterator[Finding]:

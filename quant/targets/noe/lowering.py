@@ -43,9 +43,11 @@ class _Lowering:
             elif dtype == np.uint8 and not stored.zero:
                 self._integers[spec.name] = Value.from_bytes(given, stored, spec.shape)
             else:
-                self._integers[spec.name] = Value.from_centred(
-                    given.cast(np.float32) + stored.zero, stored, spec.shape
-                )
+                raw = given.cast(np.float32)
+                if stored.bits < stored.storage_bits:
+                    # A descriptor shows only the buffer's type, so a program may write any value of that.
+                    raw = raw.clip(*stored.limits)
+                self._integers[spec.name] = Value.from_centred(raw + stored.zero, stored, spec.shape)
 
     def add(self, step: Step) -> None:
         if step.float_type or step.kernel is None:

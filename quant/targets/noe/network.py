@@ -45,7 +45,7 @@ def parse(graph: Graph) -> Network:
     layers = _merge(graph, layers, fusions.pairs_scale_and_shift, fusions.as_batch_norm)
     layers = fusions.restate_arithmetic_after_linear(layers)
     layers = _merge(graph, layers, fusions.absorbs, fusions.absorb)
-    layers = [fusions.restate_fractional_scale(layer) for layer in layers]
+    layers = [fusions.restate_fractional_scale(fusions.drop_neutral(layer)) for layer in layers]
     return Network(graph, layers, rules_for(layers, graph))
 
 
@@ -85,6 +85,11 @@ def _is_rectifier(node: Node) -> bool:
     return node.op in ("Relu", "Relu6", "LeakyRelu")
 
 
+def _has_weights(layer: Operator) -> bool:
+    """A ConvTranspose keeps its name even if its weights are computed."""
+    return layer.op in LINEAR and layer.weight is not None
+
+
 class _Fusions:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -113,7 +118,7 @@ class _Fusions:
         for layer in layers:
             operand = self._variable(layer)
             linear = cast(Operator | None, producers.get(operand))
-            if linear and linear.op in LINEAR and len(consumers[operand]) == 1:
+            if linear and _has_weights(linear) and len(consumers[operand]) == 1:
                 constant, last = self._constant(layer), len(self._graph.specs[operand].shape) - 1
                 readers = consumers[layer.outputs[0]]
                 axis = None
@@ -134,7 +139,7 @@ class _Fusions:
             gain, offset = node.parameters
             uniform = np.ptp(gain) == np.ptp(offset) == 0
             return (
-                head.op in LINEAR
+                _has_weights(head)
                 and len(gain) == len(head.parameters[0])
                 and (node.axis == head.axis or uniform)
             )
@@ -156,7 +161,7 @@ class _Fusions:
         sliced = any(
             np.multiply(options.get("output_padding", 0), np.subtract(options.get("strides", 1), 1)).flat
         )
-        return head.op in LINEAR and _is_rectifier(node) and not sliced
+        return _has_weights(head) and _is_rectifier(node) and not sliced
 
     def absorb(self, layer: Operator, node: Operator) -> Operator:
         if node.op == "Mul":
@@ -167,6 +172,16 @@ class _Fusions:
         return replace(
             layer, weight=weight * gain.reshape(-1, *[1] * (weight.ndim - 1)), bias=bias * gain + offset
         )
+
+    def drop_neutral(self, layer: Operator) -> Operator:
+        """x * 1, x + 0 and x - 0 keep x's integers."""
+        operand, specs = self._variable(layer), self._graph.specs
+        if not operand or layer.activation or (layer.op == "Sub" and layer.inputs[0] != operand):
+            return layer
+        is_neutral = self._constant(layer).ravel().tolist() == [layer.op == "Mul"]
+        if is_neutral and specs[operand].shape == specs[layer.outputs[0]].shape:
+            return replace(layer, op="Identity", inputs=[operand])
+        return layer
 
     def restate_fractional_scale(self, layer: Operator) -> Operator:
         operand = self._variable(layer)
@@ -222,12 +237,12 @@ class _Fusions:
 
 
 def _hoist_activations(graph: Graph) -> Graph:
-    """Move a Relu or LeakyRelu ahead of a Concat or Reshape of linear layers, where it can be fused."""
+    """Move a Relu or LeakyRelu ahead of a Concat, Reshape or Transpose of linear layers, to be fused."""
     producers, consumers = graph.producers(), graph.consumers()
     replacements: dict[str, list[Node]] = {}
     for activation in (node for node in graph.nodes if node.op in ("Relu", "LeakyRelu")):
         mover = producers.get(activation.inputs[0])
-        if mover is None or mover.op not in ("Concat", "Reshape", "Flatten"):
+        if mover is None or mover.op not in ("Concat", "Reshape", "Flatten", "Transpose"):
             continue
         moved = mover.inputs if mover.op == "Concat" else mover.inputs[:1]
         if (

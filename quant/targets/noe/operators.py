@@ -72,7 +72,7 @@ def restate(node: Node, source: list[Node], graph: Graph) -> Operator:
         case "InstanceNormalization":
             return operator.weighted("InstanceNorm", first, second, 1)
         case "GroupNormalization" if first.size == shape[1]:
-            return operator.weighted("GroupNorm", first, second, 1)
+            return operator.weighted("GroupNorm", first.reshape(-1), second, 1)
         case "LayerNormalization" if first.shape == shape[options.get("axis", -1) :] == shape[-1:]:
             single = not any(node.outputs[1:])
             return operator.weighted("LayerNorm", first, second, len(shape) - 1) if single else operator

@@ -22,6 +22,7 @@ _STANDARDISED = [
     ("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", square), "epsilon")))
     for square in (("Pow", _CENTRED, 2), ("Mul", _CENTRED, _CENTRED))
 ]
+_GROUPED = ("Reshape", ("InstanceNormalization", ("Reshape", "x"), "ones", "zeros"))
 
 
 def _halved_products(gate: Pattern) -> list[Pattern]:
@@ -41,6 +42,7 @@ _PATTERNS: list[tuple[str, dict[str, Any], list[Pattern]]] = [
     ("Gelu", {}, _halved_products(_ERF)),
     ("Gelu", {"approximate": "tanh"}, [pattern for gate in _TANHS for pattern in _halved_products(gate)]),
     ("LayerNormalization", {}, [("Add", ("Mul", unit, "gamma"), "beta") for unit in _STANDARDISED]),
+    ("GroupNormalization", {}, [("Add", ("Mul", _GROUPED, "gamma"), "beta")]),
 ]
 
 
@@ -51,7 +53,8 @@ class _Match:
 
 
 def recognise(graph: Graph) -> list[tuple[Node, list[Node]]]:
-    """Each operator as the vendor sees it, in order, with the nodes that it stands for."""
+    """Each operator as the vendor sees it, in order, with the nodes that it stands for. It has the last
+    one's name."""
     matcher = _Matcher(graph)
     taken: set[str] = set()
     found = []
@@ -78,12 +81,34 @@ class _Matcher:
             ):
                 members = {node.name: node for node in match.nodes}
                 source = sorted(members.values(), key=lambda node: self._order[node.name])
-                operator = Node(source[0].name, op, [match.tensors["x"]], last.outputs, attributes)
-                if op == "LayerNormalization":
-                    operator.inputs += [match.tensors["gamma"], match.tensors["beta"]]
-                if self._is_sealed(source) and (op != "LayerNormalization" or self._is_layer_norm(match)):
-                    return operator, source
+                inputs = [match.tensors[name] for name in ("x", "gamma", "beta") if name in match.tensors]
+                if not self._is_sealed(source) or self._shape(inputs[0]) != self._shape(last.outputs[0]):
+                    continue
+                if op == "GroupNormalization":
+                    attributes = {"num_groups": self._groups(match)}
+                    if not attributes["num_groups"]:
+                        continue
+                if op != "LayerNormalization" or self._is_layer_norm(match):
+                    return Node(last.name, op, inputs, last.outputs, attributes), source
         return None
+
+    def _shape(self, tensor: str) -> tuple[int, ...]:
+        return self._graph.specs[tensor].shape
+
+    def _groups(self, match: _Match) -> int:
+        """Of a GroupNorm as torch exports it, or 0 if the match is something else."""
+        ones, zeros, gamma, beta = (
+            self._graph.constants.get(match.tensors[name]) for name in ("ones", "zeros", "gamma", "beta")
+        )
+        if ones is None or zeros is None or gamma is None or beta is None:
+            return 0
+        *_, restore, norm, _ = match.nodes
+        shape, (batch, groups, *_) = self._shape(match.tensors["x"]), self._shape(norm.outputs[0])
+        if len(shape) < 3 or self._shape(restore.outputs[0]) != shape:
+            return 0
+        per_channel = (shape[1], *[1] * (len(shape) - 2))
+        is_plain = (ones == 1).all() and not zeros.any() and batch == shape[0] and shape[1] % groups == 0
+        return groups if is_plain and {gamma.shape, beta.shape} <= {per_channel, (1, *per_channel)} else 0
 
     def _is_sealed(self, source: list[Node]) -> bool:
         names = {node.name for node in source}

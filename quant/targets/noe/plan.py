@@ -17,6 +17,8 @@ from npubench.quant.targets.noe.weights import QuantizedWeights, quantize_weight
 
 # A tensor that reaches this far holds a mask such as -inf or -3e38, and no scale could keep its other values.
 _MASK_MAGNITUDE = 1e8
+# What these give no longer holds the mask that they read.
+_END_MASKS = frozenset({"Exp", "GlobalMaxPool", "LogSoftmax", "MaxPool", "ReduceMax", "Sigmoid", "Softmax"})
 _RESTRICTED = Method("symmetric_restricted_range")
 
 
@@ -56,6 +58,13 @@ class Planner:
         self._settings = settings
         self._own = tensor_settings(network, settings)
         self.ranges = {name: ranges[name] for name in self._own}
+        read_as_is = {name for layer in network.layers if layer.op != "MaxPool" for name in layer.reads}
+        for layer in network.layers:
+            name = layer.outputs[0]
+            is_pooled = layer.op == "Pad" and name not in read_as_is and name not in self._graph.outputs
+            if is_pooled and layer.inputs[0] in self.ranges and _is_mask(self.ranges[name]):
+                # To a MaxPool, a border of -inf is as good when it saturates.
+                self.ranges[name] = self.ranges[layer.inputs[0]]
         self.masks = {name for name, span in self.ranges.items() if _is_mask(span)}
         self.formats: dict[str, Format] = {}
         self.float_types: dict[str, str] = {}
@@ -74,9 +83,11 @@ class Planner:
                 self._plan_constant(name)
         outputs = [name for name in layer.outputs if name in self._own]
         masked = not self.masks.isdisjoint([*operands, *outputs])
-        if masked and layer.op not in ("Softmax", "LogSoftmax", "Sigmoid"):
+        if masked and layer.op not in _END_MASKS:
             # Calibration data with no padding leaves a mask all zero, so it is followed from its constant.
             self.masks.update(outputs)
+        elif masked and rule.output is Output.INHERITED:
+            rule = replace(rule, output=Output.SIGNED_IF_NEGATIVE)
         float_type = (
             "float32" if masked else settings.trigger_float_op or ("float16" if rule.floating else "")
         )
@@ -128,7 +139,7 @@ class Planner:
                 bits = max(stored.bits for stored in inputs)
                 if len({(stored.scale, stored.zero, stored.signed) for stored in inputs}) == 1:
                     return replace(inputs[0], bits=bits, restricted=False)
-                return self._own_format(name, any_signed, bits)
+                return self._own_format(name, any_signed, min(bits, 16))
             case Output.PROBABILITY:
                 return Format.covering(0, 1, _RESTRICTED, self._own[name].activation_bits, signed=False)
             case Output.SIGNED_IF_AN_INPUT_IS:
@@ -174,4 +185,6 @@ def _quantize(step: Step) -> QuantizedWeights:
             settings, unify_shifts_for_aiff=settings.unify_shifts_for_aiff and layer.op == "GroupNorm"
         )
     groups = layer.attributes.get("group", 1) if layer.op in LINEAR else 1
-    return quantize_weights(*layer.parameters, groups, source, step.output, settings)
+    return quantize_weights(
+        *layer.parameters, groups, source, step.output, settings, layer.op == "ConvTranspose"
+    )

@@ -51,8 +51,11 @@ class _Writer:
         return to_proto(self._builder.finish(self._graph.outputs))
 
     def _stored_as(self, name: str) -> Format | None:
-        is_float32 = self._graph.specs[name].dtype == np.float32
-        return self._plan.formats.get(name) if is_float32 and name not in self._plan.float_types else None
+        if self._graph.specs[name].dtype != np.float32 or name in self._plan.float_types:
+            return None
+        stored = self._plan.formats[name]
+        # QuantizeLinear has no 32-bit form, and the whole numbers that need one are exact without it.
+        return stored if stored.bits <= 16 else None
 
     def _add(self, step: Step) -> None:
         layer = step.layer

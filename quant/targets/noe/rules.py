@@ -200,4 +200,6 @@ def at_width(rule: Rule, formats: Sequence[Format], bits: int) -> Rule:
     """`rule`, or the natural rule where its kernel does not cover these widths."""
     widest = max(stored.bits for stored in formats) if formats else 0
     mismatched = rule.kernel is normalisation.normalise and widest != bits
-    return replace(rule, kernel=None) if mismatched or (widest > 16 and rule.type == "Activation") else rule
+    # Only whole-number constants are this wide.
+    too_wide = widest > 16 and rule.kernel is not arithmetic.binary and rule.output is not Output.INHERITED
+    return replace(rule, kernel=None) if mismatched or too_wide else rule

@@ -37,7 +37,7 @@ def _activation_method(text: str) -> Method:
 
 def _strategy(text: str) -> Strategy:
     if text == "in_ir":
-        raise ValueError("an ONNX file stores no ranges; use extrema, or reuse saved ranges with --ranges")
+        raise ValueError("an ONNX file stores no ranges; use extrema, or remove the line and give --ranges")
     if text.startswith("weighted_scale_param"):
         raise ValueError("this strategy is not simulated; use extrema, or clip with <R>percentile")
     return Strategy.parse(text)
@@ -207,8 +207,7 @@ def _parse_overrides(key: str, text: str) -> Iterable[Override]:
     if leftover := _OVERRIDE.sub("", text).strip():
         raise InputError(
             f"{key}: cannot read {leftover!r}. An override is <[Type, Type]:value> or <{{regex}}:value>, "
-            "and a "
-            "regex cannot hold <, > or a colon."
+            "and a regex cannot hold <, > or a colon."
         )
     for match in _OVERRIDE.finditer(text):
         value = _parse_value(key, match["value"], _PARSERS[key])
@@ -222,10 +221,9 @@ def _parse_overrides(key: str, text: str) -> Iterable[Override]:
         elif "(" in match["types"]:
             raise InputError(
                 f"{key}: [{match['types']}] picks layers by id. Ids count the layers that the vendor's "
-                "parser "
-                "inserts, so the ONNX file does not determine them. Pick the same layers by the start "
-                "of their "
-                f"names, as in <{{/model.22/}}:{match['value'].strip()}>; cixbuild accepts that too."
+                "parser inserts, so the ONNX file does not determine them. Pick the same layers by the "
+                f"start of their names, as in <{{/model.22/}}:{match['value'].strip()}>; cixbuild accepts "
+                "that too."
             )
         else:
             yield Override(key, value, frozenset(match["types"].lower().replace(",", " ").split()))

@@ -50,8 +50,7 @@ class Value:
     bytes: Expr | None = None
     source: "Value | None" = None
     table: Array | None = None
-    #  Another value, and where in it each of this one's channels lies. Kernels that can read that skip the
-    # copy.
+    # Another value, and where each of this one's channels lies in it. Kernels that read that skip a copy.
     shuffled: "tuple[Value, Array] | None" = None
 
     @classmethod

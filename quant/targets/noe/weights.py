@@ -33,18 +33,30 @@ class QuantizedWeights:
 
 
 def choose_scales(
-    weight: Array, groups: int, source: np.float32, target: np.float32, settings: LayerSettings
+    weight: Array,
+    groups: int,
+    source: np.float32,
+    target: np.float32,
+    settings: LayerSettings,
+    transposed: bool = False,
 ) -> WeightScales:
     """`source` and `target` are the scales of the layer's input and output."""
     method, strategy = settings.quantize_method_for_weight, settings.calibration_strategy_for_weight
     channels = len(weight)
     several = method.per_channel or groups > 1
     rows = weight.reshape(channels if several else 1, -1)
-    low, high = strategy.ranges(summarise(rows, strategy.detail), settings.weight_bits, method.symmetric)
+    copies = groups if transposed else 1
+    if copies > 1:
+        # The vendor keeps a ConvTranspose's groups side by side, so their nth channels have one range.
+        rows = rows.reshape(copies, channels // copies, -1).swapaxes(0, 1).reshape(channels // copies, -1)
+    seen = summarise(rows, strategy.detail)
+    low, high = (
+        np.tile(end, copies) for end in strategy.ranges(seen, settings.weight_bits, method.symmetric)
+    )
     runs = wanted = channels if method.per_channel else groups
     while True:
         length = -(-channels // runs)
-        starts = np.arange(0, len(rows), length)
+        starts = np.arange(0, len(low), length)
         ends = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
         scale, zero = (
             np.repeat(part, length)[:channels]
@@ -60,9 +72,15 @@ def choose_scales(
 
 
 def quantize_weights(
-    weight: Array, bias: Array, groups: int, source: Format, target: Format, settings: LayerSettings
+    weight: Array,
+    bias: Array,
+    groups: int,
+    source: Format,
+    target: Format,
+    settings: LayerSettings,
+    transposed: bool = False,
 ) -> QuantizedWeights:
-    scales = choose_scales(weight, groups, source.scale, target.scale, settings)
+    scales = choose_scales(weight, groups, source.scale, target.scale, settings, transposed)
     limits = integer_limits(settings.weight_bits, True, settings.quantize_method_for_weight.restricted)
     rows = weight.reshape(len(weight), -1) * scales.scale[:, None]
     if scales.zero.any():

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -73,10 +74,14 @@ def test_saved_ranges_give_the_same_file_without_the_data(tmp_path):
     assert (tmp_path / "a" / "model.cix").read_bytes() == (tmp_path / "b" / "model.cix").read_bytes()
     assert "calibration data is made up" not in printed
 
-    other = GOLDEN / "08_pools" / "build.cfg"
-    assert "another model's" in quantize(
-        other, "--set", "calibration_batch_size=1", "--ranges", tmp_path / "a" / "quant.json", code=2
-    )
+    ranges = ("--ranges", tmp_path / "a" / "quant.json")
+    assert "another model's" in quantize(GOLDEN / "08_pools" / "build.cfg", *ranges, code=2)
+    assert "would do nothing" in quantize(CASE / "model.onnx", *ranges, "--batch-size", 2, code=2)
+
+    for name in ("build.cfg", "model.onnx"):
+        shutil.copy(CASE / name, tmp_path)
+    printed = quantize(tmp_path / "build.cfg", *ranges, "--input", CASE / "inputs.npz", "--out", tmp_path)
+    assert "(3 samples)" in " ".join(printed.split())
 
 
 def test_a_vendor_built_file_is_never_overwritten(tmp_path):

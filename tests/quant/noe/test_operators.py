@@ -33,6 +33,16 @@ def layer_norm(b, x):
     return b.add("Add", b.add("Mul", unit, 2 + normal(0, 10)), normal(1, 10))
 
 
+def group_norm(b, x, inner_gain=1):
+    unit = b.add("InstanceNormalization", b.reshape(x, [0, 2, -1]), F([inner_gain] * 2), F([0, 0]))
+    return b.add("Add", b.add("Mul", b.reshape(unit, SHAPE), 2 + normal(0, 8, 1, 1)), normal(1, 8, 1, 1))
+
+
+def computed_deconvolution(b, x):
+    weight = b.add("Mul", normal(0, 8, 4, 2, 2), b.reduce("ReduceMax", x, [1, 2, 3]))
+    return b.add("Add", b.add("ConvTranspose", x, weight), normal(1, 4, 1, 1))
+
+
 def gate(b, x):
     return b.add("Clip", b.add("Add", x, F(3)), F(0), F(6))
 
@@ -58,6 +68,33 @@ CASES = {
     ),
     "square": (lambda b, x: b.add("Mul", x, x), "Square"),
     "layer norm": (layer_norm, "LayerNorm"),
+    "group norm": (group_norm, "GroupNorm"),
+    "not a group norm": (
+        lambda b, x: b.add("Identity", group_norm(b, b.add("Sigmoid", x), 2)),
+        "Activation Reshape InstanceNorm Reshape BatchNorm Reshape",
+    ),
+    "computed weights": (computed_deconvolution, "Reduce Mul ~ConvTranspose Add"),
+    "times one": (lambda b, x: b.add("Mul", F(1), x), "Reshape"),
+    "minus zero": (lambda b, x: b.add("Sub", x, F(0)), "Reshape"),
+    "zero minus": (lambda b, x: b.add("Sub", F(0), x), "Sub"),
+    "power that adds an axis": (lambda b, x: b.add("Pow", x, np.full([1] * 5, 2, F)), "~Pow"),
+    "float64": (lambda b, x: b.cast(b.add("Neg", b.cast(x, np.float64)), F), "~Cast ~Neg ~Cast"),
+    "large whole numbers": (
+        lambda b, x: b.add("Concat", b.add("Mul", x, F(3e4)), np.full(SHAPE, 1e5, F), axis=1),
+        "Mul ~Concat",
+    ),
+    "dilated max pool": (
+        lambda b, x: b.add(
+            "MaxPool", x, kernel_shape=[2, 2], pads=[1] * 4, strides=[2, 2], dilations=[2, 2], ceil_mode=1
+        ),
+        "Pooling",
+    ),
+    "border of -inf": (
+        lambda b, x: b.add(
+            "MaxPool", b.add("Pad", x, ints(0, 0, 0, 0, 0, 0, 1, 1), F(-np.inf)), kernel_shape=[2, 2]
+        ),
+        "Pad Pooling",
+    ),
     "scalar gain": (lambda b, x: b.add("Div", x, F(1.7)), "Mul"),
     "gain and offset": (lambda b, x: b.add("Sub", b.add("Mul", x, normal(0, 8, 1, 1)), F(0.3)), "BatchNorm"),
     "batch norm": (
@@ -73,6 +110,10 @@ CASES = {
     "relu after concat": (
         lambda b, x: b.add("Relu", b.add("Concat", conv(b, x), conv(b, x, 1), axis=1)),
         "Convolution Convolution Concat",
+    ),
+    "relu after transpose": (
+        lambda b, x: b.add("Relu", b.add("Transpose", conv(b, x), perm=[0, 2, 3, 1])),
+        "Convolution Transpose",
     ),
     "grouped transposed": (
         lambda b, x: b.add(
@@ -159,6 +200,7 @@ def test_operator(name):
     plan = plan_for(graph, samples, calibration_strategy_for_activation="extrema")
     layers = zip(plan.steps, plan.network.rules, strict=True)
     assert " ".join("~" * is_approximate(step) + rule.type for step, rule in layers) == CASES[name][1]
+    assert quantized_share(plan) == 1
     assert sqnr(graph, simulator_for(plan).run, samples) > 27
     assert sqnr(graph, Executor(vendor_float_graph(plan.network).computing(graph.outputs)).run, samples) > 100
     exported = qdq_model(plan)
@@ -245,6 +287,36 @@ def test_masks_stay_in_float_even_if_calibration_never_masks(penalty):
     assert found[weights].sum() == pytest.approx(1)
 
 
+def test_layers_after_a_masked_maximum_are_quantized_again():
+    def pooled(b, x):
+        masked = b.add("Add", x, np.where(np.arange(10) < 7, F(0), F(-np.inf)), name="masked")
+        return conv(b, b.add("GlobalMaxPool", masked, name="pool"))
+
+    graph = graph_of(pooled)
+    plan = plan_for(graph, calibration_strategy_for_activation="extrema")
+    assert codes(plan)["float-layers"] == ("masked", "pool")
+    assert sqnr(graph, simulator_for(plan).run, random_samples(graph)) > 27
+
+
+def test_a_recognised_group_of_nodes_has_the_last_ones_name():
+    graph = graph_of(lambda b, x: b.add("Mul", x, b.add("Sigmoid", x, name="act/Sigmoid"), name="act/Mul"))
+    assert plan_for(graph, activation_bits="8 & <{act/Mul}:16>").steps[0].output.bits == 16
+
+
+def test_the_groups_of_a_transposed_convolution_share_their_scales():
+    weight = F([[1, 2], [1, 1], [4, 1], [1, 1]]).reshape(4, 2, 1, 1).repeat(2, axis=0)
+    plan = plan_for(graph_of(lambda b, x: b.add("ConvTranspose", x, weight, group=2)))
+    np.testing.assert_array_equal(plan.steps[0].weights.scales.scale, 127 / F([4, 2, 4, 2]))
+
+
+def test_a_buffer_beyond_a_twelve_bit_format_saturates():
+    plan = plan_for(graph_of(lambda b, x: b.add("Tanh", x)), activation_bits=12)
+    simulator, output = simulator_for(plan), plan.network.graph.outputs[0]
+    for beyond, end in ((-3000, -2048), (30000, 2047)):
+        found, wanted = (simulator.execute({"x": np.full(SHAPE, q, np.int16)}) for q in (beyond, end))
+        np.testing.assert_array_equal(found[output], wanted[output])
+
+
 def test_a_zero_filter_and_a_relu_that_never_fires_get_finite_scales():
     weight = normal(0, 8, 8, 1, 1)
     weight[2] = 0
@@ -291,6 +363,18 @@ def test_the_vendors_faults_are_named():
         lambda b, x: b.add("Sub", x, b.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4), name="sub")
     )
     assert codes(plan_for(contrast)) == {"unscaled-difference": ("sub",)}
+
+    def average(kernel):
+        options = {"kernel_shape": [kernel] * 2, "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+        return graph_of(lambda b, x: b.add("AveragePool", x, name="pool", **options))
+
+    assert (codes(plan_for(average(2))), codes(plan_for(average(3)))) == ({}, {"edge-average": ("pool",)})
+    layer = graph_of(lambda b, x: b.add("Conv", x, normal(0, 8, 8, 1, 1), name="conv"))
+    for key, value, code in (
+        ("quantize_method_for_weight", "per_channel_asymmetric", "asymmetric-weights"),
+        ("calibration_strategy_for_activation", "99.9percentile", "percentile-factor"),
+    ):
+        assert codes(plan_for(layer, **{key: value})) == {code: ("conv",)}
 
 
 def test_outputs_that_no_layer_computes_pass_through():

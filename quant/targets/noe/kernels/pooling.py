@@ -62,11 +62,12 @@ def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
 
 
 def max_pool(step: Step, x: Value) -> Value | list[Value]:
-    if x.bytes is None:
-        return move(step, x)
-    # MaxPool on bytes is ten times slower with channels first.
     kernel = tuple(step.layer.attributes["kernel_shape"])
     window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
+    # ONNX Runtime refuses padding as wide as the kernel, which a dilated `ceil_mode` window can need.
+    if x.bytes is None or np.any(np.reshape(window.pads, (2, -1)) >= kernel):
+        return move(step, x)
+    # MaxPool on bytes is ten times slower with channels first.
     order, undo = channels_last(len(x.shape))
     options = {
         "kernel_shape": kernel,
