@@ -74,7 +74,8 @@ class NoeBackend(Backend[BaseNoeOptions]):
         from npubench.quant.targets.noe.network import parse
         from npubench.quant.targets.noe.operators import LINEAR
 
-        network, settings, precisions = network or parse(graph), self.options.settings(), {}
+        network, settings = network or parse(graph), self.options.settings()
+        precisions: dict[str, str] = {}
         for layer, rule in zip(network.layers, network.rules, strict=True):
             own = settings.for_layer(layer.name, *rule.types)
             if own.trigger_float_op or rule.floating:

@@ -7,6 +7,7 @@ from npubench.findings import name_some
 from npubench.models.graph import Array
 from npubench.quant.cost.device import WIDENING, Device
 from npubench.quant.cost.layers import Kernel
+from npubench.quant.cost.operators import ALIKE
 
 # An operator may go to the chip's slow general-purpose cores.
 _UNMODELLED = 3.0
@@ -47,10 +48,13 @@ def doubts(
             1,
             max(factor * WIDENING / known.high, 1),
         )
-    new = [kernel.modelled and kernel.work.op not in known.operators for kernel in kernels]
+    familiar = set(known.operators).union(*(kind for kind in ALIKE if not kind.isdisjoint(known.operators)))
+    new = [bool(kernel.nodes) and kernel.modelled and kernel.work.op not in familiar for kernel in kernels]
     if noticeable(new):
         names = sorted({op for op, is_new in zip(operators, new, strict=True) if is_new})
-        yield Doubt(f"This model is unlike those fitted, in which {name_some(names)} took little or no time.")
+        yield Doubt(
+            f"This model is unlike those fitted: none of them spends much time in {name_some(names)}."
+        )
     macs, (fewest, most) = sum(kernel.work.macs for kernel in kernels), known.macs
     if not fewest / 2 <= macs <= most * 2:
         yield Doubt(

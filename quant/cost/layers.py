@@ -129,7 +129,7 @@ class _Describer:
         if node.op not in COPYING:
             return node.op in REORDERING | RESHAPING
         if node.op == "Pad":
-            return node.attributes.get("mode", "constant") != "constant"
+            return bool(node.attributes.get("mode", "constant") != "constant")
         parts = [name for name in (*node.reads, *node.outputs) if self._is_blocked(name)]
         channels = [self._graph.specs[name].shape[1] for name in parts]
         return len(set(channels)) > 1 and any(count % BLOCK for count in channels)

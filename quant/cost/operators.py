@@ -37,3 +37,6 @@ RESHAPING = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 
 #: These need the tensor in plain order.
 REORDERING = frozenset({"DepthToSpace", "Expand", "Gather", "SpaceToDepth", "Tile", "Transpose"})
+
+#: A timing of one member speaks for the others.
+ALIKE = (frozenset(ELEMENTWISE), POOLING, COPYING, RESHAPING, frozenset({"GlobalAveragePool", "ReduceMean"}))

@@ -53,7 +53,8 @@ def demand(
     groups, rows, columns, channels, taps, vector, reads, writes, weights, reordered, helpers = table
     ops = np.array([work.op for work in works])
     factor_bytes, result_bytes = (np.array([BYTES[name] for name in side]) for side in (factors, results))
-    macs_per_cycle = np.array([hardware.matrix_macs.get(name, 0) for name in factors])
+    rates = {str(name): rate for name, rate in hardware.matrix_macs.items()}
+    macs_per_cycle = np.array([rates.get(name, 0) for name in factors])
     # Narrow groups share a block, on its diagonal.
     packed = np.clip(BLOCK // np.maximum(np.maximum(channels, columns), 1), 1, np.maximum(groups, 1))
     depth = _padded(channels * packed) * taps
