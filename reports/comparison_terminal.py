@@ -63,7 +63,7 @@ def _conclusion(comparison: Comparison) -> Iterator[RenderableType]:
         for mistake in output.mistakes:
             yield from explained(plain(output.name, "bold"), mistake)
         if output.mistakes:
-            yield Text(f"   With that allowed for, the SQNR is {decibels(output.corrected_sqnr_db)} (dB).")
+            yield Text(f"   With that allowed for, its SQNR in dB is {decibels(output.corrected_sqnr_db)}.")
     style, words = _CONCLUSIONS[comparison.agreement]
     yield Text.assemble("The board against float: ", (comparison.verdict, STYLES.get(comparison.verdict, "")))
     yield Text.assemble((comparison.agreement, style), f": {words}")

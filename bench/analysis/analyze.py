@@ -23,7 +23,7 @@ from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor, default_threads
 from npubench.quant.analysis.causes import explain_worst
 from npubench.quant.analysis.divergence import explain_divergence, first_divergence
-from npubench.quant.analysis.effects import measure_effects
+from npubench.quant.analysis.effects import affordable_probes, measure_effects
 from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
 from npubench.quant.analysis.own_errors import measure_own_errors
 from npubench.quant.verdicts import verdict
@@ -68,6 +68,7 @@ def analyze(
             ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
             trials = []
             if sweep and isinstance(view, NoeView) and view.statistics:
+                return_freed_memory()
                 trials = sweep_settings(workload, view, samples, threads, steps)
 
             observed = survey.observed_findings()
@@ -123,16 +124,15 @@ def _rank(
         ranked = by_added_error(survey.layers)
         explain_divergence(ranked, view.diverged_db)
         return ranked, 0
-    layers, samples, states, used = survey.layers, survey.card.samples, workload.state.values(), 0
-    measure_own_errors(view.target, layers, probes, samples, threads, progress.step)
+    layers, samples, states = survey.layers, survey.card.samples, workload.state.values()
+    used = probes[: None if every_probe else affordable_probes(view.target)] if effects else []
+    alone = measure_own_errors(view.target, layers, probes, samples, len(used), threads, progress.step)
     if effects:
         return_freed_memory()
-        used = measure_effects(
-            view.target, layers, probes, samples, states, every_probe, threads, progress.step
-        )
+        measure_effects(view.target, layers, used, alone, samples, states, threads, progress.step)
     ranked = by_effect(layers)
     explain_worst(view.target, ranked, survey.card.overflows(), view.decodes)
-    return ranked, used
+    return ranked, len(used)
 
 
 def _notes(workload: PreparedWorkload, view: View, sweep: bool) -> Iterator[Finding]:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import islice, zip_longest
 from math import inf
+from typing import Any
 
 import numpy as np
 
 from npubench.backends.base import Inspection
-from npubench.bench.analysis.views import View, half_of
+from npubench.bench.analysis.views import View, threads_for_each
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.scorecard import Scorecard
@@ -76,9 +78,10 @@ class Survey:
 
     def run(self, threads: int, progress: Progress) -> None:
         workload, view, state = self._workload, self._view, Tensors()
+        each = threads_for_each(workload.model.graph, threads)
         with ThreadPoolExecutor(1) as pool:
             checking = pool.submit(view.untapped, next(iter(workload.evaluation)))
-            floats = FloatRun(workload, with_taps(view), half_of(threads))
+            floats = FloatRun(workload, with_taps(view), each)
         untapped = checking.result()
         is_own_reference = workload.reference.digest == workload.model.digest
         reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
@@ -88,9 +91,10 @@ class Survey:
             state.update(next_state(workload, seen.tensors))
             return sample, seen
 
-        # Each model has a thread of its own, and runs ahead while this one measures.
+        # Side by side, each model runs ahead in a thread of its own while this one measures.
+        run: Any = partial(map_in_order, workers=1) if each < threads else map
         first, second = (islice(workload.evaluation, self._samples) for _ in range(2))
-        runs = zip(map_in_order(floats.run, first, 1), map_in_order(on_backend, second, 1), strict=True)
+        runs = zip(run(floats.run, first), run(on_backend, second), strict=True)
         for index, (clean, (sample, seen)) in enumerate(runs):
             progress.step("Comparing layers", index, self._samples)
             if index == 0:

@@ -32,10 +32,13 @@ from npubench.quant.targets.noe.program import Program, Simulator
 from npubench.quant.targets.noe.ranges import choose_ranges, observe
 from npubench.quant.verdicts import CLOSE_DB, MATCH_DB
 
+_MOST_VALUES_SIDE_BY_SIDE = 2e7
 
-def half_of(threads: int) -> int:
-    """The backend and the float model run side by side, which uses cores better than taking turns."""
-    return max(1, threads // 2)
+
+def threads_for_each(graph: Graph, threads: int) -> int:
+    """The backend and the float model use cores best side by side, but then several samples are in memory."""
+    values = sum(graph.specs[name].size for name in graph.producers() if name in graph.specs)
+    return max(1, threads // 2) if values <= _MOST_VALUES_SIDE_BY_SIDE else threads
 
 
 class View(ABC):
@@ -95,7 +98,8 @@ class NoeView(View):
     def __init__(
         self, workload: PreparedWorkload, options: BaseNoeOptions, threads: int, sweep: bool
     ) -> None:
-        graph, settings, self._threads = workload.model.graph, options.settings(), threads
+        graph, settings = workload.model.graph, options.settings()
+        self._threads = threads_for_each(graph, threads)
         self.statistics: dict[str, Statistics] = {}
         if options.ranges:
             plan = calibrate(graph, settings, workload.calibration, threads, options.ranges)
@@ -119,14 +123,14 @@ class NoeView(View):
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
         assert self._program
-        self._simulator = self._simulator or Simulator(self._program, half_of(self._threads))
+        self._simulator = self._simulator or Simulator(self._program, self._threads)
         feeds = sample.feeds | state
         seen = {port.name: port.decode(port.encode(feeds[port.name])) for port in self._program.inputs}
         return Inspection(seen | self._simulator.run(feeds))
 
     def untapped(self, sample: Sample) -> Tensors:
         assert self._program
-        return Simulator(self._program.giving(self.graph.outputs), half_of(self._threads)).run(sample.feeds)
+        return Simulator(self._program.giving(self.graph.outputs), self._threads).run(sample.feeds)
 
     def release(self) -> None:
         self._simulator = self._program = None

@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
 from npubench.quant.analysis.sites import Site
-from npubench.quant.analysis.target import Target
+from npubench.quant.analysis.target import Run, Target
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,24 @@ class LoneLayer:
     def __init__(self, target: Target, site: Site) -> None:
         self.site = site
         self._float = Executor(site.graph(target.graph), threads=1) if site.nodes else None
-        self._lowered = target.lowered(site) if site.nodes and site.tensor else None
+
         storages = {name: target.storage(name) for name in (*site.inputs, *site.outputs)}
         self._storages = {name: storage for name, storage in storages.items() if storage}
 
     def in_float(self, tensors: Mapping[str, Array]) -> Tensors:
         feeds = {name: tensors[name] for name in self.site.inputs}
-        return self._float.run(feeds) if self._float else feeds
+        if self._float is None:
+            return feeds
+        # An array that is kept would keep its session's pool of memory at full size.
+        return {name: values.copy() for name, values in self._float.run(feeds).items()}
 
-    def with_own_error(self, clean: Tensors, probe: Probe) -> Tensors:
-        """`clean` holds the float model's values of the layer's inputs and outputs."""
+    def with_own_error(self, lowered: Run | None, clean: Tensors, probe: Probe) -> Tensors:
+        """`clean` holds the float model's values of the layer's inputs and outputs. An input has no
+        `lowered`."""
         given = self.stored({name: clean[name] for name in self.site.inputs})
-        if self._lowered is None:
+        if lowered is None:
             return {name: probe.decoded.get(name, values) for name, values in given.items()}
-        on_chip, in_float = self._lowered(given), self.in_float(given)
+        on_chip, in_float = lowered(given), self.in_float(given)
         return {name: moved(clean[name], in_float[name], on_chip[name]) for name in self.site.outputs}
 
     def stored(self, tensors: Tensors) -> Tensors:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import count
 
+from npubench.models.graph import Tensors
 from npubench.quant.analysis.alone import Probe
 from npubench.quant.analysis.groups import Group, search
 from npubench.quant.analysis.layers import LayerFigures, Report, by_effect, shares, worst_few
@@ -18,26 +19,26 @@ _FEWEST_RUNS_OF_A_PROBE = 64
 _FEWEST_PROBES = 2
 
 
+def affordable_probes(target: Target) -> int:
+    return max(_FEWEST_PROBES, int(_WORK / float_work(target.graph)) // max(len(target.sites), 1))
+
+
 def measure_effects(
     target: Target,
     layers: Sequence[LayerFigures],
     probes: Sequence[Probe],
+    alone: Sequence[Tensors],
     samples: int,
     states: Collection[str],
-    every_probe: bool,
     threads: int,
     report: Report,
-) -> int:
-    """Fills in the layers' losses, and gives the number of probes used: fewer for a large model, unless
-    `every_probe`."""
+) -> None:
+    """Fills in the layers' losses. `alone` is what `measure_own_errors` gave for `probes`."""
     indices = [index for index, site in enumerate(target.sites) if site.tensor]
     at = dict(zip(indices, layers, strict=True))
     suspects = [index for index, layer in at.items() if _has_error(layer)]
-    runs = int(_WORK / float_work(target.graph))
-    if not every_probe:
-        probes = probes[: max(_FEWEST_PROBES, runs // max(len(suspects), 1))]
-    allowed = max(_FEWEST_RUNS_OF_A_PROBE, runs // len(probes))
-    reruns, found = Reruns(target, probes, samples, states, threads), dict[tuple[Group, Part], Loss]()
+    allowed = max(_FEWEST_RUNS_OF_A_PROBE, int(_WORK / float_work(target.graph)) // len(probes))
+    reruns, found = Reruns(target, probes, alone, samples, states, threads), dict[tuple[Group, Part], Loss]()
     done, total = count(1), min(allowed, len(suspects)) * len(probes)
 
     def on_run() -> None:
@@ -58,7 +59,6 @@ def measure_effects(
     for group, layer in worst.items():
         layer.storage_loss = found[group, "storage"].ratio
         layer.clipping_loss = found.get((group, "clipping"), Loss()).ratio
-    return len(probes)
 
 
 def _has_error(layer: LayerFigures) -> bool:

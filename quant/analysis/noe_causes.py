@@ -15,10 +15,10 @@ from npubench.quant.targets.noe.step import Step
 
 # Each is well above what a healthy layer shows: channels within 4x of each other, and a peak 10 to 20 times
 # the typical value.
-_UNLIKE_CHANNELS = 12
+_UNLIKE_CHANNELS = 8
 _OUTLYING_PEAK = 48
 # An 8-bit multiplier is within 0.4 %.
-_COARSE_MULTIPLIER = 0.01
+_COARSE_MULTIPLIER = 0.02
 
 
 def explain(plan: Plan, site: Site, step: Step | None, evidence: Evidence) -> Cause:
@@ -181,7 +181,8 @@ def _of_storage(site: Site, evidence: Evidence) -> Cause:
         )
     return Cause(
         "rounding",
-        f"Nothing is wrong with its values, but the outputs are sensitive to its step of {storage.step:.3g}.",
+        f"The outputs are sensitive to its step of {storage.step:.3g}. Its channels differ {imbalance:.1f}x "
+        f"in range, and its peak is {outlying:.0f}x the widest one's typical value.",
         f"Give it 16 bits: {_wider(site)}",
     )
 

@@ -21,44 +21,55 @@ def measure_own_errors(
     layers: Sequence[LayerFigures],
     probes: Sequence[Probe],
     samples: int,
+    kept: int,
     threads: int,
     report: Report,
-) -> None:
-    """Fills in each layer's own and weight error, and its profile."""
+) -> list[Tensors]:
+    """Fills in each layer's own and weight error, and its profile.
 
-    def build(site: Site) -> tuple[LoneLayer, Executor | None]:
-        rounded = target.with_stored_weights(site) if site.nodes and site.tensor else None
-        return LoneLayer(target, site), Executor(rounded, threads=1) if rounded else None
-
+    Gives, for each of the first `kept` probes, every layer's outputs with that layer's error alone.
+    """
     figures, last = {layer.site.tensor: layer for layer in layers}, last_readers(target.sites)
     live, counts = [dict(probe.feeds) for probe in probes], weights(probes, samples)
+    alone = [Tensors() for _ in probes[:kept]]
     with ThreadPoolExecutor(threads) as pool:
-        for index, (lone, rounded) in enumerate(map_in_order(build, target.sites, 1)):
+        for index, trial in enumerate(map_in_order(partial(_Trial, target), target.sites, 1)):
             report("Running each layer alone", index, len(target.sites))
-            layer = figures.get(lone.site.tensor)
-            found = list(pool.map(partial(_step, lone, rounded, layer), live, probes))
-            if layer:
-                layer.own, weight = (
-                    sum(map(repeated, each, counts), Distance()) for each in zip(*found, strict=True)
+            site = target.sites[index]
+            list(pool.map(trial.advance, live))
+            if layer := figures.get(site.tensor):
+                outputs, own, weight = zip(
+                    *pool.map(partial(trial.measure, layer), live, probes), strict=True
                 )
-                layer.weight = weight if rounded else None
-            for name in (
-                name for name in (*lone.site.inputs, *lone.site.outputs) if last.get(name, -1) <= index
-            ):
+                layer.own = sum(map(repeated, own, counts), Distance())
+                layer.weight = sum(map(repeated, weight, counts), Distance()) if weight[0] else None
+                for tensors, found in zip(alone, outputs, strict=False):
+                    tensors |= found
+            for name in (name for name in (*site.inputs, *site.outputs) if last.get(name, -1) <= index):
                 for clean in live:
                     clean.pop(name, None)
+    return alone
 
 
-def _step(
-    lone: LoneLayer, rounded: Executor | None, layer: LayerFigures | None, clean: Tensors, probe: Probe
-) -> tuple[Distance, Distance]:
-    site = lone.site
-    clean |= lone.in_float(clean)
-    if layer is None:
-        return Distance(), Distance()
-    layer.profile.add(clean[site.tensor])
-    baseline = Baseline(clean[site.tensor])
-    own = baseline.distance(lone.with_own_error(clean, probe)[site.tensor])
-    if rounded is None:
-        return own, Distance()
-    return own, baseline.distance(rounded.run({name: clean[name] for name in site.inputs})[site.tensor])
+class _Trial:
+    """One layer in float, on the chip, and in float with the chip's weights."""
+
+    def __init__(self, target: Target, site: Site) -> None:
+        self._site, self._layer = site, LoneLayer(target, site)
+        measured = bool(site.nodes and site.tensor)
+        self._lowered = target.lowered(site) if measured else None
+        rounded = target.with_stored_weights(site) if measured else None
+        self._rounded = Executor(rounded, threads=1) if rounded else None
+
+    def advance(self, clean: Tensors) -> None:
+        clean |= self._layer.in_float(clean)
+
+    def measure(
+        self, figures: LayerFigures, clean: Tensors, probe: Probe
+    ) -> tuple[Tensors, Distance, Distance | None]:
+        tensor = self._site.tensor
+        figures.profile.add(clean[tensor])
+        baseline, outputs = Baseline(clean[tensor]), self._layer.with_own_error(self._lowered, clean, probe)
+        feeds = {name: clean[name] for name in self._site.inputs}
+        weight = baseline.distance(self._rounded.run(feeds)[tensor]) if self._rounded else None
+        return outputs, baseline.distance(outputs[tensor]), weight

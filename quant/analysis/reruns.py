@@ -17,13 +17,21 @@ Part = Literal["own", "storage", "clipping"]
 
 
 class Reruns:
-    """Sites go by their index in `target.sites`. `probes` stand for that many `samples`."""
+    """Sites go by their index in `target.sites`. `probes` stand for that many `samples`, and `alone` has
+    their tensors with the error of the layer that writes each, and no other.
+    """
 
     def __init__(
-        self, target: Target, probes: Sequence[Probe], samples: int, states: Collection[str], threads: int
+        self,
+        target: Target,
+        probes: Sequence[Probe],
+        alone: Sequence[Tensors],
+        samples: int,
+        states: Collection[str],
+        threads: int,
     ) -> None:
         self._graph, self._states, self._threads = target.graph, states, threads
-        self._probes = list(zip(probes, weights(probes, samples), strict=True))
+        self._probes = list(zip(probes, alone, weights(probes, samples), strict=True))
         self._layers = list(map_in_order(partial(LoneLayer, target), target.sites, threads))
         self._last_reader = last_readers(target.sites)
 
@@ -33,15 +41,15 @@ class Reruns:
         """What the outputs lose by that part of the error of each group of sites."""
         meters = {job: LossMeter(self._graph, self._states) for job in jobs}
 
-        def measure(probe: Probe, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
-            edits = {index: partial(_edit, self._layers[index], job[1], probe, clean) for index in job[0]}
+        def measure(alone: Tensors, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
+            edits = {index: partial(_edit, self._layers[index], job[1], alone, clean) for index in job[0]}
             meters[job].add(clean, self._rerun(clean, edits), weight)
 
-        for probe, weight in self._probes if jobs else ():
+        for probe, alone, weight in self._probes if jobs else ():
             clean = dict(probe.feeds)
             for layer in self._layers:
                 clean |= layer.in_float(clean)
-            for _ in map_in_order(partial(measure, probe, weight, clean), jobs, self._threads):
+            for _ in map_in_order(partial(measure, alone, weight, clean), jobs, self._threads):
                 on_run()
         return {job: meter.loss() for job, meter in meters.items()}
 
@@ -63,10 +71,9 @@ class Reruns:
         return {name: changed[name] for name in self._graph.outputs if name in changed}
 
 
-def _edit(layer: LoneLayer, part: Part, probe: Probe, clean: Tensors, results: Tensors) -> Tensors:
+def _edit(layer: LoneLayer, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
     if part != "own":
         return layer.stored(results) if part == "storage" else layer.clipped(results)
-    alone = layer.with_own_error(clean, probe)
     return {
         name: alone[name] if values is clean[name] else moved(values, clean[name], alone[name])
         for name, values in results.items()
