@@ -12,6 +12,7 @@ import shutil
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -93,13 +94,18 @@ class ArtifactCache:
         self._locks.close()
         self.shrink(self.limit_bytes)
 
-    def find(self, key: str) -> Compiled | None:
+    def find(self, key: str, serves: Callable[[Compiled], bool] = lambda _: True) -> Compiled | None:
+        """An entry that `serves` turns down stays free, so that `store` can replace it."""
         entry = self.folder / key
         with ExitStack() as lock, suppress(OSError, ValueError):
             file = lock.enter_context((entry / _MANIFEST).open("rb"))
             fcntl.flock(file, fcntl.LOCK_SH)
             manifest = _Manifest.model_validate_json(file.read())
-            if _still_in_place(file) and _sizes(entry / "files") == manifest.sizes:
+            if (
+                _still_in_place(file)
+                and _sizes(entry / "files") == manifest.sizes
+                and serves(manifest.compiled)
+            ):
                 os.utime(entry)
                 self._locks.push(lock.pop_all())
                 return _moved(manifest.compiled, entry / "files")

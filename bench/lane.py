@@ -81,8 +81,8 @@ class Lane:
             (model.name, model.digest),
             self.description.calibrates and calibration.digest(),
         )
-        self.compiled = cache.find(key)
-        if self.compiled is None or not self.compiled.stands_for(calibration):
+        self.compiled = cache.find(key, lambda found: found.stands_for(calibration))
+        if self.compiled is None:
             self._cached = False
             self.compiled = cache.store(key, self.worker.call(Host.compile, model, calibration))
 

@@ -1,9 +1,11 @@
 """The clock around a session."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from math import inf
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -21,11 +23,14 @@ _MOST_RUNS_IN_A_TURN = 20_000
 
 @dataclass(frozen=True)
 class Turn:
-    """`instability` is the largest change in an output since the first run, as a share of its peak."""
+    """`instability` is the largest change in an output since the first run, as a share of its peak.
+    `waited_ms` is how long the process's threads stood in line for a core during the runs.
+    """
 
     run_ms: list[float]
     stage_ms: dict[str, float]
     instability: float
+    waited_ms: float = 0.0
 
 
 def timed_run(session: Session, feeds: Mapping[str, Array]) -> tuple[Tensors, Turn]:
@@ -52,6 +57,7 @@ class Stopwatch:
         instability = self._warm_up(min(seconds / 2, _WARM_UP_SECONDS))
         run, feeds = self._session.run, self._feeds
         run_ms = []
+        waited_before = _waited_ms()
         for _ in range(_MOST_RUNS_IN_A_TURN):
             start = perf_counter()
             outputs = run(feeds)
@@ -60,7 +66,8 @@ class Stopwatch:
             if end >= deadline:
                 break
         self._last_seconds = end - start
-        return Turn(run_ms, self._session.stage_ms(), max(instability, self._change(outputs)))
+        waited_ms = _waited_ms() - waited_before
+        return Turn(run_ms, self._session.stage_ms(), max(instability, self._change(outputs)), waited_ms)
 
     def _warm_up(self, seconds: float) -> float:
         if self._last_seconds > SLOW_SECONDS:
@@ -74,6 +81,15 @@ class Stopwatch:
 
     def _change(self, outputs: Tensors) -> float:
         return max(_relative_change(first, outputs[name]) for name, first in self.first_outputs.items())
+
+
+def _waited_ms() -> float:
+    """By the count of Linux's scheduler, and 0 elsewhere."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            nanoseconds += int(thread.read_bytes().split()[1])
+    return nanoseconds / 1e6
 
 
 def _relative_change(first: Array, again: Array) -> float:

@@ -186,12 +186,12 @@ def main():
             "fails |"
         )
         print("|---" * 8 + "|")
-        for loaded in (False, True):
-            rows = list(pool.map(lambda kind, loaded=loaded: trial(lanes, Path(name), kind, loaded), kinds))
-            print_rows(rows)
-            trials += rows
-            if arguments.json:
-                arguments.json.write_text(json.dumps(trials))
+        for loaded in (True, False):
+            for row in pool.map(lambda kind, loaded=loaded: trial(lanes, Path(name), kind, loaded), kinds):
+                trials.append(row)
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(trials))
+            print_rows(trials[-len(kinds) :])
     print_shares(trials)
 
 

@@ -10,9 +10,8 @@ from statistics import median
 from typing import Any
 
 from npubench.backends.registry import REFERENCE
-from npubench.bench.ab.pairs import time_pair, until_clear
+from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
 from npubench.bench.ab.record import Comparison, Pair, Side, answer_for
-from npubench.bench.ab.sequential import anytime_interval
 from npubench.bench.cache import ArtifactCache
 from npubench.bench.environment import describe_environment
 from npubench.bench.identity import describe_model
@@ -21,6 +20,7 @@ from npubench.bench.output_folder import output_folder
 from npubench.bench.prepared import PreparedWorkload
 from npubench.bench.progress import shown_progress
 from npubench.bench.settings import BackendOptions, RunSettings, merge_options, select_backends
+from npubench.bench.timing import Turn
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import BackendError, InputError
@@ -82,9 +82,9 @@ def ab(
         for pair in until_clear(lambda: _new_pair(before, after, random), limit, settings.time_budget):
             pairs.append(pair)
             steps.step("Timing pairs of processes", len(pairs))
-        ratios = [pair.ratio for pair in pairs]
-        interval = anytime_interval(ratios)
-        sides = before.side([pair.old_ms for pair in pairs]), after.side([pair.new_ms for pair in pairs])
+        used = counted(pairs)
+        interval = ratio_interval(used)
+        sides = before.side([pair.old_ms for pair in used]), after.side([pair.new_ms for pair in used])
         comparison = Comparison(
             created=created,
             environment=environment,
@@ -92,12 +92,12 @@ def ab(
             threads=settings.threads,
             max_slowdown=max_slowdown,
             answer=answer_for(interval, limit),
-            ratio=median(ratios),
+            ratio=median(pair.ratio for pair in used),
             interval=interval,
             old=sides[0],
             new=sides[1],
             pairs=pairs,
-            findings=list(_differences(*sides)),
+            findings=[*_differences(*sides), *_disturbance(pairs)],
             folder=folder,
         )
         if folder:
@@ -133,10 +133,9 @@ class _Contender:
             self.lane.load()
             self.lane.first_run(self._sample)
 
-    def take_turn(self, seconds: float) -> float:
+    def take_turn(self, seconds: float) -> Turn:
         with self._attempt():
-            turn = self.lane.worker.call(Host.time, seconds)
-        return median(turn.run_ms)
+            return self.lane.worker.call(Host.time, seconds)
 
     def side(self, medians_ms: list[float]) -> Side:
         assert self.lane.description
@@ -168,6 +167,18 @@ def _new_pair(old: _Contender, new: _Contender, random: Random) -> Pair:
     for contender in shuffled:
         contender.warm_up()
     return time_pair(old.take_turn, new.take_turn, random)
+
+
+def _disturbance(pairs: list[Pair]) -> Iterator[Finding]:
+    if disturbed := sum(pair.disturbed for pair in pairs):
+        fate = (
+            "They were left out."
+            if len(counted(pairs)) < len(pairs)
+            else "So all count, and the interval is widened."
+        )
+        yield Finding(
+            "busy-machine", f"{disturbed} of {len(pairs)} pairs had to wait for cores. {fate}", "note"
+        )
 
 
 def _differences(old: Side, new: Side) -> Iterator[Finding]:

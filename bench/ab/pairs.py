@@ -1,49 +1,71 @@
 """Timing pairs of processes against each other until the answer is clear."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from statistics import median
 from time import perf_counter
 
 from npubench.bench.ab.record import Pair, answer_for
 from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
+from npubench.bench.timing import Turn
 
-#: Takes a turn of so many seconds, and gives its median milliseconds.
-TakeTurn = Callable[[float], float]
+TakeTurn = Callable[[float], Turn]
 
-# Short turns put both sides under the same load, and many give the median something to work on.
-_TURN_SECONDS = 0.035
-_PAIR_SECONDS = 0.45
+# Short turns put both sides under the same load.
+_TURN_SECONDS = 0.03
+_CALM_ROUNDS = 3
+# How long a pair keeps trying for its calm rounds.
+_PAIR_SECONDS = 1.0
+# A turn whose threads waited for a core longer than this share of it has timed the scheduler.
+_MOST_WAITING = 0.1
+# Time slices round both sides' times, which can make a slowdown of 10 % look like one of 4 %.
+_DISTURBED_MARGIN = 1.25
 _MOST_PAIRS = 300
 
 
 def time_pair(old: TakeTurn, new: TakeTurn, random: Random) -> Pair:
     """Turns go ABBA from a random start, so that neither drift nor going first favours a side."""
-    turns: list[tuple[float, float]] = []
+    calm: list[tuple[float, float]] = []
+    disturbed: list[tuple[float, float]] = []
     old_first, deadline = random.random() < 0.5, perf_counter() + _PAIR_SECONDS
-    while not turns or perf_counter() < deadline:
+    while len(calm) < _CALM_ROUNDS and (perf_counter() < deadline or not (calm or disturbed)):
         if old_first:
-            old_ms, new_ms = old(_TURN_SECONDS), new(_TURN_SECONDS)
+            old_turn, new_turn = old(_TURN_SECONDS), new(_TURN_SECONDS)
         else:
-            new_ms, old_ms = new(_TURN_SECONDS), old(_TURN_SECONDS)
-        turns.append((old_ms, new_ms))
+            new_turn, old_turn = new(_TURN_SECONDS), old(_TURN_SECONDS)
         old_first = not old_first
+        waited = any(turn.waited_ms > _MOST_WAITING * sum(turn.run_ms) for turn in (old_turn, new_turn))
+        (disturbed if waited else calm).append((median(old_turn.run_ms), median(new_turn.run_ms)))
+    rounds = calm or disturbed
     return Pair(
-        old_ms=median(old_ms for old_ms, _ in turns),
-        new_ms=median(new_ms for _, new_ms in turns),
-        ratio=median(new_ms / old_ms for old_ms, new_ms in turns),
+        old_ms=median(old_ms for old_ms, _ in rounds),
+        new_ms=median(new_ms for _, new_ms in rounds),
+        ratio=median(new_ms / old_ms for old_ms, new_ms in rounds),
+        disturbed=not calm,
     )
 
 
 def until_clear(next_pair: Callable[[], Pair], limit: float, seconds: float) -> Iterator[Pair]:
-    """Stop when the ratio's interval lies to one side of `limit`, or when the time is up."""
-    ratios: list[float] = []
+    """Stop when the calm pairs' interval lies to one side of `limit`, or when the time is up."""
+    calm: list[float] = []
     deadline = perf_counter() + seconds
-    while len(ratios) < _MOST_PAIRS:
+    for count in range(1, _MOST_PAIRS + 1):
         pair = next_pair()
         yield pair
-        ratios.append(pair.ratio)
-        if len(ratios) >= FEWEST_VALUES:
-            clear = answer_for(anytime_interval(ratios), limit) != "inconclusive"
-            if clear or perf_counter() >= deadline:
-                return
+        if not pair.disturbed:
+            calm.append(pair.ratio)
+        clear = len(calm) >= FEWEST_VALUES and answer_for(anytime_interval(calm), limit) != "inconclusive"
+        if clear or (count >= FEWEST_VALUES and perf_counter() >= deadline):
+            return
+
+
+def counted(pairs: Sequence[Pair]) -> Sequence[Pair]:
+    """The calm pairs, or all on a machine that never gave enough of those."""
+    calm = [pair for pair in pairs if not pair.disturbed]
+    return calm if len(calm) >= FEWEST_VALUES else pairs
+
+
+def ratio_interval(pairs: Sequence[Pair]) -> tuple[float, float]:
+    low, high = anytime_interval([pair.ratio for pair in pairs])
+    margin = _DISTURBED_MARGIN if any(pair.disturbed for pair in pairs) else 1
+    return low / margin, high * margin

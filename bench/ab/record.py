@@ -20,6 +20,8 @@ class Pair(Record):
     new_ms: float
     ratio: float
     """New over old: the median over neighbouring turns."""
+    disturbed: bool
+    """In every round, one of the two had to wait for a core."""
 
 
 class Side(Record):
@@ -41,7 +43,7 @@ class Comparison(Record):
     """In percent."""
     answer: Answer
     ratio: float
-    """New over old: the median of the pairs' ratios."""
+    """New over old: the median of the ratios of the pairs that count."""
     interval: tuple[float, float]
     """95 %, valid although the test stops as soon as it is clear."""
     old: Side

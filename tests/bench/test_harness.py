@@ -149,6 +149,8 @@ def test_error_is_split_for_a_backend_that_decodes_and_pictures_are_written(doub
     assert run.latency.stage_ms == {"decode": 1.0, "execute": 2.0}
     assert run.task_metrics[0].value == pytest.approx(-20 * np.log10(0.4))
     assert Image.open(result.folder / run.files["picture"]).getpixel((0, 0)) == (153, 153, 153)
+    assert Image.open(result.folder / run.files["reference_picture"]).getpixel((0, 0)) == (51, 51, 51)
+    assert "data:image" in (result.folder / "report.html").read_text()
 
 
 def test_onnxruntime_is_scored_too_against_another_reference(doubling_model, tmp_path):
@@ -192,3 +194,41 @@ def test_a_sample_that_the_float_model_refuses_is_bad_input(tmp_path):
     np.save(tmp_path / "ids.npy", np.array([[1], [7]]))
     with pytest.raises(InputError, match="lookup"):
         npubench.run(model, input=tmp_path / "ids.npy", backend="onnxruntime", **QUICK)
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_slow_backend_repeats_only_one_inference(samples, doubling_model, tmp_path):
+    options = {"checker": {"seconds": 0.11, "diary": str(tmp_path / "diary")}}
+    (run,) = npubench.run(doubling_model, input=X[:samples], backend="checker", options=options, **QUICK).runs
+    assert len((tmp_path / "diary").read_text().splitlines()) == samples + 1
+    assert (run.latency.runs, run.samples, run.verdict) == (samples, samples, "match")
+    assert ("one timed run" in codes(run)["few-runs"].message) == (samples == 1)
+
+
+def test_a_cached_artifact_serves_only_the_samples_that_its_check_read(doubling_model):
+    def run(data):
+        return npubench.run(doubling_model, input=data, backend="checker", **QUICK).runs[0]
+
+    assert run(X[:2]).status == "ok"
+    assert run(X[:3]).cost.cached
+    assert run(-X[:2]).status == "unsupported"
+
+
+def test_peak_memory_holds_neither_the_compiler_s_nor_the_harness_s(doubling_model):
+    ballast = np.ones(25_000_000)
+    cold, warm = (
+        npubench.run(doubling_model, input=X[5:6], backend="checker", **QUICK).runs[0].cost for _ in range(2)
+    )
+    assert (cold.cached, warm.cached) == (False, True)
+    assert max(cold.peak_memory_bytes, warm.peak_memory_bytes) < ballast.nbytes * 0.75
+
+
+def test_aipp_without_pictures_is_bad_input(doubling_model, tmp_path):
+    aipp = tmp_path / "aipp.cfg"
+    aipp.write_text(
+        "aipp_op { aipp_mode: static input_format: RGB888_U8 src_image_size_w: 8 src_image_size_h: 8 }"
+    )
+    with pytest.raises(InputError, match=r"ascend: .* take pictures"):
+        npubench.run(
+            doubling_model, input=X[:1], backend="ascend", options={"ascend": {"insert_op_conf": aipp}}
+        )

@@ -12,6 +12,7 @@ from npubench.bench.workers.host import Host
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
 from npubench.errors import BackendError
 
+from support import fakes
 from support.graphs import Samples
 
 pytestmark = pytest.mark.usefixtures("fake_backends")
@@ -98,3 +99,11 @@ def test_a_script_needs_no_main_guard_and_its_folder_may_shadow_libraries(doubli
         [sys.executable, script, doubling_model], cwd=project, capture_output=True, text=True
     )
     assert (done.stdout, done.stderr) == ("ok\n", "")
+
+
+def test_a_worker_has_the_present_folder_and_variables(tmp_path, monkeypatch):
+    Worker("fake-a", timeout=60).close()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLOUR", "green")
+    with Worker("fake-a", timeout=60) as worker:
+        assert worker.call(fakes.surroundings) == (tmp_path, "green")

@@ -20,7 +20,7 @@ def register(folder):
     record = folder / "fakes-1.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: fakes\nVersion: 1\n")
-    lines = [f"{name} = support.fakes:Doubler" for name in NAMES]
+    lines = [f"{name} = support.fakes:Doubler" for name in NAMES] + ["checker = support.fakes:Checker"]
     (record / "entry_points.txt").write_text("\n".join(["[npubench.backends]", *lines]))
     return folder
 
@@ -29,10 +29,17 @@ def die(host):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def surroundings(host):
+    return Path.cwd(), os.environ.get("COLOUR")
+
+
 class FakeOptions(Options):
     fault: str = ""
     bias: float = 0.0
     pid_file: str = ""
+    #: Each inference adds a line to this file.
+    diary: str = ""
+    seconds: float = 0.0
     table: Path | None = None
 
 
@@ -49,6 +56,11 @@ class _Session(Session):
 
     def run(self, feeds):
         self.calls += 1
+        start = time.time()
+        time.sleep(self.options.seconds)
+        if self.options.diary:
+            with Path(self.options.diary).open("a") as diary:
+                diary.write(f"{os.getpid()} {start} {time.time()}\n")
         if self.options.fault == "crash":
             os.write(2, b"layer Foo does not exist\n")
             os.kill(os.getpid(), signal.SIGSEGV)
@@ -110,3 +122,17 @@ class Doubler(Backend):
 
     def inspect(self, artifact, taps=()):
         return _Inspector(self.options)
+
+
+class Checker(Doubler):
+    """Does not calibrate, but checks its conversion on the first sample, and takes 200 MB to do so."""
+
+    latency_kind = "measured"
+    calibrates = hides_overflow = False
+
+    def compile(self, model, calibration, folder):
+        if next(iter(calibration)).feeds["x"].min() < 0:
+            raise UnsupportedError("The conversion is wrong for negative inputs.")
+        np.ones(25_000_000)
+        (folder / "model").touch()
+        return Artifact(folder, ("model",))

@@ -1,0 +1,150 @@
+"""A scheduler and two worker processes, all on 127.0.0.1."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import npubench
+from npubench.errors import InputError
+
+distributed = pytest.importorskip("distributed", reason="needs the extra `cluster`")
+
+WORKER = """
+import asyncio, sys
+from distributed import Worker
+
+async def main():
+    async with Worker(sys.argv[1], host="127.0.0.1", dashboard_address="127.0.0.1:0", dashboard=False,
+    nthreads=2, local_directory=sys.argv[2]) as worker: await worker.finished()
+
+asyncio.run(main())
+"""
+SUITE = """
+backends = ["onnxruntime", "fake-a"]
+[[workloads]]
+model = "double.onnx"
+input = "x.npy"
+labels = "x.npy"
+task = "picture"
+[settings]
+time_budget = 0.005
+threads = 1
+fake-a.bias = [0.1, 0.2]
+fake-a.table = "table.txt"
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(fake_backends, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    path = os.pathsep.join(map(str, (fake_backends, Path(__file__).parents[2])))
+    with ExitStack() as held:
+        scheduler = held.enter_context(
+            distributed.LocalCluster(
+                n_workers=0,
+                processes=False,
+                protocol="tcp://",
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            )
+        )
+        scheduler.processes_by_pid = {}
+        for name in "ab":
+            command = [sys.executable, "-c", WORKER, scheduler.scheduler_address, folder / name]
+            environment = os.environ | {
+                "PYTHONPATH": path,
+                "NPUBENCH_CACHE_DIR": str(folder / name / "cache"),
+            }
+            process = held.enter_context(
+                subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+            )
+            held.callback(process.kill)
+            scheduler.processes_by_pid[process.pid] = process
+        wait_until(lambda: len(scheduler.scheduler.workers) == 2)
+        yield scheduler
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def accuracy(result):
+    return [(run.backend, run.variant, run.status, run.outputs, run.task_metrics) for run in result.runs]
+
+
+@pytest.fixture
+def path(suite):
+    suite(SUITE).with_name("table.txt").touch()
+    return suite(SUITE)
+
+
+def test_a_cluster_gives_a_local_run_s_accuracy_and_files_without_the_user_s_disk(
+    cluster, path, tmp_path, monkeypatch
+):
+    from npubench.bench.suites.cluster import Cluster
+
+    local, call = npubench.run(path, out="local", save_outputs=True), Cluster._call
+
+    def without_the_disk(self, worker, function, *arguments, **keywords):
+        with ExitStack() as undo:
+            if function.__name__ == "run_cell":
+                undo.callback(path.parent.rename(tmp_path / "hidden").rename, path.parent)
+            return call(self, worker, function, *arguments, **keywords)
+
+    monkeypatch.setattr(Cluster, "_call", without_the_disk)
+    spread = npubench.run(path, out="spread", save_outputs=True, scheduler=cluster.scheduler_address)
+
+    assert accuracy(spread) == accuracy(local)
+    assert [run.status for run in spread.runs] == ["ok"] * 3
+    assert (spread.workloads, spread.runs[1].options) == (local.workloads, local.runs[1].options)
+    assert {run.host for run in spread.runs} == {socket.gethostname()}
+    there, here = (np.load(each.folder / each.runs[2].files["outputs"])["y"] for each in (spread, local))
+    np.testing.assert_array_equal(there, here)
+
+
+def test_cells_of_two_suites_never_overlap_on_a_host(cluster, path, tmp_path):
+    options = {"fake-a": {"seconds": 0.02, "diary": str(tmp_path / "diary")}}
+    with ThreadPoolExecutor() as pool:
+        runs = [
+            pool.submit(npubench.run, path, backend="fake-a", options=options, scheduler=address)
+            for address in (cluster.scheduler_address, None)
+        ]
+    assert all(run.status == "ok" for each in runs for run in each.result().runs)
+    pids, starts, _ = np.loadtxt(tmp_path / "diary").T
+    in_order = pids[np.argsort(starts)]
+    assert (len(set(pids)), sum(a != b for a, b in pairwise(in_order))) == (4, 3)
+
+
+def test_a_suite_finishes_when_the_worker_that_runs_a_cell_is_killed(cluster, path, tmp_path):
+    diary = tmp_path / "diary"
+    options = {"fake-a": {"seconds": 0.05, "diary": str(diary)}}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(npubench.run, path, options=options, scheduler=cluster.scheduler_address)
+        wait_until(lambda: diary.exists() and diary.read_text())
+        family = {parent.pid for parent in psutil.Process(int(diary.read_text().split()[0])).parents()}
+        (victim,) = family & cluster.processes_by_pid.keys()
+        cluster.processes_by_pid[victim].kill()
+    assert accuracy(running.result()) == accuracy(npubench.run(path))
+    assert len(cluster.scheduler.workers) == 1
+
+
+def test_an_address_without_a_scheduler_is_bad_input(path, monkeypatch):
+    monkeypatch.setattr("npubench.bench.suites.cluster._CONNECT_SECONDS", 0.1)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="No Dask scheduler answers"):
+            npubench.run(path, scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")
