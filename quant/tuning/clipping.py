@@ -45,6 +45,11 @@ class Clip:
         return Clip("percentile", self.width).settings(seen) if wider else {}
 
 
+def unclipped(seen: Statistics) -> Clip | None:
+    low, high = _extremes(seen)
+    return Clip("percentile", high - low) if high > low else None
+
+
 def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:
     """The range with the least expected error, of those that the vendor can be made to choose."""
     low, high = _extremes(seen)
@@ -58,7 +63,7 @@ def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:
         options["symmetric"] = (max(-low, high) * factors,) * 2
         if seen.std is not None and (floor := _gaussian(seen)[0]) < 0 < high:
             options["aciq_gauss"] = np.full_like(factors, -floor), high * factors
-    scored = []
+    scored, tails = [], tails.as_one_range()
     for kind, (below, above) in options.items():
         errors = tails.error(below, above) / (_LEAST_GAUSS_SAVING if kind == "aciq_gauss" else 1)
         scored.append((errors.min(), Clip(kind, float((below + above)[errors.argmin()]))))

@@ -91,7 +91,7 @@ def _need(tails: Tails) -> Array:
     # A channel that never rose above zero has no rounding error to lose, and may yet wake up.
     need = np.where(need > 1e-4 * need.max(), need / (need.max() + 1e-30), 1)
     # The fewer values a sample has in a channel, the less its reach can be trusted.
-    trusted: Array = np.maximum(need, 1 / _MOST_GAIN) ** (1 - 0.5 / tails.positions**0.25)
+    trusted: Array = np.maximum(need, 1 / _MOST_GAIN) ** (1 - 0.75 / np.sqrt(1 + tails.positions / 150))
     return trusted
 
 

@@ -8,7 +8,7 @@ from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.settings import Settings
 from npubench.quant.tuning import rewrites
-from npubench.quant.tuning.clipping import choose_clip
+from npubench.quant.tuning.clipping import choose_clip, unclipped
 from npubench.quant.tuning.design import Build, Design, HeldSamples, build, observe_design, precisions_in
 from npubench.quant.tuning.equalization import centre, equalize
 from npubench.quant.tuning.precision import Cost, raise_layers
@@ -76,7 +76,8 @@ class _Activations:
         trials.report("Measuring the channels", 0, None)
         self._peaks = measure_peaks(design.network, trials.fitting, trials.threads)
         self._statistics = self._observe(design.network, self._peaks)
-        self._best = self._judged(design, self._peaks, self._statistics)
+        clips = {name: clip for name in self._peaks if (clip := unclipped(self._statistics[name]))}
+        self._best = self._judged(replace(design, clips=clips), self._peaks, self._statistics)
         self._seconds = 2 * trials.trial_seconds
 
     def search(self) -> _Shape:

@@ -22,6 +22,8 @@ from npubench.quant.tuning.editing import before_activation, wiring
 
 # A few channels in every layer have a far longer tail than their samples show: its share, and its length.
 _TAILS = ((1, 1), (0.01, 2))
+# A vector's outlier is often the very feature that decides the result.
+_VECTOR_CAUTION = 4
 _TRIED_SCALES = np.arange(0, 24, 0.25)
 # Frames of one clip hardly differ, which says nothing of the next clip.
 _LEAST_RELATIVE_SCALE = 0.06
@@ -68,6 +70,13 @@ class Tails:
         best = (self._clipping(ends) + self._rounding(ends)).argmin(axis=0)
         return np.take_along_axis(ends, best[None], axis=0)[0]
 
+    def as_one_range(self) -> "Tails":
+        """A vector has too few values in a channel to fit a tail to, so its channels are taken together."""
+        if self.positions > 1:
+            return self
+        peaks, limits = self.peaks.max(axis=2, keepdims=True), self.limits.max(axis=1, keepdims=True)
+        return Tails(peaks, limits, self.peaks.shape[2], self.caution * _VECTOR_CAUTION)
+
     def error(self, below: Array, above: Array) -> Array:
         """The squared error expected in a channel of one sample, under each of some ranges."""
         ends = np.stack(np.broadcast_arrays(below, above), axis=1)[..., None]
@@ -92,9 +101,8 @@ class Tails:
         expected = np.zeros(room.shape)
         for share, stretch in _TAILS:
             spread = scale * stretch
-            chance = share * np.exp(-np.maximum(ends - mode, 0) / spread)
-            short = np.maximum(mode - ends, 0)
-            expected += chance * np.minimum((short + spread) ** 2 + spread**2, room**2)
+            count = share * np.exp(np.minimum((mode - ends) / spread, np.log(self.positions)))
+            expected += count * np.minimum(2 * spread**2 + np.maximum(mode - ends, 0) ** 2, room**2)
         # Neighbouring values clip together and their errors add up, the more so the finer the map.
         clipping: Array = expected * self.caution * 2 * self.positions**0.25
         return clipping
