@@ -236,13 +236,21 @@ class _Fusions:
         return (value, 0 * one) if layer.op == "Mul" else (one, value)
 
 
+def _passes(activation: Node, mover: Node, graph: Graph) -> bool:
+    """Whether the vendor's parser moves `activation` ahead of `mover`."""
+    if mover.op == "Transpose":
+        is_picture = len(graph.specs[mover.outputs[0]].shape) == 4
+        return is_picture and _is_rectifier(restate(activation, [], graph))
+    return mover.op in ("Concat", "Reshape", "Flatten") and activation.op != "Clip"
+
+
 def _hoist_activations(graph: Graph) -> Graph:
-    """Move a Relu or LeakyRelu ahead of a Concat, Reshape or Transpose of linear layers, to be fused."""
+    """Move a rectifier ahead of a Concat, Reshape or Transpose of linear layers, where it can be fused."""
     producers, consumers = graph.producers(), graph.consumers()
     replacements: dict[str, list[Node]] = {}
-    for activation in (node for node in graph.nodes if node.op in ("Relu", "LeakyRelu")):
+    for activation in (node for node in graph.nodes if node.op in ("Relu", "LeakyRelu", "Clip")):
         mover = producers.get(activation.inputs[0])
-        if mover is None or mover.op not in ("Concat", "Reshape", "Flatten", "Transpose"):
+        if mover is None or not _passes(activation, mover, graph):
             continue
         moved = mover.inputs if mover.op == "Concat" else mover.inputs[:1]
         if (
@@ -258,7 +266,7 @@ def _hoist_activations(graph: Graph) -> Graph:
             replace(
                 activation,
                 name=f"{activation.name}/{index}",
-                inputs=[name],
+                inputs=[name, *activation.inputs[1:]],
                 outputs=[f"{activation.outputs[0]}/{index}"],
             )
             for index, name in enumerate(moved)

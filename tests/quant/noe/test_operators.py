@@ -115,6 +115,16 @@ CASES = {
         lambda b, x: b.add("Relu", b.add("Transpose", conv(b, x), perm=[0, 2, 3, 1])),
         "Convolution Transpose",
     ),
+    "relu6 after transpose": (
+        lambda b, x: b.add("Clip", b.add("Transpose", conv(b, x), perm=[0, 2, 3, 1]), F(0), F(6)),
+        "Convolution Transpose",
+    ),
+    "relu after a transposed sequence": (
+        lambda b, x: b.add(
+            "Relu", b.add("Transpose", b.add("Conv", b.reshape(x, [1, 8, 60]), normal(0, 4, 8, 3)))
+        ),
+        "Reshape Convolution Transpose Activation",
+    ),
     "grouped transposed": (
         lambda b, x: b.add(
             "ConvTranspose", x, normal(0, 8, 3, 3, 3), strides=[2, 2], group=2, auto_pad="SAME_UPPER"
