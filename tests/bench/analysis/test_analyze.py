@@ -166,3 +166,17 @@ def test_bad_options_are_refused(arguments, words, fused):
     result = CliRunner().invoke(main, ["analyze", str(fused[0]), *arguments])
     assert result.exit_code == 2
     assert words in result.output
+
+
+def test_layers_after_a_shape_that_follows_the_data_are_run_but_not_listed(tmp_path):
+    builder = GraphBuilder()
+    scaled = builder.add("Mul", builder.input("x", (1, 16)), np.float32(1.1), name="scale")
+    kept = builder.add(
+        "Compress", scaled, builder.reshape(builder.add("Greater", scaled, np.float32(0)), [16])
+    )
+    builder.add("ReduceSum", builder.add("Sqrt", kept), output="y")
+    model, data = saved(tmp_path, builder.finish(["y"]), np.random.default_rng(0).normal(size=(3, 16)))
+    analysis = analyze(model, input=data, backend="ascend")[0]
+    assert set(by_name(analysis)) == {"x", "scale"}
+    assert "unmeasured-layers" in codes(analysis)
+    assert 40 < by_name(analysis)["scale"].effect.sqnr_db < 200
