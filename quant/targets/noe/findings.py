@@ -7,7 +7,7 @@ from math import floor
 import numpy as np
 
 from npubench.findings import Finding, Severity, name_some
-from npubench.quant.targets.noe.kernels.arithmetic import are_aligned
+from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.plan import Plan
@@ -16,6 +16,7 @@ from npubench.quant.work import multiply_accumulates
 
 # A Concat input this much narrower than the output keeps about 16 levels.
 _UNLIKE_RANGES = 16
+_LOPSIDED_ERROR = 0.02
 # Nobody widens a range this many times on purpose.
 _SMALLEST_PERCENTILE = 50
 
@@ -73,6 +74,13 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         [step for step in steps if has_unlike_ranges(step, plan)],
         "Tensors of very different range share one scale in {}, so the small one keeps few levels. Make them "
         "separate outputs, or keep the layer in float with trigger_float_op.",
+    )
+    yield from about(
+        "lopsided-scales",
+        [step for step in steps if _is_lopsided(step)],
+        "The inputs of {} have scales too far apart for 15-bit gains, as a 16-bit z and the whole "
+        "number in 1 - z "
+        "do, so the NPU weighs one of them wrongly. Keep that input at 8 bits, or the layer in float.",
     )
     yield from about(
         "unscaled-difference",
@@ -142,6 +150,14 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "note",
     )
     yield from _unmatched(plan)
+
+
+def _is_lopsided(step: Step) -> bool:
+    if step.layer.op not in ("Add", "Sub", "Max", "Min") or step.kernel is None or step.float_type:
+        return False
+    fine, coarse = sorted((float(stored.scale) for stored in step.formats), reverse=True)
+    gains = align(step, *step.formats).gains
+    return abs(min(gains) / max(gains) * fine / coarse - 1) > _LOPSIDED_ERROR
 
 
 def _skips_rescale(step: Step) -> bool:

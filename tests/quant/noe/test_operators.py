@@ -413,3 +413,35 @@ def test_outputs_that_no_layer_computes_pass_through():
 def test_what_cannot_run_is_refused_by_name(build, reason):
     with pytest.raises(UnsupportedError, match=f"odd/one.*{reason}"):
         plan_for(graph_of(build))
+
+
+def test_one_minus_a_sixteen_bit_gate_is_reported():
+    graph = graph_of(lambda b, x: b.add("Sub", F(1), b.add("Sigmoid", x), name="keep"))
+    assert codes(plan_for(graph, activation_bits=16)) == {"lopsided-scales": ("keep",)}
+    assert not codes(plan_for(graph))
+
+
+def test_layers_that_share_weights_are_quantized_for_their_own_inputs():
+    def twins(b, x):
+        weight, bias = b.constant(normal(0, 8, 8, 1, 1)), b.constant(normal(1, 8, scale=20))
+        return b.add("Conv", b.add("Conv", x, weight, bias), weight, bias)
+
+    graph = graph_of(twins)
+    plan = plan_for(graph, calibration_strategy_for_activation="extrema")
+    first, second = (abs(step.weights.bias).max() for step in plan.steps)
+    assert first > 3 * second
+    assert sqnr(graph, simulator_for(plan).run, random_samples(graph)) > 30
+
+
+def test_a_product_hidden_in_a_subgraph_is_refused_by_name():
+    product = onnx.helper.make_node("MatMul", ["x", "weight"], ["inner"])
+    branch = onnx.helper.make_graph(
+        [product], "branch", [], [onnx.helper.make_tensor_value_info("inner", 1, SHAPE)]
+    )
+
+    def conditional(b, x):
+        b.constant(normal(0, 10, 10), "weight")
+        return b.add("If", b.input("flag", (), bool), then_branch=branch, else_branch=branch, name="choice")
+
+    with pytest.raises(UnsupportedError, match=r"choice \(If\).*subgraph"):
+        plan_for(graph_of(conditional))
