@@ -49,12 +49,13 @@ def tune_noe(job: Job) -> Tuned:
     outcome = search(workload.model.graph, options.settings(), trials, job.goal, _layer_times)
     built = outcome.after.built
 
-    proto = to_proto(built.plan.network.graph)
+    graph = built.plan.network.graph
+    proto = to_proto(graph.computing(graph.outputs))
     origin.store_in(proto)
     with replacing(model) as scratch:
         scratch.write_bytes(proto.SerializeToString())
     like = read_cfg(options.cfg) if options.cfg else None
-    files = write_cfg(cfg, model, built.plan.network.graph, built.plan.settings, job.samples, like)
+    files = write_cfg(cfg, model, graph, built.plan.settings, job.samples, like)
 
     before, after = outcome.before.score, outcome.after.score
     scored_on = "calibration samples set aside" if len(job.samples) > 1 else "the one calibration sample"

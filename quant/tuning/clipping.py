@@ -16,7 +16,7 @@ from npubench.quant.tuning.tails import Tails
 
 # `aciq_gauss` is the only strategy that moves one end alone, but it makes calibration slower.
 _LEAST_GAUSS_SAVING = 0.9
-_FACTORS = 2 ** np.arange(-4, 2, 1 / 16)
+_FACTORS = 2 ** np.arange(-6, 2, 1 / 16)
 
 Kind = Literal["percentile", "symmetric", "aciq_gauss"]
 
@@ -45,9 +45,11 @@ class Clip:
         return Clip("percentile", self.width).settings(seen) if wider else {}
 
 
-def unclipped(seen: Statistics) -> Clip | None:
-    low, high = _extremes(seen)
-    return Clip("percentile", high - low) if high > low else None
+def unclipped(peaks: Array, seen: Statistics) -> Clip | None:
+    """The extremes of `peaks` alone, since `seen` includes the samples that will judge the range."""
+    (low, high), (below, above) = _extremes(seen), peaks.max(axis=(1, 2)).tolist()
+    width = min(max(below, 0), -low) + min(max(above, 0), high)
+    return Clip("percentile", width or high - low) if high > low else None
 
 
 def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:

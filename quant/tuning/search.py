@@ -76,7 +76,11 @@ class _Activations:
         trials.report("Measuring the channels", 0, None)
         self._peaks = measure_peaks(design.network, trials.fitting, trials.threads)
         self._statistics = self._observe(design.network, self._peaks)
-        clips = {name: clip for name in self._peaks if (clip := unclipped(self._statistics[name]))}
+        clips = {
+            name: clip
+            for name, own in self._peaks.items()
+            if (clip := unclipped(own, self._statistics[name]))
+        }
         self._best = self._judged(replace(design, clips=clips), self._peaks, self._statistics)
         self._seconds = 2 * trials.trial_seconds
 

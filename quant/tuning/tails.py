@@ -23,7 +23,7 @@ from npubench.quant.tuning.editing import before_activation, wiring
 # A few channels in every layer have a far longer tail than their samples show: its share, and its length.
 _TAILS = ((1, 1), (0.01, 2))
 # A vector's outlier is often the very feature that decides the result.
-_VECTOR_CAUTION = 4
+_VECTOR_CAUTION = 2
 _TRIED_SCALES = np.arange(0, 24, 0.25)
 # Frames of one clip hardly differ, which says nothing of the next clip.
 _LEAST_RELATIVE_SCALE = 0.06
@@ -74,8 +74,9 @@ class Tails:
         """A vector has too few values in a channel to fit a tail to, so its channels are taken together."""
         if self.positions > 1:
             return self
+        channels = self.peaks.shape[2]
         peaks, limits = self.peaks.max(axis=2, keepdims=True), self.limits.max(axis=1, keepdims=True)
-        return Tails(peaks, limits, self.peaks.shape[2], self.caution * _VECTOR_CAUTION)
+        return Tails(peaks, limits, channels, self.caution * _VECTOR_CAUTION / channels**0.25)
 
     def error(self, below: Array, above: Array) -> Array:
         """The squared error expected in a channel of one sample, under each of some ranges."""
