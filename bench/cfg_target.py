@@ -18,7 +18,8 @@ _DATASETS: dict[str, dict[str, Any]] = {
 }
 
 
-def workload_from_cfg(path: Path) -> Workload:
+def workload_from_cfg(path: Path, own_calibration: bool = True) -> Workload:
+    """Without `own_calibration`, the cfg's data is being replaced and need not be readable."""
     cfg = read_cfg(path)
     # Refuse what cannot be honoured now, before any backend starts work.
     cfg.settings({})
@@ -35,7 +36,7 @@ def workload_from_cfg(path: Path) -> Workload:
         "shape": dict(zip(inputs, shapes, strict=False)),
         "backends": {"noe": {"cfg": str(path.absolute())}},
     }
-    return Workload.model_validate(workload | _calibration(cfg))
+    return Workload.model_validate(workload | (_calibration(cfg) if own_calibration else {}))
 
 
 def _calibration(cfg: Cfg) -> dict[str, Any]:

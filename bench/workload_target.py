@@ -68,7 +68,7 @@ def _settings(target: str | Path | None, overrides: _Settings) -> _Settings:
         case ".cfg":
             from npubench.bench.cfg_target import workload_from_cfg
 
-            return _override(_stated(workload_from_cfg(path)), overrides)
+            return _override(_stated(workload_from_cfg(path, "calib" not in overrides)), overrides)
     return _override({"model": path}, overrides)
 
 

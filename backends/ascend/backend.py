@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import TypeAdapter
 
 from npubench.backends.ascend.header import Gear
 from npubench.backends.ascend.options import AscendOptions
@@ -15,7 +15,7 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Graph
 from npubench.models.model import Model
-from npubench.quant.cost.device import CIX, device_for, load_device
+from npubench.quant.cost.device import device_for
 
 if TYPE_CHECKING:
     from npubench.quant.cost.estimate import CostModel
@@ -27,22 +27,9 @@ _PORTS = "ports.json"
 _SOURCE = "source.onnx"
 
 
-class EstimatingOptions(AscendOptions):
-    device_file: Path | None = Field(None, description="A file from `bench refit`, for the chip's estimate.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_to_the_files_chip(cls, values: Any) -> Any:
-        file = values.get("device_file")
-        if not isinstance(file, str | Path) or "soc_version" in values:
-            return values
-        chip = load_device(Path(file)).chip
-        return values if chip == CIX else {**values, "soc_version": chip}
-
-
 class AscendBackend(Backend[AscendOptions]):
     name = "ascend"
-    options_type = EstimatingOptions
+    options_type = AscendOptions
     latency_kind = "simulator"
     hides_overflow = True
 
@@ -78,7 +65,7 @@ class AscendBackend(Backend[AscendOptions]):
         options = self.options
         plan = read_precision(options, graph).plan(graph)
         precisions = {name: "float16" if formats.reads_fp16 else "float32" for name, formats in plan.items()}
-        device = device_for(options.soc_version, getattr(options, "device_file", None))
+        device = device_for(options.soc_version, options.device_file)
         return CostModel(graph, device, precisions, aipp=options.insert_op_conf is not None)
 
     def load(self, artifact: Artifact) -> Session:

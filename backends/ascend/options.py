@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, model_validator
 
 from npubench.backends.base import Options
+from npubench.quant.cost.device import CIX, load_device
 from npubench.quant.targets.ascend.precision import Mode
 from npubench.quant.targets.ascend.soc import DEFAULT_SOC, SOCS, Overflow, Soc, find_soc
 
@@ -41,6 +42,16 @@ class AscendOptions(Options):
     dvpp_resize: Literal["stretch", "crop", "letterbox"] = "stretch"
     dvpp_interpolation: int = 0
     dvpp_swap: bool | None = None
+    device_file: Path | None = Field(None, description="A file from `bench refit`, for the chip's estimate.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_files_chip(cls, values: Any) -> Any:
+        file = values.get("device_file")
+        if not isinstance(file, str | Path) or "soc_version" in values:
+            return values
+        chip = load_device(Path(file)).chip
+        return values if chip == CIX else {**values, "soc_version": chip}
 
     @property
     def soc(self) -> Soc:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnxruntime
-from pydantic import Field, create_model
 
 from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
 from npubench.backends.noe.cix import read_cix, write_cix
@@ -24,17 +23,10 @@ if TYPE_CHECKING:
 
 _MODEL, _PORTS, _TAPPED = "model.cix", "ports.json", "tapped.cix"
 
-EstimatingOptions = create_model(
-    "EstimatingOptions",
-    __base__=NoeOptions,
-    __module__=__name__,
-    device_file=(Path | None, Field(None, description="A file from `bench refit`, for the chip's estimate.")),
-)
-
 
 class NoeBackend(Backend[BaseNoeOptions]):
     name = "noe"
-    options_type = EstimatingOptions
+    options_type = NoeOptions
     latency_kind = "simulator"
     calibrates = True
 
@@ -84,7 +76,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
                 wide = own.activation_bits > 8 or (layer.op in LINEAR and own.weight_bits > 8)
                 precision = "int16" if wide else "int8"
             precisions |= {node.name: precision for node in layer.source}
-        return CostModel(graph, device_for(CIX, getattr(self.options, "device_file", None)), precisions)
+        return CostModel(graph, device_for(CIX, self.options.device_file), precisions)
 
     def load(self, artifact: Artifact) -> Session:
         return _NoeSession(artifact.folder, self.threads)

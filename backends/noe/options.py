@@ -22,6 +22,7 @@ _CALIBRATION_KEYS = (
 class BaseNoeOptions(Options):
     cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
     ranges: Path | None = Field(None, description="A quant.json whose ranges replace calibration.")
+    device_file: Path | None = Field(None, description="A file from `bench refit`, for the chip's estimate.")
     exact_ranges: bool | None = Field(
         None,
         description="Calibrate with the vendor's float64 sums, for its very integers. Default: when quick.",
