@@ -94,8 +94,9 @@ class Survey:
         # Side by side, each model runs ahead in a thread of its own while this one measures.
         run: Any = partial(map_in_order, workers=1) if each < threads else map
         first, second = (islice(workload.evaluation, self._samples) for _ in range(2))
-        runs = zip(run(floats.run, first), run(on_backend, second), strict=True)
-        for index, (clean, (sample, seen)) in enumerate(runs):
+        in_float, tapped = run(floats.run, first), run(on_backend, second)
+        for index in range(self._samples):
+            clean, (sample, seen) = next(in_float), next(tapped)
             progress.step("Comparing layers", index, self._samples)
             if index == 0:
                 self._observed += _observer_findings(untapped, seen.tensors)
@@ -105,6 +106,7 @@ class Survey:
             for layer in self.layers:
                 layer.meter.add(clean[layer.site.tensor], seen.tensors[layer.site.tensor])
             self._consider(index, clean, seen.tensors)
+            del clean, seen
         view.release()
 
     @property
@@ -131,8 +133,9 @@ class Survey:
             distance(clean[x], seen[x]).sqnr_db for x in graph.outputs if clean[x].shape == seen[x].shape
         ]
         self._errors[index] = max((inf if np.isnan(sqnr) else -sqnr for sqnr in sqnrs), default=0)
+        # Copies, because an output keeps all of its session's memory.
         self._kept[index] = Probe(
-            {x: clean[x] for x in graph.inputs}, {x: seen[x] for x in self._view.decodes}
+            {x: clean[x].copy() for x in graph.inputs}, {x: seen[x] for x in self._view.decodes}
         )
         self._errors = {index: self._errors[index] for index in self._worst()}
         self._kept = {i: probe for i, probe in self._kept.items() if i in self._spread or i in self._errors}
