@@ -99,6 +99,13 @@ class Backend(ABC, Generic[OptionsT]):
     def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
         """Write the compiled model into the empty `folder`, or raise `UnsupportedError`."""
 
+    def adapt(self, sibling: Artifact, folder: Path) -> Artifact | None:
+        """Fill `folder` from what a backend of the same family compiled from the same model and data.
+
+        None says that `compile` must do the work.
+        """
+        return None
+
     @abstractmethod
     def load(self, artifact: Artifact) -> Session: ...
 

@@ -14,7 +14,7 @@ from npubench.bench.progress import Progress
 from npubench.bench.reference import Reference
 from npubench.bench.rounds import ROUNDS, Timings
 from npubench.bench.rows import describe_run, describe_workload
-from npubench.bench.settings import BackendOptions, RunSettings, merge_options
+from npubench.bench.settings import BackendOptions, RunSettings, family, merge_options
 from npubench.bench.workers.host import Host
 from npubench.reports.result import Run, Workload
 
@@ -97,7 +97,12 @@ class Harness:
     def _build(self, workload: PreparedWorkload, options: BackendOptions) -> None:
         def compile_(lane: Lane) -> None:
             model = workload.reference if lane is self._reference.lane else workload.model
-            lane.compile(model, workload.calibration, self._cache)
+            kin = (
+                other.compiled
+                for other in self._rows
+                if other.backend != lane.backend and family(other.backend) == family(lane.backend)
+            )
+            lane.compile(model, workload.calibration, self._cache, next(filter(None, kin), None))
 
         self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})))
         self._each("Building for", compile_)

@@ -69,7 +69,10 @@ class Lane:
         self.description = self.worker.call(Host.probe, options, self._threads)
         self._probed = True
 
-    def compile(self, model: Model, calibration: Dataset, cache: ArtifactCache) -> None:
+    def compile(
+        self, model: Model, calibration: Dataset, cache: ArtifactCache, sibling: Compiled | None = None
+    ) -> None:
+        """`sibling` is what a backend of the same family made of this model and data."""
         assert self.description
         self._model = model
         key = cache_key(
@@ -84,7 +87,8 @@ class Lane:
         self.compiled = cache.find(key, lambda found: found.stands_for(calibration))
         if self.compiled is None:
             self._cached = False
-            self.compiled = cache.store(key, self.worker.call(Host.compile, model, calibration))
+            adapted = sibling and self.worker.call(Host.adapt, sibling)
+            self.compiled = cache.store(key, adapted or self.worker.call(Host.compile, model, calibration))
 
     def renew(self) -> None:
         """Leave a process that compiled, so that memory and load time are the same from a cold cache."""

@@ -50,13 +50,13 @@ class RunSettings(BaseModel):
         return settings
 
     def sample_limit(self, backend: str, available: int) -> int:
-        for name in (backend, _family(backend), ALL):
+        for name in (backend, family(backend), ALL):
             if name in self.max_samples:
                 return min(available, self.max_samples[name])
         return available
 
 
-def _family(backend: str) -> str:
+def family(backend: str) -> str:
     return backend.partition("-")[0]
 
 
@@ -65,7 +65,7 @@ def members(name: str) -> list[str]:
     known = backend_names()
     if name in known:
         return [name]
-    if found := [backend for backend in known if name in (ALL, _family(backend))]:
+    if found := [backend for backend in known if name in (ALL, family(backend))]:
         return found
     guess = "".join(f" Did you mean {near}?" for near in get_close_matches(name.lower(), known, n=1))
     raise InputError(f"There is no backend {name!r}. Choose from {', '.join(known)} or {ALL}.{guess}")

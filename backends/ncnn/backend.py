@@ -1,5 +1,6 @@
 """The `ncnn-cpu` and `ncnn-gpu` backends."""
 
+import shutil
 from collections.abc import Sequence
 from importlib import metadata
 from itertools import islice
@@ -20,6 +21,7 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
 
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
+_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback")
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 
@@ -48,6 +50,19 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
         else:
             binding, findings = convert(model.graph, probes, folder, self.options.fp16_weights, self.threads)
         binding.save(folder)
+        return self._artifact(folder, binding, findings)
+
+    def adapt(self, sibling: Artifact, folder: Path) -> Artifact | None:
+        """The CPU and the GPU run one conversion, and its check is on the CPU."""
+        precision = sibling.facts.get("precision")
+        weights = precision.get("fp16_weights") if isinstance(precision, dict) else None
+        if self.options.param or weights != self.options.fp16_weights:
+            return None
+        shutil.copytree(sibling.folder, folder, dirs_exist_ok=True)
+        findings = [finding for finding in sibling.findings if finding.code not in _ABOUT_THE_DEVICE]
+        return self._artifact(folder, Binding.load(folder), findings)
+
+    def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
         engine = self._engine()
         with engine.plan(folder) as net:
             layers = [layer for layer in net.layers() if layer.type != "Input"]

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal
@@ -80,6 +80,13 @@ class Host:
         start = perf_counter()
         artifact = self.backend.compile(model, watched, Path(tempfile.mkdtemp()))
         return Compiled(artifact, (perf_counter() - start) * 1e3, watched.ranges.bounds, watched.seen)
+
+    def adapt(self, sibling: Compiled) -> Compiled | None:
+        """The time includes the sibling's, which compiling alone would have taken."""
+        start = perf_counter()
+        artifact = self.backend.adapt(sibling.artifact, Path(tempfile.mkdtemp()))
+        compile_ms = sibling.compile_ms + (perf_counter() - start) * 1e3
+        return replace(sibling, artifact=artifact, compile_ms=compile_ms) if artifact else None
 
     def load(self, artifact: Artifact) -> Loaded:
         idle = self.peak_memory_bytes()

@@ -109,3 +109,13 @@ def test_taps_are_the_stored_tensors_and_change_nothing(tmp_path):
     np.testing.assert_array_equal(seen["y"], run_once(cpu(), artifact, feeds)["y"])
     for name, expected in Executor(graph.computing(stored), 1).run(feeds).items():
         np.testing.assert_allclose(seen[name], expected, atol=1e-3, strict=True)
+
+
+def test_a_sibling_s_conversion_serves_only_the_same_weights_and_brings_none_of_its_flags(tmp_path):
+    graph = graph_of(conv)
+    sibling = compile_graph(cpu(fp16_packed=True), graph, tmp_path)
+    assert codes(sibling) == ["flag-ignored"]
+    assert cpu(fp16_weights=True).adapt(sibling, tmp_path / "half") is None
+    adapted = cpu().adapt(sibling, tmp_path / "full")
+    assert codes(adapted) == []
+    assert_computes(cpu(), adapted, graph)
