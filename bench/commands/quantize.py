@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from npubench.bench.set_option import set_option
 from npubench.bench.workload_options import workload_options
 
 _SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
@@ -31,23 +32,9 @@ def _setting_flags(command: Any) -> Any:
     return command
 
 
-def _settings(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    if malformed := [text for text in texts if "=" not in text]:
-        raise click.BadParameter(f"expected KEY=VALUE, got {malformed[0]!r}")
-    pairs = (text.partition("=") for text in texts)
-    return {key.strip().removeprefix("noe."): value.strip() for key, _, value in pairs}
-
-
 @click.command()
 @_setting_flags
-@click.option(
-    "--set",
-    "settings",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=_settings,
-    help="Another [Optimizer] setting, such as lut_items_in_bits=10.",
-)
+@set_option("Another [Optimizer] setting, such as lut_items_in_bits=10.")
 @workload_options
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")
 @click.option("--out", metavar="DIR", help="Where the files go (default: a new folder under bench-out/).")

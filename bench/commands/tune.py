@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from npubench.bench.set_option import set_option
 from npubench.bench.workload_options import workload_options
 
 
@@ -28,12 +29,6 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
     return share
 
 
-def _settings(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    if malformed := [text for text in texts if "=" not in text]:
-        raise click.BadParameter(f"expected KEY=VALUE, got {malformed[0]!r}")
-    return {key.strip(): value.strip() for key, _, value in (text.partition("=") for text in texts)}
-
-
 @click.command()
 @click.option("--backend", type=click.Choice(["noe", "ascend"]), default="noe", help="Default: noe.")
 @click.option(
@@ -52,14 +47,7 @@ def _settings(context: click.Context, option: click.Parameter, texts: tuple[str,
     callback=_finite,
     help="Leave out what would take longer (default 600). Scoring --input comes on top.",
 )
-@click.option(
-    "--set",
-    "settings",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=_settings,
-    help="A setting to start from.",
-)
+@set_option("A setting to start from.")
 @workload_options
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")
 @click.option("--out", metavar="DIR", help="Where the files go (default: a new folder under bench-out/).")
@@ -94,7 +82,7 @@ def command(
         finished = tune(
             target,
             backend=backend,
-            settings={key.removeprefix(f"{backend}."): value for key, value in settings.items()},
+            settings=settings,
             goal=goal,
             seconds=time_budget,
             out=out or True,

@@ -68,7 +68,12 @@ def tune_noe(job: Job) -> Tuned:
             for when, trial in (("before", outcome.before), ("after", outcome.after))
         )
     steps = [
-        Step(name=each.name, kept=each.kept, sqnr_db=each.score and each.score.sqnr_db, detail=each.detail)
+        Step(
+            name=each.name,
+            kept=each.kept,
+            sqnr_db=each.score.sqnr_db if each.score else None,
+            detail=each.detail,
+        )
         for each in outcome.attempts
     ]
     findings = [*options.findings(), *plan_findings(built.plan), *_findings(job, outcome)]

@@ -46,7 +46,7 @@ def tie_channels(network: Network) -> Ties:
         if name not in graph.constants:
             channels = channel_count(spec)
             ids[name], total = np.arange(total, total + channels), total + channels
-    pairs = []
+    pairs: list[tuple[Array, Array]] = []
 
     def fix(*names: str) -> None:
         pairs.extend((ids[name], 0 * ids[name]) for name in names if name in ids)

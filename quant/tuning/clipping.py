@@ -16,6 +16,7 @@ from npubench.quant.tuning.tails import Tails
 
 # `aciq_gauss` is the only strategy that moves one end alone, but it makes calibration slower.
 _LEAST_GAUSS_SAVING = 0.9
+_LOPSIDED = 0.7
 _FACTORS = 2 ** np.arange(-6, 2, 1 / 16)
 
 Kind = Literal["percentile", "symmetric", "aciq_gauss"]
@@ -50,6 +51,12 @@ def unclipped(peaks: Array, seen: Statistics) -> Clip | None:
     (low, high), (below, above) = _extremes(seen), peaks.max(axis=(1, 2)).tolist()
     width = min(max(below, 0), -low) + min(max(above, 0), high)
     return Clip("percentile", width or high - low) if high > low else None
+
+
+def is_lopsided(tails: Tails) -> bool:
+    """Whether the tensor may want its two ends set apart, and so needs its mean and deviation measured."""
+    below, above = tails.reach.max(axis=1)
+    return bool(0 < below < _LOPSIDED * above)
 
 
 def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:

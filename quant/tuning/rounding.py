@@ -88,7 +88,8 @@ def round_weights(weights: Array, evidence: Evidence | None, least: float) -> Ro
 def _peaks(weights: Array) -> Array:
     """127 or -127 at each channel's largest weight, from which the vendor takes the scale. Zero elsewhere."""
     largest = np.arange(weights.shape[-1]) == abs(weights).argmax(axis=-1, keepdims=True)
-    return largest * np.where(weights < 0, -_LARGEST, _LARGEST)
+    peaks: Array = largest * np.where(weights < 0, -_LARGEST, _LARGEST)
+    return peaks
 
 
 def _round_in_turn(weights: Array, gram: Array, peaks: Array) -> Array:

@@ -8,7 +8,7 @@ from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.settings import Settings
 from npubench.quant.tuning import rewrites
-from npubench.quant.tuning.clipping import choose_clip, unclipped
+from npubench.quant.tuning.clipping import choose_clip, is_lopsided, unclipped
 from npubench.quant.tuning.design import Build, Design, HeldSamples, build, observe_design, precisions_in
 from npubench.quant.tuning.equalization import centre, equalize
 from npubench.quant.tuning.precision import Cost, raise_layers
@@ -131,8 +131,8 @@ class _Activations:
         return measure_peaks(network, self._trials.fitting, self._trials.threads)
 
     def _observe(self, network: Network, peaks: Tensors) -> dict[str, Statistics]:
-        signed = {name for name, tails in fit_tails(network, peaks).items() if tails.limits[0].any()}
-        return observe_design(network, self._trials.samples, signed, self._trials.threads)
+        lopsided = {name for name, tails in fit_tails(network, peaks).items() if is_lopsided(tails)}
+        return observe_design(network, self._trials.samples, lopsided, self._trials.threads)
 
     def _measured(self, network: Network, peaks: Tensors) -> _Shape:
         return self._clipped(network, peaks, self._observe(network, peaks))

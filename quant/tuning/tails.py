@@ -68,7 +68,8 @@ class Tails:
         mode, scale = self._fit
         ends = np.clip(mode + scale * _TRIED_SCALES[:, None, None], 0, self.limits)
         best = (self._clipping(ends) + self._rounding(ends)).argmin(axis=0)
-        return np.take_along_axis(ends, best[None], axis=0)[0]
+        reach: Array = np.take_along_axis(ends, best[None], axis=0)[0]
+        return reach
 
     def as_one_range(self) -> "Tails":
         """A vector has too few values in a channel to fit a tail to, so its channels are taken together."""
