@@ -135,3 +135,13 @@ def test_a_colon_may_follow_a_key_as_in_any_ini_file(tmp_path):
 def test_a_line_that_would_be_lost_is_refused(tmp_path, optimizer, parser, cause):
     with pytest.raises(InputError, match=cause):
         _ = cfg_with(tmp_path, optimizer, parser).shapes
+
+
+def test_calib_replaces_data_that_the_cfg_keeps_in_a_pickle(tmp_path):
+    case = shutil.copytree(GOLDEN / "01_conv_relu", tmp_path / "case")
+    (case / "build.cfg").write_text(
+        (case / "build.cfg").read_text().replace("numpydataset", "generaldictdataset")
+    )
+    with pytest.raises(InputError, match="numpydataset"):
+        resolve_workload(case / "build.cfg")
+    assert resolve_workload(case / "build.cfg", calib=case / "inputs.npz").calib.path == case / "inputs.npz"
