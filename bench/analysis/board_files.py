@@ -8,7 +8,7 @@ from pathlib import Path
 from npubench.errors import InputError
 from npubench.findings import name_some
 from npubench.models.data.arrays import StoredArray, check_numeric, open_arrays
-from npubench.models.data.folders import _natural_order
+from npubench.models.data.folders import natural_order
 
 #: An array with a header, or a file of bare values or text.
 Part = StoredArray | Path
@@ -48,7 +48,7 @@ def _files(text: str) -> list[Path]:
         if not path.is_dir():
             path.open("rb").close()
             return [path]
-        entries = sorted(path.iterdir(), key=lambda entry: _natural_order(entry.name))
+        entries = sorted(path.iterdir(), key=lambda entry: natural_order(entry.name))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     entries = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]

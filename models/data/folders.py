@@ -61,7 +61,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     if folder.resolve() in visited:
         return
     visited.add(folder.resolve())
-    for entry in sorted(os.scandir(folder), key=lambda entry: _natural_order(entry.name)):
+    for entry in sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name)):
         if entry.name.startswith(".") or entry.name.lower() in _LITTER:
             continue
         if entry.is_dir():
@@ -72,6 +72,6 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             raise InputError(f"{entry.path} is a broken link or not a plain file. Repair or remove it.")
 
 
-def _natural_order(name: str) -> tuple[list[str | int], str]:
+def natural_order(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
