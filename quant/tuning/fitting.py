@@ -23,6 +23,8 @@ from npubench.quant.tuning.rounding import round_weights
 
 # The vendor gives a scale of 1 to a channel whose weights are all below about 1e-7.
 _SMALLEST_PEAK = 1e-6
+# Well inside 32 bits, which a dead channel's bias would otherwise pass.
+_LARGEST_BIAS = 1 << 28
 
 
 def fit_weights(
@@ -64,7 +66,8 @@ def _fitted(step: Step, walk: "_Walk") -> Step:
         evidence = sampler.evidence(rows, weights, biases)
     else:
         walk.advance_float(layer)
-    rounded = round_weights(weights, evidence, _SMALLEST_PEAK * ratio / 127)
+    least = np.maximum(_SMALLEST_PEAK * ratio / 127, abs(biases[..., None]) / _LARGEST_BIAS)
+    rounded = round_weights(weights, evidence, least)
     weight = (rounded.integers * rounded.factors / ratio).reshape(weight.shape).astype(np.float32)
     factors = rounded.factors[..., 0]
     bias = (np.rint((biases + rounded.shifts) / factors) * factors / output.scale).ravel().astype(np.float32)

@@ -20,6 +20,8 @@ Cost = Callable[[Graph, Mapping[str, str]], Mapping[str, float]]
 
 _NAME = "mixed precision"
 _MOST_FITS = 6
+# A choice that only just meets the goal on a few samples would miss it on others half of the time.
+_AIM = 0.85
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,13 @@ def raise_layers(
     rungs = [*_ladder(plain, precision, int8.score, trials, cost), _Rung(everything, 0)]
     low, high = 0, len(rungs) - 1
     excess = {low: max(goal.excess(int8.score), 1.01), high: goal.excess(best.score)}
+    aim = max(_AIM, excess[high])
     seconds = 3 * trials.trial_seconds
     for fit in range(_MOST_FITS):
         if high - low <= 1 or not trials.budget.allows(seconds):
             break
         # Errors add up, so the excess falls about in step with the share that is left.
-        wanted = np.interp(1, [excess[high], excess[low]], [rungs[high].left, rungs[low].left])
+        wanted = np.interp(aim, [excess[high], excess[low]], [rungs[high].left, rungs[low].left])
         guess = next((index for index in range(low + 1, high) if rungs[index].left <= wanted), high - 1)
         # Where the line keeps falling short, as it does for agreement, halving is quicker.
         guess = guess if fit < _MOST_FITS // 2 else (low + high) // 2
@@ -70,7 +73,7 @@ def raise_layers(
             built(raised, precision), f"Rounding again, with {len(raised)} layers in {precision}"
         )
         seconds, excess[guess] = trials.budget.spent - start, goal.excess(trial.score)
-        if excess[guess] <= 1:
+        if excess[guess] <= aim:
             high, best = guess, trial
         else:
             low = guess

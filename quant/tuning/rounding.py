@@ -37,7 +37,7 @@ class Rounded:
     shifts: Array
 
 
-def exact_factors(weights: Array, least: float) -> Array:
+def exact_factors(weights: Array, least: Array | float) -> Array:
     """For each channel, the multiplier nearest to what it needs, of those that the NPU holds exactly.
 
     A multiplier has 8 bits, and is a whole multiple of 2^-15 of the layer's largest. A dead channel gets that
@@ -54,7 +54,7 @@ def exact_factors(weights: Array, least: float) -> Array:
     return exact
 
 
-def round_weights(weights: Array, evidence: Evidence | None, least: float) -> Rounded:
+def round_weights(weights: Array, evidence: Evidence | None, least: Array | float) -> Rounded:
     """`weights` is (groups, outputs, inputs). Without evidence, each goes to the nearest integer."""
     if evidence is None:
         factors = exact_factors(weights, least)

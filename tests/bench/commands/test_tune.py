@@ -178,3 +178,15 @@ def test_bad_requests_are_refused(record, home, job, tmp_path):
         GOLDEN / "01_conv_relu/build.cfg", "--min-agreement", 99, out=tmp_path, code=2
     )
     assert "overwrite" in tune(home / "tuned" / "tuned.cfg", out=home / "tuned", code=2)
+
+
+def test_a_dead_channel_keeps_its_large_bias(tmp_path):
+    rng, builder = np.random.default_rng(0), GraphBuilder()
+    weight = rng.normal(size=(4, 512)).astype(np.float32) * np.float32([[1], [1], [1], [1e-9]])
+    builder.add(
+        "Gemm", builder.input("x", (1, 512)), weight, np.float32([0, 0, 0, 900]), transB=1, output="y"
+    )
+    np.save(tmp_path / "x.npy", rng.normal(size=(40, 512)).astype(np.float32))
+    model = save(builder.finish(["y"]), tmp_path / "net.onnx")
+    record = tune(model, "--calib", tmp_path / "x.npy", out=tmp_path)
+    assert mse(record, "after") < 4
