@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,15 +13,9 @@ from npubench.errors import BackendError
 
 from support import fakes
 from support.graphs import Samples
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("fake_backends")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def alive(pid):

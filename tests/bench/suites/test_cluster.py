@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
@@ -16,6 +15,8 @@ import pytest
 
 import npubench
 from npubench.errors import InputError
+
+from support.waiting import wait_until
 
 distributed = pytest.importorskip("distributed", reason="needs the extra `cluster`")
 
@@ -73,13 +74,6 @@ def cluster(fake_backends, tmp_path_factory):
             scheduler.processes_by_pid[process.pid] = process
         wait_until(lambda: len(scheduler.scheduler.workers) == 2)
         yield scheduler
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def accuracy(result):
