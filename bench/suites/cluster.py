@@ -4,6 +4,7 @@ Dask would give a host as many cells as it has threads, to wait there while othe
 move a cell to a worker that lacks its files. So the choice of worker is made here.
 """
 
+import logging
 import threading
 import uuid
 from collections import Counter, defaultdict, deque
@@ -17,6 +18,7 @@ from typing import Any, Self, TypeVar
 
 from distributed import Client, KilledWorker
 from distributed.comm.addressing import get_address_host
+from distributed.utils import silence_logging_cmgr
 
 from npubench.bench.cache import source_digest
 from npubench.bench.progress import Progress
@@ -63,7 +65,9 @@ class Cluster:
         for worker in self._sent:
             with suppress(_WorkerLostError, BackendError):
                 self._call(worker, remote.clean_up, self._token)
-        self._client.close()
+        # A client that has lost its scheduler logs a traceback as it closes.
+        with silence_logging_cmgr(logging.CRITICAL):
+            self._client.close()
 
     def run(self, cells: Sequence[Cell], folder: Path | None) -> Generator[tuple[Cell, CellResult]]:
         """The cells as they finish, with their files already under `folder`."""
