@@ -41,7 +41,7 @@ def tune_noe(job: Job) -> Tuned:
     trials = Trials(
         workload.reference.graph,
         job.samples,
-        bool(workload.state),
+        workload.state,
         job.threads,
         job.budget,
         job.progress.step,

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from npubench.models.graph import Graph
 from npubench.quant.statistics import Statistics
 from npubench.quant.targets.noe.network import Network
@@ -22,6 +20,8 @@ _NAME = "mixed precision"
 _MOST_FITS = 6
 # A choice that only just meets the goal on a few samples would miss it on others half of the time.
 _AIM = 0.85
+_WEIGHTS_SHARE = 0.3
+_CLOSE_ENOUGH = 0.15
 
 
 @dataclass(frozen=True)
@@ -54,26 +54,26 @@ def raise_layers(
     else:
         return None, Attempt(_NAME, False, best.score, "the goal is missed even with every layer in float16")
 
-    plain = build(design, statistics)
-    rungs = [*_ladder(plain, precision, int8.score, trials, cost), _Rung(everything, 0)]
-    low, high = 0, len(rungs) - 1
-    excess = {low: max(goal.excess(int8.score), 1.01), high: goal.excess(best.score)}
-    aim = max(_AIM, excess[high])
-    seconds = 3 * trials.trial_seconds
-    for fit in range(_MOST_FITS):
-        if high - low <= 1 or not trials.budget.allows(seconds):
+    rungs = [*_ladder(build(design, statistics), precision, int8.score, trials, cost), _Rung(everything, 0)]
+    aim, seconds = max(_AIM, goal.excess(best.score)), 3 * trials.trial_seconds
+    low, high, start = 0, len(rungs) - 1, max(goal.excess(int8.score), 1.01)
+    # Errors add up, so the excess falls in step with the share that is left, down to that of the weights.
+    slope = start * (1 - _WEIGHTS_SHARE)
+    for _ in range(_MOST_FITS):
+        if high - low <= max(1, high * _CLOSE_ENOUGH) or not trials.budget.allows(seconds):
             break
-        # Errors add up, so the excess falls about in step with the share that is left.
-        wanted = np.interp(aim, [excess[high], excess[low]], [rungs[high].left, rungs[low].left])
-        guess = next((index for index in range(low + 1, high) if rungs[index].left <= wanted), high - 1)
-        # Where the line keeps falling short, as it does for agreement, halving is quicker.
-        guess = guess if fit < _MOST_FITS // 2 else (low + high) // 2
-        start, raised = trials.budget.spent, rungs[guess].raised
-        trial = trials.fitted(
-            built(raised, precision), f"Rounding again, with {len(raised)} layers in {precision}"
-        )
-        seconds, excess[guess] = trials.budget.spent - start, goal.excess(trial.score)
-        if excess[guess] <= aim:
+        predicted = (index for index in range(len(rungs)) if start - slope * (1 - rungs[index].left) <= aim)
+        guess = next(predicted, high)
+        if guess >= high < len(rungs) - 1:
+            break
+        # A few tensors usually hold most of the error, and one miss says little of the slope.
+        guess = max(low + 1, min(guess, high - 1, 4 * low - 2 if low else guess))
+        began, raised = trials.budget.spent, rungs[guess].raised
+        description = f"Rounding again, with {len(raised)} layers in {precision}"
+        trial = trials.fitted(built(raised, precision), description)
+        seconds, excess = trials.budget.spent - began, goal.excess(trial.score)
+        slope = (start - excess) / max(1 - rungs[guess].left, 1e-9)
+        if excess <= aim:
             high, best = guess, trial
         else:
             low = guess

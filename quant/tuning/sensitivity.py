@@ -16,7 +16,7 @@ from npubench.quant.tuning.trials import Trials
 
 # In multiply-accumulates, for all the reruns together.
 _MOST_WORK = 3e11
-_MOST_PROBES = 6
+_MOST_PROBES = 3
 
 
 def storage_effects(plan: Plan, names: Sequence[str], trials: Trials) -> dict[str, dict[str, float]]:

@@ -1,8 +1,10 @@
 """Building candidates as the vendor would, and judging them on samples set aside."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
@@ -39,14 +41,14 @@ class Attempt:
 
 
 class Budget:
-    def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.seconds, self._clock, self._start = seconds, clock, clock()
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._start = seconds, time.monotonic()
         #: Set once anything has been left out for lack of time.
         self.ran_out = False
 
     @property
     def spent(self) -> float:
-        return self._clock() - self._start
+        return time.monotonic() - self._start
 
     def allows(self, seconds: float, share: float = 1) -> bool:
         """Whether work of this length would end within the first `share` of the budget."""
@@ -63,7 +65,7 @@ class Trials:
         self,
         reference: Graph,
         samples: Sequence[Tensors],
-        is_sequence: bool,
+        states: Collection[str],
         threads: int,
         budget: Budget,
         report: Report,
@@ -71,9 +73,13 @@ class Trials:
         self.samples, self.threads, self.budget, self.report = samples, threads, budget, report
         count = len(samples)
         # Neighbouring frames are near copies, so a sequence gives up its end.
-        aside = range(count - -(-count // _ONE_IN), count) if is_sequence else range(count - 1, -1, -_ONE_IN)
+        aside = range(count - -(-count // _ONE_IN), count) if states else range(count - 1, -1, -_ONE_IN)
         self.judging = [samples[index] for index in aside]
         self.fitting = [feeds for index, feeds in enumerate(samples) if index not in aside] or self.judging
+        if states:
+            # Calibration leaves out a stream's first frame, whose empty state can cause most of the error.
+            self.fitting = [*self.fitting, *(_cold(feeds, states) for feeds in self.fitting[::_ONE_IN])]
+            self.judging = [*self.judging, _cold(self.judging[-1], states)]
         self._wanted = list(map_in_order(Executor(reference, 1).run, self.judging, threads))
         #: The seconds that calibrating and judging one candidate have taken.
         self.trial_seconds = 0.0
@@ -96,3 +102,7 @@ class Trials:
         moments = {name for name, clip in design.clips.items() if clip.kind == "aciq_gauss"}
         built = build(design, observe_design(design.network, self.samples, moments, self.threads))
         return Trial(built, self.judge(built.plan))
+
+
+def _cold(feeds: Tensors, states: Collection[str]) -> Tensors:
+    return feeds | {name: np.zeros_like(feeds[name]) for name in states}
