@@ -40,6 +40,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="npubench", message="%(package)s %(version)s")
 def main() -> None:
     """See how an ONNX model will behave on Ascend and Cix NPUs and on ncnn.
 

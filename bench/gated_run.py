@@ -1,10 +1,12 @@
 """What `bench run` does with --baseline and --policy."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npubench.errors import InputError
 from npubench.reports.loading import result_file
+from npubench.reports.own_files import check_replaceable
 from npubench.reports.result import Result
 
 if TYPE_CHECKING:
@@ -12,15 +14,18 @@ if TYPE_CHECKING:
 
 
 def gate_for_run(
-    baseline: str | None, policy: str | None, out: str | None
+    baseline: str | None, policy: str | None, out: str | bool
 ) -> Callable[[Result], "Outcome"] | None:
     if baseline is None and policy is None:
         return None
     from npubench.reports.gate.judge import load_gate
 
     gate = load_gate(baseline, policy)
-    if baseline and out and result_file(baseline).resolve() == result_file(out).resolve():
-        raise InputError(f"The run would overwrite its baseline, {baseline}. Give --out another folder.")
+    if isinstance(out, str):
+        folder = Path(out).expanduser()
+        check_replaceable(folder, ["report.md", "junit.xml"])
+        if baseline and result_file(baseline).resolve() == result_file(folder).resolve():
+            raise InputError(f"The run would overwrite its baseline, {baseline}. Give --out another folder.")
     return gate
 
 
@@ -31,8 +36,8 @@ def report_gate(result: Result, outcome: "Outcome") -> int:
 
     assert result.folder
     known = writers(Saved(result.folder, result), outcome)
-    for name, write in (known["html"], known["markdown"], known["junit"]):
-        write(result.folder / name)
+    for name in ("html", "markdown", "junit"):
+        known[name](result.folder)
     print()
     print_outcome(outcome)
     return outcome.exit_code

@@ -48,6 +48,13 @@ class WorkloadData:
                     "only to images, video and uint8 arrays."
                 )
                 findings.append(Finding("preprocessing-unused", message, "note"))
+        pictures = (each for each in stored if each.preprocessed and not each.synthetic)
+        if not normalises and any(not floats.isdisjoint(each.shapes) for each in pictures):
+            message = (
+                "Pictures were given to the model as RGB from 0 to 1. If it was trained otherwise, give "
+                "--mean, --std, --scale or --channels."
+            )
+            findings.append(Finding("default-preprocessing", message, "note"))
         return findings
 
     def datasets(self, model: Model) -> tuple[Dataset, Dataset]:

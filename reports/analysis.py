@@ -1,14 +1,12 @@
 """The contents of `analysis.json`. A figure that NaN or infinity has spoilt is null."""
 
 from datetime import datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from npubench.files import replacing
 from npubench.findings import Finding
-from npubench.reports.result import Output, Record, Verdict, Workload
+from npubench.reports.result import Document, Output, Record, Verdict, Workload
 
 
 class Error(Record):
@@ -107,8 +105,7 @@ class Trial(Record):
     samples: int
 
 
-class Analysis(Record):
-    schema_version: Literal[1] = 1
+class Analysis(Document):
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -133,7 +130,3 @@ class Analysis(Record):
     """Best first."""
     findings: list[Finding] = Field(default_factory=list)
     """The backend's own, after those of the workload."""
-
-    def save(self, path: Path) -> None:
-        with replacing(path) as scratch:
-            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -1,15 +1,13 @@
 """The contents of `compare.json`. A figure that NaN or infinity has spoilt is null."""
 
 from datetime import datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import JsonValue
 
-from npubench.files import replacing
 from npubench.findings import Finding
 from npubench.reports.analysis import Cause, Error
-from npubench.reports.result import Output, Record, Verdict, Workload
+from npubench.reports.result import Document, Output, Verdict, Workload
 
 Agreement = Literal["agrees", "mistake", "differs"]
 
@@ -29,8 +27,7 @@ class BoardOutput(Output):
     """The board's, on the first few samples, once the mistakes are allowed for. Null if there are none."""
 
 
-class Comparison(Record):
-    schema_version: Literal[1] = 1
+class Comparison(Document):
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -49,7 +46,3 @@ class Comparison(Record):
     """Of the board's outputs as they are, against the float reference."""
     outputs: list[BoardOutput]
     findings: list[Finding]
-
-    def save(self, path: Path) -> None:
-        with replacing(path) as scratch:
-            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -5,13 +5,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from npubench.errors import InputError
 from npubench.reports.figures import one_line
-from npubench.reports.result import Result
+from npubench.reports.result import Document, Result
 
-R = TypeVar("R", bound=BaseModel)
+D = TypeVar("D", bound=Document)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def parse(model: type[R], content: dict[str, Any], path: Path) -> R:
+def parse(model: type[D], content: dict[str, Any], path: Path) -> D:
     version, known = content.get("schema_version"), model.model_fields["schema_version"].default
     if isinstance(version, int) and version > known:
         raise InputError(
@@ -55,6 +55,10 @@ def parse_result(content: dict[str, Any], path: Path) -> Result:
 
 
 def result_file(path: str | Path) -> Path:
+    if path == "":
+        # As an unset shell variable gives. It would mean the current folder, and so perhaps the result
+        # itself.
+        raise InputError("The name of a result is empty. Give a result.json or its folder.")
     path = Path(path).expanduser()
     return path / "result.json" if path.is_dir() else path
 

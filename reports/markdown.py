@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from npubench.reports import figures, summary
 from npubench.reports.gate.outcome import Outcome
+from npubench.reports.own_files import MARKDOWN_MARK
 from npubench.reports.result import Result, Run, Workload
 from npubench.reports.text import figure
 
@@ -21,7 +22,7 @@ def markdown(result: Result, gate: Outcome | None = None) -> str:
     blocks.append(_text(f"Host: {result.environment.get('cpu')}, threads: {result.settings.get('threads')}."))
     if result.command:
         blocks.append(f"Reproduce: {_code(shlex.join(result.command))}")
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(filter(None, [MARKDOWN_MARK, *blocks])) + "\n"
 
 
 def _text(value: str) -> str:

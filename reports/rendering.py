@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from npubench.files import replacing
 from npubench.reports.analysis import Analysis
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.html import write_analysis_report, write_report, write_trend_report
 from npubench.reports.junit import junit
-from npubench.reports.loading import load_history, parse, parse_result, read_json
+from npubench.reports.loading import D, load_history, parse, parse_result, read_json
 from npubench.reports.markdown import markdown
+from npubench.reports.own_files import mark_of, write_own
 from npubench.reports.result import Result
+from npubench.reports.spreadsheet import layers_csv, results_csv
 from npubench.reports.tuning import Tuning, write_tuning_report
-
-Writers = dict[str, tuple[str, Callable[[Path], None]]]
 
 _RECORD_FILES = ("result.json", "analysis.json", "tune.json")
 
@@ -40,48 +38,39 @@ def open_saved(path: Path) -> Saved:
     return Saved(path.parent, parse_result(content, path))
 
 
-def writers(saved: Saved, gate: Outcome | None = None) -> Writers:
-    """The file name and the writer of each format that the record has."""
+def writers(saved: Saved, gate: Outcome | None = None) -> dict[str, Callable[[Path], Path]]:
+    """For each format that the record has, a function that writes it into a folder and gives the file."""
     content = saved.content
-    # A result's own report keeps its name where several records share a folder.
-    shared = (saved.folder / "result.json").exists()
     if isinstance(content, Tuning):
-        return {"html": ("tune.html" if shared else "report.html", partial(write_tuning_report, content))}
+        return {"html": lambda out: write_tuning_report(content, out / "report.html")}
     if isinstance(content, Analysis):
         return {
-            "html": ("analysis.html" if shared else "report.html", partial(write_analysis_report, content)),
-            "csv": ("layers.csv", partial(_write_csv, content)),
+            "html": lambda out: write_analysis_report(content, out / "report.html"),
+            "csv": lambda out: write_own(out / "layers.csv", layers_csv(content)),
         }
     if isinstance(content, list):
         return {
-            "html": ("trend.html", partial(write_trend_report, content)),
-            "csv": ("trend.csv", partial(_write_csv, content)),
+            "html": lambda out: write_trend_report(content, out / "trend.html"),
+            "csv": lambda out: write_own(out / "trend.csv", results_csv(content)),
         }
     return {
-        "html": ("report.html", partial(_write_with_neighbours, content, saved.folder, gate)),
-        "markdown": ("report.md", lambda path: _write(markdown(content, gate), path)),
-        "junit": ("junit.xml", lambda path: _write(junit(content, gate), path)),
-        "csv": ("result.csv", partial(_write_csv, [content])),
+        "html": lambda out: _write_with_neighbours(content, saved.folder, gate, out / "report.html"),
+        "markdown": lambda out: write_own(out / "report.md", markdown(content, gate)),
+        "junit": lambda out: write_own(out / "junit.xml", junit(content, gate)),
+        "csv": lambda out: write_own(out / "result.csv", results_csv([content])),
     }
 
 
-def _write_with_neighbours(result: Result, folder: Path, gate: Outcome | None, path: Path) -> None:
-    analysis, tuning = folder / "analysis.json", folder / "tune.json"
-    write_report(
-        result,
-        path,
-        gate,
-        parse(Analysis, read_json(analysis), analysis) if analysis.is_file() else None,
-        parse(Tuning, read_json(tuning), tuning) if tuning.is_file() else None,
+def _write_with_neighbours(result: Result, folder: Path, gate: Outcome | None, path: Path) -> Path:
+    analysis, tuning = (
+        _neighbour(Analysis, folder / "analysis.json"),
+        _neighbour(Tuning, folder / "tune.json"),
     )
+    # An analysis of the model as it was before a change would blame the wrong layers.
+    if analysis and all(it.model.digest != analysis.workload.model.digest for it in result.workloads):
+        analysis = None
+    return write_report(result, path, gate, analysis, tuning)
 
 
-def _write_csv(content: Analysis | list[Result], path: Path) -> None:
-    from npubench.reports.spreadsheet import layers_csv, results_csv
-
-    _write(results_csv(content) if isinstance(content, list) else layers_csv(content), path)
-
-
-def _write(text: str, path: Path) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+def _neighbour(model: type[D], path: Path) -> D | None:
+    return parse(model, read_json(path), path) if mark_of(path) else None

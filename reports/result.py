@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from npubench.files import replacing
 from npubench.findings import Finding
+from npubench.reports.own_files import write_own
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -184,8 +184,16 @@ class Workload(Record):
     findings: list[Finding]
 
 
-class Result(Record):
+class Document(Record):
+    """A record that is a file of its own."""
+
     schema_version: Literal[1] = 1
+
+    def save(self, path: Path) -> None:
+        write_own(path, self.model_dump_json(indent=1) + "\n")
+
+
+class Result(Document):
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -194,10 +202,6 @@ class Result(Record):
     runs: list[Run]
     folder: Path | None = Field(default=None, exclude=True)
     """Where the result was written. Not stored."""
-
-    def save(self, path: Path) -> None:
-        with replacing(path) as scratch:
-            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
     def runs_of(self, workload: Workload) -> list[Run]:
         return [run for run in self.runs if run.workload == workload.name]

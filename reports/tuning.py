@@ -2,13 +2,11 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 
 from pydantic import JsonValue
 
-from npubench.files import replacing
 from npubench.findings import Finding
-from npubench.reports.result import Record
+from npubench.reports.result import Document, Record
 
 
 class Figures(Record):
@@ -50,8 +48,7 @@ class Goal(Record):
     met: bool
 
 
-class Tuning(Record):
-    schema_version: Literal[1] = 1
+class Tuning(Document):
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -69,12 +66,8 @@ class Tuning(Record):
     """The original name of each node of the tuned model."""
     findings: list[Finding] = []
 
-    def save(self, path: Path) -> None:
-        with replacing(path) as scratch:
-            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
-
-def write_tuning_report(tuning: Tuning, path: Path) -> None:
+def write_tuning_report(tuning: Tuning, path: Path) -> Path:
     from npubench.reports.html.pages import write_page
 
-    write_page("tuning", path, tuning=tuning)
+    return write_page("tuning", path, tuning=tuning)

@@ -31,7 +31,7 @@ def command(top: int, **keywords: Any) -> None:
     """Find the layers that lose the accuracy, and why.
 
     Ranks the fused layers, names a cause and a next step for the worst, and writes analysis.json and
-    report.html.
+    report.html (analysis.html beside another command's report).
 
     \b
     Examples:

@@ -63,7 +63,7 @@ def _with_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.command(context_settings={"token_normalize_func": lambda name: name.replace("-", "_")})
 @_with_flags
 def command(**flags: str | None) -> None:
-    """Convert an ONNX model to a simulated .om, with the flags of Huawei's ATC.
+    """Convert ONNX to a simulated .om, with ATC's flags.
 
     The file runs under `bench exec` and `bench msame`, and not on a real chip.
 

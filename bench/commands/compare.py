@@ -27,7 +27,7 @@ from npubench.bench.analysis.options import as_arguments, inspection_options
 )
 @inspection_options
 def command(**keywords: Any) -> None:
-    """Score a real board's outputs, and tell quantization loss from a bug.
+    """Score a board's outputs, and tell quantization loss from a bug.
 
     Compares them with the float model and with the simulator, on the samples of --input, and names the usual
     mistakes: swapped channels, layout or outputs, and a missed scale or zero point. Writes compare.json.

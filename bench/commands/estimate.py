@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.backend_options import backend_options, take_options
+from npubench.bench.common_options import out_option
 from npubench.bench.workload_options import workload_options
 
 
@@ -24,10 +25,8 @@ from npubench.bench.workload_options import workload_options
     help="Layers to list, slowest first (default 10).",
 )
 @workload_options
-@click.option(
-    "--out", metavar="DIR", help="Where estimate.json goes (default: a new folder under bench-out/)."
-)
-def command(target: str | None, device: str | None, top: int, out: str | None, **keywords: Any) -> None:
+@out_option("estimate.json")
+def command(target: str | None, device: str | None, top: int, out: str | bool, **keywords: Any) -> None:
     """Estimate a model's latency on the real chip, with a range.
 
     Lists the layers that cost most and what bounds each. It needs no data, except to fix a dynamic shape.
@@ -45,7 +44,7 @@ def command(target: str | None, device: str | None, top: int, out: str | None, *
 
     options = take_options(keywords)
     workload = resolve_workload(target, **keywords)
-    with output_folder(out or True, workload.name or workload.model.stem) as folder:
+    with output_folder(out, workload.name or workload.model.stem) as folder:
         assert folder
         document = write_estimate(cost_model(workload, device, options).estimate(), workload, folder)
     print_estimate(document, top, folder / "estimate.json")

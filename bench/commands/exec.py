@@ -10,10 +10,10 @@ import click
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(strict: bool, soc: str | None, devices: int, script: str, args: tuple[str, ...]) -> None:
-    """Run a Python program with the simulated acl, libnoe and NOE_Engine importable.
+    """Run a pyACL or libnoe program without the chip.
 
-    At exit, leaks and misuse are listed with the program's file and line. All that follows SCRIPT goes to the
-    program.
+    The simulated acl, libnoe and NOE_Engine are importable. At exit, leaks and misuse are listed with the
+    program's file and line. All that follows SCRIPT goes to the program.
 
     \b
     Example:

@@ -42,7 +42,7 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> tu
 @click.option("--dymDims", "dymDims", hidden=True)
 @click.option("--dymShape", "dymShape", hidden=True)
 def command(**flags: Any) -> None:
-    """Run a simulated .om on files, with the flags and output files of msame and ais_bench.
+    """Run a simulated .om on files, as msame and ais_bench do.
 
     The times are those of the simulation on this machine, not of the chip.
 

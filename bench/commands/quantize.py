@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from npubench.bench.common_options import out_option, threads_option
 from npubench.bench.set_option import set_option
 from npubench.bench.workload_options import workload_options
 
@@ -36,11 +37,9 @@ def _setting_flags(command: Any) -> Any:
 @_setting_flags
 @set_option("Another [Optimizer] setting, such as lut_items_in_bits=10.")
 @workload_options
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")
-@click.option("--out", metavar="DIR", help="Where the files go (default: a new folder under bench-out/).")
-def command(
-    target: str | None, settings: dict[str, str], threads: int | None, out: str | None, **keywords: Any
-) -> None:
+@threads_option
+@out_option("quant.json", "*.qdq.onnx")
+def command(target: str | None, settings: dict[str, str], **keywords: Any) -> None:
     """Quantize a model for the Cix NPU, as cixbuild would.
 
     Writes a simulated .cix, quant.json and a QDQ ONNX model. Prints each input's and output's format, and its
@@ -55,4 +54,4 @@ def command(
     from npubench.bench.quantize_report import print_quantized
 
     settings |= {key: value for key, _, _ in _FLAGS.values() if (value := keywords.pop(key)) is not None}
-    print_quantized(quantize(target, settings=settings, threads=threads, out=out or True, **keywords))
+    print_quantized(quantize(target, settings=settings, **keywords))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from npubench.bench.gate_options import gate_options
+from npubench.bench.common_options import gate_options
 from npubench.errors import InputError
 
 _STDOUT = "-"
@@ -25,7 +25,7 @@ _STDOUT = "-"
 def command(
     path: Path, formats: tuple[str, ...], out: str | None, baseline: str | None, policy: str | None
 ) -> None:
-    """Render a saved result again, as HTML, Markdown, JUnit XML or CSV.
+    """Render a saved result as HTML, Markdown, JUnit XML or CSV.
 
     RESULT is a result.json, an analysis.json, a tune.json or the folder that holds one. A folder of several
     results gives a trend page. --baseline and --policy put the gate's answer in the reports, and leave the
@@ -60,14 +60,11 @@ def command(
         if len(wanted) > 1:
             raise InputError("--out - prints one report. Give one --format, or a folder.")
         with TemporaryDirectory() as scratch:
-            name, write = known[wanted[0]]
-            write(Path(scratch, name))
-            click.echo(Path(scratch, name).read_bytes(), nl=False)
+            click.echo(known[wanted[0]](Path(scratch)).read_bytes(), nl=False)
         return
     with output_folder(out or saved.folder, "") as folder:
         assert folder
         if isinstance(saved.content, Result):
             print_result(saved.content.model_copy(update={"folder": None}))
-        for name, write in map(known.__getitem__, wanted):
-            write(folder / name)
-            click.echo(visible(f"Wrote {folder / name}"))
+        for name in wanted:
+            click.echo(visible(f"Wrote {known[name](folder)}"))

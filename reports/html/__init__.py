@@ -21,18 +21,18 @@ def write_report(
     gate: "Outcome | None" = None,
     analysis: "Analysis | None" = None,
     tuning: "Tuning | None" = None,
-) -> None:
+) -> Path:
     """Pictures are read from `result.folder`."""
     galleries = {it.name: gallery(result.runs_of(it), result.folder) for it in result.workloads}
-    write_page(
+    return write_page(
         "result", path, result=result, galleries=galleries, gate=gate, analysis=analysis, tuning=tuning
     )
 
 
-def write_analysis_report(analysis: "Analysis", path: Path) -> None:
-    write_page("analysis", path, analysis=analysis)
+def write_analysis_report(analysis: "Analysis", path: Path) -> Path:
+    return write_page("analysis", path, analysis=analysis)
 
 
-def write_trend_report(results: Sequence[Result], path: Path) -> None:
+def write_trend_report(results: Sequence[Result], path: Path) -> Path:
     """`results` go from the oldest to the newest."""
-    write_page("trend", path, results=results, trends=trends(results))
+    return write_page("trend", path, results=results, trends=trends(results))

@@ -9,17 +9,25 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from npubench.files import replacing
 from npubench.reports import figures, summary, text
 from npubench.reports.html import charts
+from npubench.reports.own_files import mark_of, write_own
 
 _FOLDER = Path(__file__).parent
+# Where commands share a folder, a run's page keeps report.html, and the others step aside.
+_ASIDE = {"analysis": "analysis.html", "tuning": "tune.html"}
 
 
-def write_page(name: str, path: Path, **values: object) -> None:
-    page = _environment().get_template(f"{name}.html").render(values)
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+def write_page(name: str, path: Path, **values: object) -> Path:
+    """Gives the path written, which is another where `path` holds another kind of page."""
+    page = _environment().get_template(f"{name}.html").render(values, template=name)
+    held = mark_of(path)
+    if held and held != name:
+        if name in _ASIDE:
+            path = path.with_name(_ASIDE[name])
+        elif held in _ASIDE:
+            write_own(path.with_name(_ASIDE[held]), path.read_text(encoding="utf-8"))
+    return write_own(path, page)
 
 
 @cache

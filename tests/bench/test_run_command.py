@@ -22,7 +22,7 @@ def bench(tmp_path, monkeypatch):
         (["--backend", "ncnn-cup"], "Did you mean ncnn-cpu?"),
         (["--backend", ","], "Choose from"),
         (["--set", "noe"], "BACKEND.KEY=VALUE"),
-        (["--threads", "0"], "--threads cannot be 0"),
+        (["--threads", "0"], "'--threads': 0 is not in the range"),
         (["--time-budget", "nan"], "--time-budget"),
         (["--max-samples", "gpu=3"], "no backend 'gpu'"),
         (["--max-samples", "few"], "--max-samples"),

@@ -136,6 +136,13 @@ def test_a_mean_that_an_integer_input_ignores_is_stated(tmp_path):
     assert "preprocessing-unused" in codes(prepared(model, input=photos, mean=[0.5]))
 
 
+def test_pictures_with_no_preprocessing_given_say_what_they_got(tmp_path):
+    model = write_onnx(tmp_path / "m.onnx", "g (float[1,3,4,4] x) => (float[] y) { y = Relu(x) }")
+    photos = grey_pictures(tmp_path / "set", {"a.png": 9})
+    assert "default-preprocessing" in codes(prepared(model, input=photos))
+    assert "default-preprocessing" not in codes(prepared(model, input=photos, scale=1))
+
+
 def test_labels_imply_the_task(scorer):
     workload = prepared(scorer, input=FRAMES, labels=[0, 1, 1])
     assert (workload.task, workload.labels.tolist()) == (Task("classification", "y"), [0, 1, 1])

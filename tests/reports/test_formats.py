@@ -40,9 +40,8 @@ def rendered(record, form, folder):
         console = Console(file=StringIO(), width=80)
         print_result(record, console)
         return console.file.getvalue()
-    name, write = writers(Saved(folder, record))[form]
-    write(folder / name)
-    return re.sub(r"<style>.*</style>", "", (folder / name).read_text(), flags=re.S)
+    path = writers(Saved(folder, record))[form](folder)
+    return re.sub(r"<style>.*</style>", "", path.read_text(), flags=re.S)
 
 
 @pytest.mark.parametrize("form", ["terminal", "html", "markdown", "junit", "csv"])

@@ -67,6 +67,12 @@ def test_a_result_that_cannot_be_trusted_gets_a_clear_message(bench, line, chang
     assert (done.exit_code, said in done.stderr) == (2, True)
 
 
+def test_an_empty_baseline_is_not_the_current_folder(bench, monkeypatch):
+    monkeypatch.chdir("new")
+    done = bench("gate . --baseline", "")
+    assert (done.exit_code, "is empty" in done.stderr) == (2, True)
+
+
 def test_report_writes_every_format_and_can_print_one(bench):
     assert bench("report new --baseline old --format all --out site").exit_code == 0
     assert {it.name for it in Path("site").iterdir()} == {
@@ -77,7 +83,7 @@ def test_report_writes_every_format_and_can_print_one(bench):
     }
     printed = bench("report new --baseline old --format markdown --out -").stdout
     assert printed == Path("site/report.md").read_text()
-    assert printed.startswith("## The gate failed 3 of")
+    assert printed.splitlines()[2].startswith("## The gate failed 3 of")
 
 
 def test_an_analysis_and_a_tuning_show_alone_and_beside_a_result(bench):
@@ -91,6 +97,14 @@ def test_an_analysis_and_a_tuning_show_alone_and_beside_a_result(bench):
     }
     assert shown == {"report.html": [True, True], "analysis.html": [True, False], "tune.html": [False, True]}
     assert "/stem/Conv" in Path("old/layers.csv").read_text()
+
+
+def test_an_analysis_of_another_model_stays_out_of_a_result_s_page(bench):
+    stale = analysis(["/stem/Conv"])
+    stale.workload.model.digest = "before the change"
+    stale.save(Path("old/analysis.json"))
+    assert bench("report old").exit_code == 0
+    assert "/stem/Conv" not in Path("old/report.html").read_text()
 
 
 def test_a_folder_of_results_gives_a_trend_in_order_of_time(bench):
