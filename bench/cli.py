@@ -10,6 +10,7 @@ import click
 
 from npubench.bench import commands
 from npubench.errors import NpubenchError
+from npubench.reports.figures import visible
 
 
 class _Commands(click.Group):
@@ -30,7 +31,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except NpubenchError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(visible(f"Error: {error}"), err=True)
             ctx.exit(error.exit_code)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)

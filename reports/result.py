@@ -2,9 +2,10 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic_core import to_json
 
 from npubench.findings import Finding
 from npubench.reports.own_files import write_own
@@ -16,8 +17,24 @@ Status = Literal["ok", "unavailable", "unsupported", "failed", "timeout"]
 Verdict = Literal["reference", "match", "close", "degraded", "broken"]
 
 
+def _spelt(value: Any) -> Any:
+    """JSON cannot hold the bytes of a file name that is not UTF-8, so they are spelt out."""
+    if isinstance(value, dict):
+        return {_spelt(key): _spelt(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelt, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+# Spelt from the start, so that a run matches its saved baseline.
+WorkloadName = Annotated[str, BeforeValidator(_spelt)]
+
+
 class Record(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
+
+    def to_json(self) -> str:
+        return to_json(_spelt(self.model_dump()), indent=1, inf_nan_mode="null").decode() + "\n"
 
 
 class Latency(Record):
@@ -124,7 +141,7 @@ class TaskMetric(Estimate):
 class Run(Record):
     """One workload on one backend."""
 
-    workload: str
+    workload: WorkloadName
     backend: str
     variant: str | None = None
     """In a suite, the label of the settings. Workload, backend and variant identify a run."""
@@ -171,7 +188,7 @@ class Data(Record):
 
 
 class Workload(Record):
-    name: str
+    name: WorkloadName
     model: ModelFile
     reference: ModelFile
     inputs: dict[str, list[int]]
@@ -190,7 +207,7 @@ class Document(Record):
     schema_version: Literal[1] = 1
 
     def save(self, path: Path) -> None:
-        write_own(path, self.model_dump_json(indent=1) + "\n")
+        write_own(path, self.to_json())
 
 
 class Result(Document):

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.analysis.options import as_arguments, inspection_options
+from npubench.reports.figures import visible
 
 
 @click.command()
@@ -43,4 +44,4 @@ def command(top: int, **keywords: Any) -> None:
 
     analysis, folder = analyze(**as_arguments(keywords))
     print_analysis(analysis, top)
-    click.echo(f"\nWritten to {folder}")
+    click.echo(visible(f"\nWritten to {folder}"))

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from npubench.reports.figures import visible
+
 _FLAGS = {
     "model": "The ONNX file.",
     "framework": "5, for ONNX.",
@@ -81,10 +83,10 @@ def command(**flags: str | None) -> None:
     except AtcError as error:
         click.echo(
             "ATC run failed, Please check the detail log, Try 'bench atc --help' for more "
-            f"information\n{error}"
+            f"information\n{visible(error)}"
         )
         raise click.exceptions.Exit(error.exit_code) from error
     click.echo("ATC run success, welcome to the next use.")
-    click.echo(f"Wrote {path}, which runs only in npubench's simulator.")
+    click.echo(visible(f"Wrote {path}, which runs only in npubench's simulator."))
     for finding in findings:
-        click.echo(f"Warning: {finding.message}")
+        click.echo(visible(f"Warning: {finding.message}"))

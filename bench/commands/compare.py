@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.analysis.options import as_arguments, inspection_options
+from npubench.reports.figures import visible
 
 
 @click.command()
@@ -42,4 +43,4 @@ def command(**keywords: Any) -> None:
 
     comparison, folder = compare(**as_arguments(keywords))
     print_comparison(comparison)
-    click.echo(f"\nWritten to {folder}")
+    click.echo(visible(f"\nWritten to {folder}"))

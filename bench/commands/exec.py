@@ -2,6 +2,8 @@
 
 import click
 
+from npubench.reports.figures import visible
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--strict", is_flag=True, help="Exit with 1 if there was any leak or misuse.")
@@ -27,5 +29,5 @@ def command(strict: bool, soc: str | None, devices: int, script: str, args: tupl
     problems = simulators.problems()
     if problems:
         click.echo(f"\nLeaks and misuse ({len(problems)}):", err=True)
-        click.echo("\n".join(problems), err=True)
+        click.echo(visible("\n".join(problems)), err=True)
     raise click.exceptions.Exit(code or int(strict and bool(problems)))

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from npubench.reports.figures import visible
+
 _NOT_SIMULATED = ("profiler", "dump", "dymDims", "dymShape")
 
 
@@ -55,4 +57,4 @@ def command(**flags: Any) -> None:
             raise click.UsageError(f"--{name} is not simulated. Leave it out.")
     from npubench.bench.msame.tool import Settings, run_msame
 
-    run_msame(Settings(**flags), click.echo)
+    run_msame(Settings(**flags), lambda text: click.echo(visible(text)))

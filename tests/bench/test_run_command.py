@@ -1,19 +1,20 @@
 import json
+import os
+import shutil
 
 import pytest
-from click.testing import CliRunner
 
-from npubench.bench.cli import main
 from npubench.bench.settings import merge_options, select_backends
 from npubench.errors import InputError
+
+from support.commands import bench
 
 pytestmark = pytest.mark.usefixtures("fake_backends")
 
 
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -32,13 +33,13 @@ def bench(tmp_path, monkeypatch):
         (["--set", "fake-a.table=absent.txt"], "absent.txt"),
     ],
 )
-def test_bad_input_is_one_message_and_exit_code_2(bench, arguments, cause, tmp_path):
+def test_bad_input_is_one_message_and_exit_code_2(arguments, cause, tmp_path):
     done = bench("run", *arguments)
     assert (done.exit_code, cause in done.stderr) == (2, True)
     assert not list(tmp_path.iterdir())
 
 
-def test_an_out_that_is_a_file_is_refused_and_kept(bench, doubling_model, tmp_path):
+def test_an_out_that_is_a_file_is_refused_and_kept(doubling_model, tmp_path):
     (tmp_path / "notes").write_text("mine")
     done = bench("run", doubling_model, "--backend", "onnxruntime", "--out", "notes")
     assert (done.exit_code, (tmp_path / "notes").read_text()) == (2, "mine")
@@ -46,7 +47,7 @@ def test_an_out_that_is_a_file_is_refused_and_kept(bench, doubling_model, tmp_pa
 
 @pytest.mark.parametrize(("backend", "code"), [("all", 0), ("fake-a", 1)])
 def test_an_unavailable_backend_fails_the_run_only_if_named(
-    bench, backend, code, doubling_model, monkeypatch, tmp_path
+    backend, code, doubling_model, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("npubench.bench.settings.backend_names", lambda: ["onnxruntime", "fake-a"])
     done = bench(
@@ -61,7 +62,25 @@ def test_an_unavailable_backend_fails_the_run_only_if_named(
     assert [finding["code"] for finding in run["findings"]] == ["synthetic-input"]
 
 
-def test_backends_lists_devices_and_settings(bench, monkeypatch):
+def test_a_file_name_that_is_not_utf8_runs_and_matches_its_baseline(doubling_model):
+    name = os.fsdecode("模型".encode("gbk")[1:] + b"\xff")
+    words = [
+        "run",
+        shutil.copy(doubling_model, f"{name}.onnx"),
+        "--backend",
+        "fake-a",
+        "--time-budget",
+        0.001,
+    ]
+    assert bench(*words, "--out", name).exit_code == 0
+    assert "The gate passed" in bench(*words, "--baseline", name).stdout
+
+
+def test_an_error_spells_out_control_characters():
+    assert r"\x1b[2J.onnx" in bench("run", "\x1b[2J.onnx", "--backend", "onnxruntime", color=True).stderr
+
+
+def test_backends_lists_devices_and_settings(monkeypatch):
     monkeypatch.setattr("npubench.backends.registry.backend_names", lambda: ["fake-a"])
     words = bench("backends", "--settings").stdout.split()
     assert words[4:8] == ["fake-a", "available", "simulator", "fake"]
