@@ -1,6 +1,6 @@
 """Writing a graph node by node."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -15,15 +15,21 @@ from npubench.models.graph import Array, Graph, Node, TensorSpec
 Operand = str | Array | np.generic
 
 _AXES_BECAME_AN_INPUT = {"ReduceSum": 13}
+_MOST_SHARED_VALUES = 4096
 
 
 class GraphBuilder:
-    """Generated names avoid `reserved`, so that nodes copied from another graph can keep theirs."""
+    """Generated names avoid `reserved`, so that nodes copied from another graph can keep theirs.
 
-    def __init__(self, opset: int = 13, reserved: Iterable[str] = ()) -> None:
+    With `sharing`, equal small constants are stored once. ONNX Runtime's time to load a graph grows faster
+    than the number of its constants.
+    """
+
+    def __init__(self, opset: int = 13, reserved: Iterable[str] = (), sharing: bool = False) -> None:
         self.graph = Graph(nodes=[], inputs=[], outputs=[], constants={}, specs={}, opset=opset)
         self._reserved = set(reserved)
         self._serial = count()
+        self._shared: dict[Hashable, str] | None = {} if sharing else None
 
     def fresh(self, stem: str) -> str:
         return next(name for index in self._serial if (name := f"{stem}_{index}") not in self._reserved)
@@ -34,8 +40,12 @@ class GraphBuilder:
         return name
 
     def constant(self, value: Array | np.generic, name: str | None = None) -> str:
-        name = name or self.fresh("constant")
-        self.graph.constants[name] = np.asarray(value)
+        array = np.asarray(value)
+        if name is None:
+            name = self.fresh("constant")
+            if self._shared is not None and array.size <= _MOST_SHARED_VALUES:
+                name = self._shared.setdefault((array.dtype, array.shape, array.tobytes()), name)
+        self.graph.constants[name] = array
         return name
 
     def add(

@@ -75,7 +75,7 @@ class _Observer:
         self._whole = [name for name, watch in watches.items() if watch.detail or name in graph.inputs]
         whole = set(self._whole)
         self._reduced = [name for name in watches if name not in whole]
-        builder = GraphBuilder(graph.opset, reserved=graph.names())
+        builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)
         builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
         reduced, extremes = set(self._reduced), {}
         for node in graph.nodes:

@@ -4,7 +4,7 @@ The vendor sums convolutions in float64. ONNX Runtime's float32 moves a range by
 odd bias or multiplier, and in a deep network one flip spreads to most integers after it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from math import prod
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npubench.models.builder import GraphBuilder
-from npubench.models.graph import Graph
+from npubench.models.graph import Array, Graph
 from npubench.quant.expression import Expr
 from npubench.quant.targets.noe.kernels import pooling, resize
 from npubench.quant.targets.noe.kernels.filters import Window
@@ -25,6 +25,8 @@ from npubench.quant.work import multiply_accumulates
 
 # Storing a value for each kernel tap takes about as long as this many multiply-accumulates.
 _MACS_IN_A_TAP = 16
+# Large layers go in bands of rows that stay in cache.
+_MOST_VALUES_IN_A_BAND = 1 << 20
 
 
 def cost(network: Network) -> int:
@@ -40,7 +42,7 @@ def cost(network: Network) -> int:
 def vendor_float_graph(network: Network) -> Graph:
     """Has every layer's outputs, under their own names. Run it without graph optimisations."""
     graph = network.graph
-    builder = GraphBuilder(graph.opset, reserved=graph.names())
+    builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)
     builder.graph.inputs, builder.graph.specs = graph.inputs, graph.specs
     builder.graph.constants.update(graph.constants)
     unrounded: dict[str, Expr] = {}
@@ -78,53 +80,73 @@ def _formula(layer: Operator, rule: Rule, graph: Graph) -> Callable[[Operator, E
     return _FORMULAS.get(layer.op)
 
 
-def _taps(
-    x: Expr, window: Window, kernel: tuple[int, ...], outside: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], Expr]]:
-    """Each position in the kernel, in row order, with the input values that it meets."""
-    rank = len(kernel)
-    if any(window.pads):
-        x = x.apply(
-            "Pad",
-            Expr.of(x.builder, np.array([0, 0, *window.pads[:rank], 0, 0, *window.pads[rank:]], np.int64)),
-        )
-    if prod(kernel) == prod(window.strides) == 1:
-        yield (0,) * rank, x
-        return
+def _padded(x: Expr, window: Window) -> Expr:
+    rank = len(window.strides)
+    pads = [0, 0, *window.pads[:rank], 0, 0, *window.pads[rank:]]
+    return x.apply("Pad", _integers(x, pads)) if any(pads) else x
 
-    def integers(values: ArrayLike) -> Expr:
-        return Expr.of(x.builder, np.array(values, np.int64))
 
-    axes, steps, span = (
-        integers(range(2, 2 + rank)),
-        integers(window.strides),
-        (np.array(outside) - 1) * window.strides + 1,
-    )
-    for tap in product(*map(range, kernel)):
-        starts = np.multiply(tap, window.dilations)
-        yield tap, x.apply("Slice", integers(starts), integers(starts + span), axes, steps)
+def _every(x: Expr, starts: ArrayLike, counts: ArrayLike, steps: ArrayLike, axes: ArrayLike) -> Expr:
+    """`counts` values along each of `axes`, `steps` apart."""
+    ends = np.add(starts, np.multiply(np.subtract(counts, 1), steps)) + 1
+    return x.apply("Slice", *(_integers(x, values) for values in (starts, ends, axes, steps)))
+
+
+def _integers(beside: Expr, values: ArrayLike) -> Expr:
+    return Expr.of(beside.builder, np.array(values, np.int64))
+
+
+def _in_bands(compute: Callable[[slice], Expr], rows: int, values: int, axis: int) -> Expr:
+    """`compute` for a few of `rows` at a time, where all at once would hold that many `values`."""
+    step = max(1, rows * _MOST_VALUES_IN_A_BAND // max(values, 1))
+    first, *rest = (compute(slice(start, start + step)) for start in range(0, rows, step))
+    return first.apply("Concat", *rest, axis=axis) if rest else first
 
 
 def _convolution(layer: Operator, x: Expr, graph: Graph) -> Expr:
-    (weight, bias), inside, shape = (
-        layer.parameters,
-        graph.specs[layer.inputs[0]].shape,
-        graph.specs[layer.outputs[0]].shape,
+    """ONNX Runtime has no float64 Conv. For each column of the kernel, one product sums over the channels and
+    the kernel's rows. The columns' sums are then shifted and added."""
+    weight, bias = layer.parameters
+    inside, shape = graph.specs[layer.inputs[0]].shape, graph.specs[layer.outputs[0]].shape
+    kernel, (batch, channels, *heights, width) = weight.shape[2:], shape
+    window = Window.of(layer, kernel, inside[2:], shape[2:])
+    depth, columns, rows = prod(weight.shape[1:-1]), kernel[-1], prod(heights)
+    by_column = weight.reshape(channels, depth, columns).swapaxes(1, 2).reshape(window.group, -1, depth)
+    matrix = Expr.of(x.builder, by_column).cast(np.float64)
+    offsets = Expr.of(x.builder, bias.reshape(-1, 1, 1, 1).astype(np.float64))
+    *padded, length = np.add(inside[2:], np.reshape(window.pads, (2, -1)).sum(axis=0)).tolist()
+    x, met = (
+        _padded(x, window).reshape([batch, inside[1], -1, length]),
+        _rows_met(window, kernel, padded, heights),
     )
-    window = Window.of(layer, weight.shape[2:], inside[2:], shape[2:])
-    depthwise, groups = len(weight) == window.group == inside[1], window.group
-    per_channel = (-1, *[1] * (len(shape) - 2)) if depthwise else (groups, -1, 1)
-    total = Expr.of(x.builder, bias.reshape(per_channel).astype(np.float64))
-    for tap, values in _taps(x.cast(np.float64) if depthwise else x, window, weight.shape[2:], shape[2:]):
-        at_tap = np.moveaxis(weight, (0, 1), (-2, -1))[tap]
-        if depthwise:
-            total += values * at_tap.reshape(per_channel)
-        else:
-            matrix = Expr.of(x.builder, at_tap.reshape(groups, -1, weight.shape[1])).cast(np.float64)
-            total += matrix.apply(
-                "MatMul", values.cast(np.float64).reshape([shape[0], groups, weight.shape[1], -1])
-            )
-    return total.reshape(shape)
+
+    def band(picked: slice) -> Expr:
+        is_every_row = np.array_equal(met[:, picked], [range(prod(padded))])
+        values = (x if is_every_row else x.take(met[:, picked], 2)).cast(np.float64)
+        sums = matrix.apply("MatMul", values.reshape([batch, window.group, depth, -1]))
+        sums = sums.reshape([batch, channels, columns, -1, length])
+        if length == width and columns == window.strides[-1] == 1:
+            return offsets + sums
+        shifted = (
+            _every(sums, (column, column * window.dilations[-1]), (1, width), (1, window.strides[-1]), (2, 4))
+            for column in range(columns)
+        )
+        total: Expr = reduce(add, shifted, offsets)
+        return total
+
+    held = batch * rows * length * max(window.group * depth, channels * columns)
+    return _in_bands(band, rows, held, axis=3).reshape(shape)
+
+
+def _rows_met(window: Window, kernel: Sequence[int], inside: Sequence[int], outside: Sequence[int]) -> Array:
+    """The row of the padded input that each row of the kernel meets, for each row of the output."""
+    met = np.zeros((1, 1), np.int64)
+    for axis, (size, count) in enumerate(zip(inside, outside, strict=True)):
+        along = np.add.outer(
+            np.arange(kernel[axis]) * window.dilations[axis], np.arange(count) * window.strides[axis]
+        )
+        met = (met[:, None, :, None] * size + along[:, None]).reshape(len(met) * len(along), -1)
+    return met
 
 
 def _fully_connected(layer: Operator, x: Expr, graph: Graph) -> Expr:
@@ -142,7 +164,9 @@ def _average_pool(layer: Operator, x: Expr, graph: Graph) -> Expr:
     kernel = tuple(layer.attributes["kernel_shape"])
     inside, outside = graph.specs[layer.inputs[0]].shape[2:], graph.specs[layer.outputs[0]].shape[2:]
     window = Window.of(layer, kernel, inside, outside)
-    total: Expr = reduce(add, (values for _, values in _taps(x, window, kernel, outside)))
+    padded, axes = _padded(x, window), range(2, 2 + len(kernel))
+    taps = (np.multiply(tap, window.dilations) for tap in product(*map(range, kernel)))
+    total: Expr = reduce(add, (_every(padded, starts, outside, window.strides, axes) for starts in taps))
     return total / pooling.window_counts(layer, window, inside, outside)
 
 
@@ -159,12 +183,17 @@ def _global_average(layer: Operator, x: Expr, graph: Graph) -> Expr:
 def _bilinear(layer: Operator, x: Expr, graph: Graph) -> Expr:
     inside, shape = graph.specs[layer.inputs[0]].shape, graph.specs[layer.outputs[0]].shape
     pixels = x.transpose([0, 2, 3, 1]).cast(np.float64)
-    terms = (
-        pixels.take(columns, 2).take(rows, 1) * weights[..., None]
-        for rows, columns, weights in resize.corners(layer, inside, shape)
-    )
-    total: Expr = reduce(add, terms)
-    return total.cast(np.float32).transpose([0, 3, 1, 2])
+    corners = list(resize.corners(layer, inside, shape))
+
+    def band(picked: slice) -> Expr:
+        terms = (
+            pixels.take(rows[picked], 1).take(columns, 2) * weights[picked, :, None]
+            for rows, columns, weights in corners
+        )
+        total: Expr = reduce(add, terms)
+        return total.cast(np.float32).transpose([0, 3, 1, 2])
+
+    return _in_bands(band, shape[2], prod(shape), axis=2)
 
 
 def _hard_sigmoid(layer: Operator, x: Expr, graph: Graph) -> Expr:

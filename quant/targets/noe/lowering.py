@@ -29,7 +29,7 @@ class _Lowering:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._graph = graph = plan.network.graph
-        self._builder = GraphBuilder(graph.opset, reserved=graph.specs)
+        self._builder = GraphBuilder(graph.opset, reserved=graph.specs, sharing=True)
         self._builder.graph.constants.update(graph.constants)
         self._integers: dict[str, Value] = {}
         # Float tensors, and integer ones such as indices, which are never quantized.

@@ -144,9 +144,14 @@ def _fused(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], factors
         if kernel.is_depthwise
         else (kernel.weight.view(np.uint8) ^ 128, np.uint8(128))
     )
-    operands = (x.bytes.name, one, zeros[0], weight, factors, np.full(len(weight), zero), one, zeros[1])
-    name = x.bytes.builder.add("QLinearConv", *operands, kernel.bias.astype(np.int32), **vars(kernel.window))
-    return Value.saturating(x.bytes.named(name), out, shape, floor=step.layer.activation is not None)
+    order, undo = channels_last(len(shape))
+    pixels = x.bytes.transpose(order)
+    operands = (pixels.name, one, zeros[0], weight, factors, np.full(len(weight), zero), one, zeros[1])
+    # ONNX Runtime would put channels last by itself, but in a time that grows with the square of the nodes.
+    options = {"domain": "com.microsoft", "channels_last": 1, **vars(kernel.window)}
+    name = pixels.builder.add("QLinearConv", *operands, kernel.bias.astype(np.int32), **options)
+    result = pixels.named(name).transpose(undo)
+    return Value.saturating(result, out, shape, floor=step.layer.activation is not None)
 
 
 def _partial_sums(step: Step, x: Value, kernel: Filter, pointwise: bool) -> Iterator[tuple[Expr, int]]:
