@@ -22,7 +22,8 @@ def main(source, calibration, target, max_mse):
 
     def validate(model, chosen):
         session = onnxruntime.InferenceSession(model.SerializeToString())
-        scores = [-float(np.mean((session.run(None, feeds)[0] - wanted) ** 2)) for feeds, wanted in chosen]
+        # NNCF divides by the float model's score, so that cannot be zero.
+        scores = [1 - float(np.mean((session.run(None, feeds)[0] - wanted) ** 2)) for feeds, wanted in chosen]
         return float(np.mean(scores)), scores
 
     data = nncf.Dataset(items, lambda item: item[0])
