@@ -21,7 +21,11 @@ def default_threads() -> int:
 
 
 class Executor:
-    """One loaded graph. `run` may be called from several threads."""
+    """One loaded graph. `run` may be called from several threads.
+
+    A `pooled` graph keeps the memory of its largest run for the next, and any output that is kept holds all
+    of it. That suits a graph that runs often, but not one of hundreds that are loaded at once.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class Executor:
         disabled_optimizers: Sequence[str] = (),
         optimise: bool = True,
         in_order: bool = False,
+        pooled: bool = True,
     ) -> None:
         options = onnxruntime.SessionOptions()
         if isinstance(graph, Graph):
@@ -46,6 +51,7 @@ class Executor:
             graph = to_proto(graph, external=self._lent).SerializeToString()
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = _LOG_FATAL_ONLY
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = pooled
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Threads that spin between runs would take cores from whatever is timed next.

@@ -104,7 +104,8 @@ class Survey:
             self.card.add_overflows(seen.overflows)
             self._ranges.add(sample.feeds)
             for layer in self.layers:
-                layer.meter.add(clean[layer.site.tensor], seen.tensors[layer.site.tensor])
+                name = layer.site.tensor
+                layer.meter.add(clean[name], view.real(name, seen.tensors[name]))
             self._consider(index, clean, seen.tensors)
             del clean, seen
         view.release()

@@ -17,7 +17,7 @@ from npubench.bench.workers.host import Host
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
-from npubench.models.graph import Graph, Tensors
+from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.ascend import AscendTarget
 from npubench.quant.analysis.noe import NoeTarget
 from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
@@ -61,6 +61,10 @@ class View(ABC):
 
     @abstractmethod
     def untapped(self, sample: Sample) -> Tensors: ...
+
+    def real(self, name: str, tapped: Array) -> Array:
+        """A tap may come as the backend stores it, which takes less memory. Inputs and outputs never do."""
+        return tapped
 
     def release(self) -> None:  # noqa: B027 - a worker's memory goes with the worker
         """Free what only `tapped` and `untapped` need."""
@@ -120,13 +124,19 @@ class NoeView(View):
         self._program: Program | None = build_program(
             plan, [site.tensor for site in self.sites if site.nodes]
         )
+        self._inner = {port.name: port for port in self._program.outputs if port.name not in graph.outputs}
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
         assert self._program
         self._simulator = self._simulator or Simulator(self._program, self._threads)
-        feeds = sample.feeds | state
-        seen = {port.name: port.decode(port.encode(feeds[port.name])) for port in self._program.inputs}
-        return Inspection(seen | self._simulator.run(feeds))
+        feeds, ports = sample.feeds | state, self._program.inputs
+        buffers = {port.name: port.encode(feeds[port.name]) for port in ports}
+        seen = buffers | self._simulator.execute(buffers)
+        ends = (port for port in (*ports, *self._program.outputs) if port.name not in self._inner)
+        return Inspection(seen | {port.name: port.decode(seen[port.name]) for port in ends})
+
+    def real(self, name: str, tapped: Array) -> Array:
+        return self._inner[name].decode(tapped) if name in self._inner else tapped
 
     def untapped(self, sample: Sample) -> Tensors:
         assert self._program

@@ -38,17 +38,13 @@ class LoneLayer:
 
     def __init__(self, target: Target, site: Site) -> None:
         self.site = site
-        self._float = Executor(site.graph(target.graph), threads=1) if site.nodes else None
-
+        self._float = Executor(site.graph(target.graph), threads=1, pooled=False) if site.nodes else None
         storages = {name: target.storage(name) for name in (*site.inputs, *site.outputs)}
         self._storages = {name: storage for name, storage in storages.items() if storage}
 
     def in_float(self, tensors: Mapping[str, Array]) -> Tensors:
         feeds = {name: tensors[name] for name in self.site.inputs}
-        if self._float is None:
-            return feeds
-        # An array that is kept would keep its session's pool of memory at full size.
-        return {name: values.copy() for name, values in self._float.run(feeds).items()}
+        return self._float.run(feeds) if self._float else feeds
 
     def with_own_error(self, lowered: Run | None, clean: Tensors, probe: Probe) -> Tensors:
         """`clean` holds the float model's values of the layer's inputs and outputs. An input has no
