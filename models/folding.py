@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from npubench.models import limits
@@ -24,11 +25,19 @@ RANDOM_OPS = frozenset(
 # A quantized model's weights stay quantized.
 _NEVER_FOLDED = RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}
 _SEQUENCE_OPS = ("SequenceAt", "ConcatFromSequence")
+_SETTLED_BY_SPECS = ("Shape", "Size", "Cast")
+# Each quick round reads the whole graph, and may reveal only one more shape. onnxscript needs just one round,
+# but importing it takes as long as rounds over this many nodes.
+_MOST_NODES_IN_QUICK_ROUNDS = 20_000
 
 
 def fold_constants(graph: Graph) -> Graph:
     """`graph`, which has its specs, folded; the same object if there was nothing to fold."""
     graph = _evaluate_constant_nodes(graph)
+    for _ in range(_MOST_NODES_IN_QUICK_ROUNDS // (len(graph.nodes) + 1)):
+        if not any(node.op in _SETTLED_BY_SPECS and _can_be_specialised(node, graph) for node in graph.nodes):
+            break
+        graph = _evaluate_constant_nodes(_settle_by_specs(graph))
     attempted: set[str] = set()
     # One round is usual. Another follows when a folded node reveals a shape.
     while (
@@ -84,6 +93,28 @@ def _can_be_specialised(node: Node, graph: Graph) -> bool:
         source, result = graph.specs.get(node.inputs[0]), graph.specs.get(node.outputs[0])
         return source is not None and result is not None and source.dtype == result.dtype
     return node.op == "CastLike" or node.op in _SEQUENCE_OPS
+
+
+def _settle_by_specs(graph: Graph) -> Graph:
+    """Known shapes become constants, and a node that changes neither type nor shape goes."""
+    nodes, constants = [], dict(graph.constants)
+    for node in graph.nodes:
+        source = graph.specs.get(node.input(0))
+        result = graph.specs.get(node.outputs[0])
+        if source and node.op in ("Shape", "Size"):
+            shape = source.shape[node.attributes.get("start") : node.attributes.get("end")]
+            constants[node.outputs[0]] = np.array(shape if node.op == "Shape" else source.size, np.int64)
+        elif (
+            source
+            and node.op in ("Cast", "Reshape", "Expand")
+            and result == replace(source, name=node.outputs[0])
+        ):
+            nodes.append(Node(node.name, "Identity", node.inputs[:1], node.outputs, {}))
+        else:
+            nodes.append(replace(node, inputs=list(node.inputs)))
+    settled = replace(graph, nodes=nodes, constants=constants)
+    remove_pass_throughs(settled)
+    return infer_specs(settled.computing(settled.outputs))
 
 
 def _specialise(graph: Graph) -> Graph:
