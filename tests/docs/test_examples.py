@@ -62,7 +62,6 @@ def run_python(text, request):
     exec(text, namespace)
     for name, test in namespace.items():
         if name.startswith("test_") and "my_app" not in text:
-            request.getfixturevalue("benchmark").disabled = True
             cases = {mark.args[0]: mark.args[1][0] for mark in test.pytestmark if mark.name == "parametrize"}
             test(*(cases.get(it) or request.getfixturevalue(it) for it in inspect.signature(test).parameters))
 

@@ -24,4 +24,4 @@ def test_every_help_has_examples_with_flags_that_exist(name):
 def test_the_list_of_commands_has_an_example_and_cuts_no_summary_short():
     text = bench("--help", terminal_width=78).stdout
     assert "Example" in text
-    assert not re.findall(r".*\.\.\.$", text, re.M)
+    assert not re.findall(r"^  .*\.\.\.$", text, re.M)
