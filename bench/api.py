@@ -20,9 +20,12 @@ from npubench.bench.settings import (
 )
 from npubench.bench.suites.matrix import Suite, read_suite, variants
 from npubench.bench.workload_target import resolve_entry, resolve_workload
+from npubench.reports.own_files import check_replaceable, mark_of
 from npubench.reports.result import Result
 
 RESULT_FILE, REPORT_FILE = "result.json", "report.html"
+# Left by an earlier result, these would show its answer as the new one's.
+_OTHER_REPORTS = ("report.md", "junit.xml", "result.csv")
 
 
 def run(
@@ -63,6 +66,8 @@ def run(
     settings = RunSettings.checked(**{"backends": select_backends(ALL)} | given)
     # Refuses a bad setting before any work starts.
     merge_options(options or {})
+    if out and out is not True:
+        check_replaceable(Path(out).expanduser(), _files(settings))
     request = _Request(
         target, workload, options or {}, out or save_outputs, list(command) if command else None
     )
@@ -71,6 +76,12 @@ def run(
         if suite or scheduler is not None:
             return _run_suite(request, suite, given, scheduler, restart, steps)
         return _run_workload(request, settings, steps)
+
+
+def _files(settings: RunSettings) -> list[str]:
+    pictures = [f"pictures/{name}.png" for name in (*settings.backends, "reference")]
+    outputs = [f"outputs/{name}.npz" for name in settings.backends if settings.save_outputs]
+    return [RESULT_FILE, REPORT_FILE, *pictures, *outputs]
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,8 @@ def _publish(result: Result, request: _Request) -> Result:
     if result.folder:
         from npubench.reports.html import write_report
 
+        for stale in filter(mark_of, map(result.folder.joinpath, _OTHER_REPORTS)):
+            stale.unlink(missing_ok=True)
         result.save(result.folder / RESULT_FILE)
         write_report(result, result.folder / REPORT_FILE)
     return result

@@ -18,7 +18,7 @@ progress_option = click.option(
 
 
 def out_option(*names: str) -> Callable[[Command], Command]:
-    """Gives `out` as `output_folder` takes it. `names` are what the command writes, its record first."""
+    """Gives `out` as `output_folder` takes it. `names` are files to check before the work starts."""
 
     def checked(context: click.Context, option: click.Parameter, out: str | None) -> str | bool:
         from npubench.reports.own_files import check_replaceable

@@ -22,13 +22,17 @@ def _built_in(path: str | Path) -> str | None:
     return "built-in " + "/".join(Path(path).relative_to(zoo).parts[1:])
 
 
+def _shown(path: str | Path) -> str:
+    """Results get committed and posted, so the project's place on this machine is left out."""
+    return _built_in(path) or str(path).removeprefix(f"{Path.cwd()}/")
+
+
 def describe_model(model: Model) -> ModelFile:
-    return ModelFile(path=_built_in(model.path) or str(model.path), digest=model.digest)
+    return ModelFile(path=_shown(model.path), digest=model.digest)
 
 
 def describe_calibration(data: Dataset) -> Data:
-    origin = _built_in(data.origin) or data.origin
-    return Data(origin=origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
+    return Data(origin=_shown(data.origin), samples=len(data), synthetic=data.synthetic, digest=data.digest())
 
 
 def describe_evaluation(data: Dataset) -> Data:

@@ -24,7 +24,6 @@ from npubench.bench.timing import Turn
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import BackendError, InputError
-from npubench.files import replacing
 from npubench.findings import Finding
 
 AB_FILE = "ab.json"
@@ -101,8 +100,7 @@ def ab(
             folder=folder,
         )
         if folder:
-            with replacing(folder / AB_FILE) as scratch:
-                scratch.write_text(comparison.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            comparison.save(folder / AB_FILE)
     return comparison
 
 

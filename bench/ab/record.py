@@ -2,15 +2,12 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field, JsonValue
 
 from npubench.findings import Finding
-from npubench.reports.result import ModelFile, Record
-
-Answer = Literal["pass", "fail", "inconclusive"]
-EXIT_CODES: dict[Answer, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+from npubench.reports.gate.outcome import Answer
+from npubench.reports.result import Document, ModelFile, Record
 
 
 class Pair(Record):
@@ -33,8 +30,7 @@ class Side(Record):
     median_ms: float
 
 
-class Comparison(Record):
-    schema_version: Literal[1] = 1
+class Comparison(Document):
     created: datetime
     environment: dict[str, JsonValue]
     backend: str

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from npubench.bench.backend_options import backend_options, take_options
+from npubench.bench.common_options import out_option, progress_option, threads_option
 from npubench.bench.workload_options import workload_keywords
 
 
@@ -32,15 +33,15 @@ from npubench.bench.workload_options import workload_keywords
     default=24.0,
     help="Give up as inconclusive after timing for this long (default 24).",
 )
-@click.option("--threads", type=int, metavar="N", help="Threads for each of the two (default: one a core).")
+@threads_option
 @click.option(
     "--timeout", type=float, metavar="SECONDS", help="The most that one step may take (default 300)."
 )
 @workload_keywords
 @backend_options
-@click.option("--out", metavar="DIR", help="Where ab.json goes (default: a new folder under bench-out/).")
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
-def command(old: str, new: str, out: str | None, quiet: bool, **keywords: Any) -> None:
+@out_option("ab.json")
+@progress_option
+def command(old: str, new: str, **keywords: Any) -> None:
     """Gate latency: is NEW slower than OLD?
 
     OLD and NEW are TARGETs, as for `bench run`, and the options apply to both. They are timed in turns, in
@@ -52,10 +53,10 @@ def command(old: str, new: str, out: str | None, quiet: bool, **keywords: Any) -
       bench ab main.onnx branch.onnx --backend ncnn-cpu --max-slowdown 5
     """
     from npubench.bench.ab.api import ab
-    from npubench.bench.ab.record import EXIT_CODES
     from npubench.bench.ab.terminal import print_comparison
+    from npubench.reports.gate.outcome import EXIT_CODES
 
     options = take_options(keywords)
-    comparison = ab(old, new, options=options, out=out or True, progress=not quiet, **keywords)
+    comparison = ab(old, new, options=options, **keywords)
     print_comparison(comparison)
     sys.exit(EXIT_CODES[comparison.answer])

@@ -54,7 +54,7 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
     callback=_limits,
     help="Hold all backends, or a slow one, to the first N samples.",
 )
-@out_option("result.json", "report.html")
+@out_option()
 @click.option("--save-outputs", is_flag=True, help="Write outputs/BACKEND.npz.")
 @gate_options
 @suite_options

@@ -32,7 +32,7 @@ class Journal:
     def add(self, cell: Cell, result: CellResult) -> None:
         if self._entries:
             with replacing(self._entries / f"{cell.key}.json") as scratch:
-                scratch.write_text(result.model_dump_json(), encoding="utf-8")
+                scratch.write_text(result.to_json(), encoding="utf-8")
 
     def clear(self) -> None:
         if self._entries:

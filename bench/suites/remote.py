@@ -35,7 +35,7 @@ def run_cell(token: str, job: str, writes_files: bool) -> str:
         result = run_job(mirrored(root, job), root, out if writes_files else None, Progress())
     except InputError as error:
         raise InputError(str(error).replace(str(root), "")) from None
-    return result.model_dump_json().replace(json.dumps(str(root), ensure_ascii=False)[1:-1], "")
+    return result.to_json().replace(json.dumps(str(root), ensure_ascii=False)[1:-1], "")
 
 
 def read_piece(token: str, name: str, offset: int) -> bytes:

@@ -6,6 +6,7 @@ from typing import Literal
 from npubench.reports.figures import count
 
 Answer = Literal["pass", "fail", "inconclusive"]
+EXIT_CODES: dict[Answer, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
-        return {"pass": 0, "fail": 1, "inconclusive": 3}[self.answer]
+        return EXIT_CODES[self.answer]
 
     @property
     def headline(self) -> str:
