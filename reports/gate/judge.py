@@ -42,7 +42,8 @@ class _Gate:
         self._result, self._baseline, self._policy = result, baseline, policy
         self._notes: list[str] = []
         self._applied: set[tuple[Rule, str]] = set()
-        self._figures_checked = 0
+        self._checked: list[Run] = []
+        self._passed_over = False
 
     def outcome(self) -> Outcome:
         now = {workload.name: workload for workload in self._result.workloads}
@@ -55,8 +56,11 @@ class _Gate:
         # A failure leaves limits unused, which would only repeat it.
         if all(check.answer != "fail" for check in checks):
             checks += self._idle_limits()
-        if not self._figures_checked and all(check.answer == "pass" for check in checks):
-            checks.append(Check("fail", "figures checked", "none", "at least one"))
+        # The reference always equals itself, so it cannot stand for backends that did not run.
+        counted = any(run.verdict != "reference" or not self._passed_over for run in self._checked)
+        if not counted and all(check.answer == "pass" for check in checks):
+            value = "only the reference's" if self._checked else "none"
+            checks.append(Check("fail", "figures checked", value, "at least one of a backend"))
         return Outcome(checks, list(dict.fromkeys(self._notes)))
 
     def _runs(self, result: Result | None, workload: str) -> dict[str, Run]:
@@ -118,6 +122,7 @@ class _Gate:
         )  # fmt: skip
         if run.status in ("unavailable", "unsupported") and was != "ok" and not named:
             self._notes.append(f"{run.workload}: {run.label} is {run.status}, and was not checked.")
+            self._passed_over = True
             return
         yield Check(_answer(run.status == "ok"), "status", run.status, "ok", was, run.message or "")
         if run.status != "ok":
@@ -159,7 +164,7 @@ class _Gate:
             self._notes.append(f"{run.workload}: {run.label} has figures that the baseline lacks.")
         self._applied.update((rule, "min_verdict") for rule in rules)
         if least:
-            self._figures_checked += bool(rules)
+            self._checked += [run] if rules else []
             holds = run.verdict in (*VERDICTS[VERDICTS.index(least) :], "reference")
             was = str(before.verdict) if before else ""
             yield Check(_answer(holds), "verdict", str(run.verdict), f"{least} or better", was)
@@ -195,7 +200,7 @@ class _Gate:
             if check or limit is False:
                 self._applied.update((rule, key) for rule in rules)
             if check:
-                self._figures_checked += 1
+                self._checked.append(run)
                 yield check
 
     def _idle_limits(self) -> Iterator[Check]:

@@ -92,6 +92,7 @@ def test_a_spoilt_baseline_disarms_nothing(spoilt):
     [
         (result(), []),
         (result(run(status="unavailable")), []),
+        (result(run("onnxruntime", verdict="reference"), run(status="unsupported")), [{"min_cosine": 0.99}]),
         (result(run()), [{"backend": "*", "skip": True}]),
         (result(run()), [{figure.regression: False for figure in FIGURES}]),
     ],
