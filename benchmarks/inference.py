@@ -1,13 +1,14 @@
 """One simulated inference on `noe` and `ascend`, through their vendor APIs, beside ONNX Runtime's float time.
 
-python benchmarks/inference.py FIXTURES
+python benchmarks/inference.py FIXTURES [--unseen] [--only NAME ...]
 """
 
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from measuring import interleaved, models, parser
+from measuring import interleaved, parser, target_models, unseen_models
 
 from npubench.backends.registry import backend_type, parse_options
 from npubench.bench.workload import prepare, resolve_workload
@@ -35,10 +36,12 @@ def main():
     arguments.add_argument("--threads", type=int, default=default_threads())
     arguments.add_argument("--seconds", type=float, default=5, help="for each model")
     arguments.add_argument("--only", nargs="*", help="model names")
+    arguments.add_argument("--unseen", action="store_true", help="the models that have no targets")
     options = arguments.parse_args()
+    fixtures, only = options.fixtures, options.only
     print(f"{'':14}" + "".join(f"{name:>20}" for name in BACKENDS))
-    for name, path, data in models(options.fixtures):
-        if not options.only or name in options.only:
+    with unseen_models(fixtures, only) if options.unseen else nullcontext(target_models(fixtures)) as models:
+        for name, path, data in (model for model in models if not only or model[0] in only):
             times = compare(path, data, options.threads, options.seconds)
             print(f"{name:14}" + "".join(f"{ms:11.2f} ms {ratio:4.2f}x" for ms, ratio in times), flush=True)
 

@@ -6,13 +6,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 CLASSIFIERS = ("resnet18", "mobilenetv2", "mobilenetv3")
-RVM = Path(__file__).resolve().parents[2] / "shared" / "data" / "models" / "rvm_mobilenetv3.onnx"
+LARGE = ("resnet50", "chain5000", "1080p")
+HERE = Path(__file__).resolve().parent
+RVM = HERE.parents[1] / "shared" / "data" / "models" / "rvm_mobilenetv3.onnx"
 BENCH = [sys.executable, "-m", "npubench"]
 
 
@@ -20,18 +23,43 @@ def parser(description):
     arguments = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    arguments.add_argument("fixtures", type=Path, help="the folder that docs/benchmarks.md describes")
+    arguments.add_argument(
+        "fixtures",
+        type=lambda text: Path(text).resolve(),
+        help="the folder that docs/benchmarks.md describes",
+    )
     return arguments
 
 
-def models(fixtures):
-    """Each model's name, file and calibration data. The last ones are optional."""
+def script(name):
+    return [sys.executable, HERE / f"{name}.py"]
+
+
+def target_models(fixtures):
+    """The name, file and calibration data of each model that has targets."""
     found = [(name, fixtures / f"{name}.onnx", fixtures / "calib64.npy") for name in CLASSIFIERS]
-    found.append(("rvm", RVM, fixtures / "rvm_in.npz"))
-    others = sorted(path for path in fixtures.glob("*.onnx") if path.stem not in CLASSIFIERS)
-    return found + [
-        (path.stem, path, data) for path in others for data in fixtures.glob(f"{path.stem}.np[yz]")
-    ]
+    return [*found, ("rvm", RVM, fixtures / "rvm_in.npz")]
+
+
+def other_models(fixtures):
+    """The same for every NAME.onnx that has a NAME.npy or NAME.npz."""
+    paths = sorted(fixtures.glob("*.onnx"))
+    return [(path.stem, path, data) for path in paths for data in fixtures.glob(f"{path.stem}.np[yz]")]
+
+
+@contextmanager
+def made_models(names):
+    """The same for those of made_inputs.py. A child writes them: a child's peak starts from its parent's."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*script("made_inputs"), folder, *names], check=True)
+        yield [(name, Path(folder, f"{name}.onnx"), Path(folder, f"{name}.npy")) for name in names]
+
+
+@contextmanager
+def unseen_models(fixtures, only=None):
+    """The models that nothing was tuned to."""
+    with made_models([name for name in LARGE if not only or name in only]) as made:
+        yield [model for model in other_models(fixtures) if not only or model[0] in only] + made
 
 
 def interleaved(functions, seconds, burst=0.1):
@@ -58,15 +86,15 @@ def _burst(function, seconds):
     return statistics.median(times)
 
 
-def whole_process(command):
-    """Seconds and peak MB of a command, run with a cold cache in a scratch folder."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
-        start = perf_counter()
+def whole_process(command, folder=None, exit_codes=(0,)):
+    """Seconds and peak MB of a command, run in `folder` with the cache there, or else in a new one."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        folder, start = folder or scratch, perf_counter()
         environment = os.environ | {"NPUBENCH_CACHE_DIR": f"{folder}/cache"}
         child = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(child.pid, 0)
-        seconds, child.returncode = perf_counter() - start, status
-        if status:
+        seconds, child.returncode = perf_counter() - start, os.waitstatus_to_exitcode(status)
+        if child.returncode not in exit_codes:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read().decode()}")
     return seconds, usage.ru_maxrss / 1024

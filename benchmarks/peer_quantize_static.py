@@ -1,6 +1,6 @@
 """ONNX Runtime's own quantizer, MinMax and per channel: the peer of `bench quantize`.
 
-python benchmarks/peer_quantize_static.py MODEL.onnx CALIBRATION OUT.onnx
+python benchmarks/peer_quantize_static.py MODEL.onnx CALIBRATION OUT.onnx [INPUT_NAME]
 """
 
 import os
@@ -13,9 +13,9 @@ from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 
 class Reader(CalibrationDataReader):
-    def __init__(self, path):
+    def __init__(self, path, name="input"):
         stored = np.load(path)
-        arrays = {"input": stored} if isinstance(stored, np.ndarray) else dict(stored)
+        arrays = {name: stored} if isinstance(stored, np.ndarray) else dict(stored)
         count = len(next(iter(arrays.values())))
         self.samples = ({name: array[i : i + 1] for name, array in arrays.items()} for i in range(count))
 
@@ -24,4 +24,4 @@ class Reader(CalibrationDataReader):
 
 
 if __name__ == "__main__":
-    quantize_static(sys.argv[1], sys.argv[3], Reader(sys.argv[2]), per_channel=True)
+    quantize_static(sys.argv[1], sys.argv[3], Reader(sys.argv[2], *sys.argv[4:]), per_channel=True)

@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import BENCH, models, parser, processes_in_turn, whole_process
+from measuring import BENCH, parser, processes_in_turn, script, target_models, whole_process
 
-PEER = [sys.executable, Path(__file__).resolve().with_name("peer_quantize_static.py")]
+PEER = script("peer_quantize_static")
 STRATEGIES = ("mean", "extrema", "3std", "0.9percentile", "aciq_gauss", "aciq_laplace", "kld")
 # Run in a child, because a child's peak memory starts from its parent's.
 _REPEAT = "import sys, numpy; numpy.save(sys.argv[2], numpy.concatenate([numpy.load(sys.argv[1])] * 10))"
@@ -18,7 +18,7 @@ _REPEAT = "import sys, numpy; numpy.save(sys.argv[2], numpy.concatenate([numpy.l
 
 def beside_peer(fixtures, repeats):
     print(f"{'':14}{'quantize_static':>18}{'bench quantize':>18}{'time':>8}{'memory':>8}")
-    for name, path, data in models(fixtures)[:4]:
+    for name, path, data in target_models(fixtures):
         commands = [[*PEER, path, data, "int8.onnx"], [*BENCH, "quantize", path, "--calib", data]]
         peer, ours = processes_in_turn(commands, repeats)
         figures = "".join(f"{seconds:8.2f} s {mb:4.0f} MB" for seconds, mb in (peer, ours))
@@ -43,6 +43,6 @@ if __name__ == "__main__":
     arguments.add_argument("--memory", action="store_true", help="compare sample counts instead")
     options = arguments.parse_args()
     if options.memory:
-        memory_by_samples(options.fixtures.resolve())
+        memory_by_samples(options.fixtures)
     else:
-        beside_peer(options.fixtures.resolve(), options.repeats)
+        beside_peer(options.fixtures, options.repeats)
