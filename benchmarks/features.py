@@ -1,6 +1,6 @@
 """Each feature beside a baseline, whole process, on the models that nothing was tuned to.
 
-python benchmarks/features.py FIXTURES FEATURE ... [--only MODEL ...]
+python benchmarks/features.py FIXTURES FEATURE ... [--only MODEL ...] [--skip MODEL ...]
 
 "Cold" starts from an empty cache, and "warm" is the same command again; the costly features, which keep no
 cache, run once. The ratio is of the cold time to the baseline's, and MB is the largest process's peak.
@@ -60,13 +60,13 @@ class Jobs:
         return Timing("plain run", [sys.executable, "-m", "pytest", "test_model.py"], exit_codes=(0, 1))
 
     def quantize(self):
-        return Timing("quantize_static", self._bench("quantize"), again=False)
+        return Timing(self._quantizer, self._bench("quantize"), again=False)
 
     def analyze(self, *flags):
-        return Timing("quantize_static", self._bench("analyze", *flags), again=False)
+        return Timing(self._quantizer, self._bench("analyze", *flags), again=False)
 
     def tune(self):
-        return Timing("quantize_static", self._bench("tune"), again=False)
+        return Timing(self._quantizer, self._bench("tune"), again=False)
 
     def compare(self):
         outputs = self._saved / "outputs" / "noe.npz"
@@ -114,6 +114,11 @@ class Jobs:
             }[name]
             self._baselines[name] = whole_process(command, self.folder)
         return self._baselines[name]
+
+    @property
+    def _quantizer(self):
+        # The time of quantize_static grows with the square of the nodes, to minutes.
+        return "plain run" if self.model.stem == "chain5000" else "quantize_static"
 
     def _bench(self, command, *arguments):
         return [*BENCH, command, self.model, *arguments, "--calib", self.data]
@@ -183,9 +188,10 @@ def main():
     arguments = parser(__doc__)
     arguments.add_argument("features", nargs="+", choices=FEATURES)
     arguments.add_argument("--only", nargs="+", metavar="MODEL")
+    arguments.add_argument("--skip", nargs="+", metavar="MODEL", default=())
     options = arguments.parse_args()
     print(f"{'':30}{'cold':>8}{'warm':>9}{'peak':>9}{'ratio':>8}{'baseline':>10}")
-    with unseen_models(options.fixtures, options.only) as models:
+    with unseen_models(options.fixtures, options.only, options.skip) as models:
         for name, model, data in models:
             with tempfile.TemporaryDirectory() as folder:
                 jobs = Jobs(model, data, Path(folder))

@@ -56,10 +56,14 @@ def made_models(names):
 
 
 @contextmanager
-def unseen_models(fixtures, only=None):
+def unseen_models(fixtures, only=None, skip=()):
     """The models that nothing was tuned to."""
-    with made_models([name for name in LARGE if not only or name in only]) as made:
-        yield [model for model in other_models(fixtures) if not only or model[0] in only] + made
+
+    def is_wanted(name):
+        return name not in skip and (not only or name in only)
+
+    with made_models(list(filter(is_wanted, LARGE))) as made:
+        yield [model for model in other_models(fixtures) if is_wanted(model[0])] + made
 
 
 def interleaved(functions, seconds, burst=0.1):
