@@ -19,10 +19,12 @@ from npubench.files import replacing
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.executor import Executor, default_threads
+from npubench.models.graph import Tensors
 from npubench.quant.cfg import read_cfg
 from npubench.quant.metrics import Distance, distance
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Port, Program, Simulator
 from npubench.quant.targets.noe.qdq import qdq_model
 from npubench.quant.targets.noe.quant_json import describe_plan
@@ -71,9 +73,8 @@ def quantize(
         plan = calibrate(
             workload.model.graph, options.settings(), workload.calibration, threads, options.ranges
         )
-        program = build_program(plan)
         scored = workload.evaluation if whole else islice(workload.calibration, 1)
-        accuracy = _score(program, workload, scored, threads, many=whole)
+        program, accuracy = _build_and_score(plan, workload, scored, threads, many=whole)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"
         # Saved ranges leave the calibration data unread.
         caveats = [
@@ -100,23 +101,30 @@ def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:
     return re.sub(r"[^\w.-]+", "_", stated.removesuffix(".cix") or workload.name)[:100] + ".cix"
 
 
-def _score(
-    program: Program, workload: PreparedWorkload, samples: Iterable[Sample], threads: int, many: bool
-) -> dict[str, Distance]:
-    """Optimising the float model pays only over `many` samples."""
-    totals = {port.name: Distance() for port in (*program.inputs, *program.outputs)}
-    # Loading takes one core and so do many small layers, so the two models go side by side.
+def _build_and_score(
+    plan: Plan, workload: PreparedWorkload, samples: Iterable[Sample], threads: int, many: bool
+) -> tuple[Program, dict[str, Distance]]:
+    """Building takes one core and so do many small layers, so the float model goes beside the program.
+
+    Only over `many` samples does optimising the float model pay, or does it keep its cores to the end.
+    """
+    totals: dict[str, Distance] = {}
     with ThreadPoolExecutor(1) as beside:
-        reference = beside.submit(Executor, workload.reference.graph, max(1, threads // 2), optimise=many)
-        simulator = Simulator(program, threads - threads // 2)
+        program, cores = beside.submit(build_program, plan), threads - threads // 2 if many else threads
+        simulator = beside.submit(lambda: Simulator(program.result(), cores))
+        reference = Executor(workload.reference.graph, max(1, threads // 2), optimise=many)
         for sample in samples:
-            running = beside.submit(reference.result().run, sample.feeds)
-            stored = {port.name: port.decode(port.encode(sample.feeds[port.name])) for port in program.inputs}
-            results = stored | simulator.run(sample.feeds)
-            wanted = sample.feeds | running.result()
-            for name, found in results.items():
-                totals[name] += distance(wanted[name], found)
-    return totals
+            running = beside.submit(lambda feeds: _on_chip(simulator.result(), feeds), sample.feeds)
+            wanted = sample.feeds | reference.run(sample.feeds)
+            for name, found in running.result().items():
+                totals[name] = totals.get(name, Distance()) + distance(wanted[name], found)
+    return program.result(), totals
+
+
+def _on_chip(simulator: Simulator, feeds: Tensors) -> Tensors:
+    """The inputs as they are stored, and the outputs."""
+    stored = {port.name: port.decode(port.encode(feeds[port.name])) for port in simulator.inputs}
+    return stored | simulator.run(feeds)
 
 
 def _finite(value: float) -> float | None:
