@@ -86,7 +86,9 @@ def test_identity_and_dropout_go_but_output_names_stay(tmp_path):
     assert ops(normalised(write_onnx(tmp_path / "m.onnx", text))) == ["Relu", "Identity", "Identity"]
 
 
-def test_shape_arithmetic_and_constant_splits_fold(tmp_path):
+@pytest.mark.parametrize("nodes_in_quick_rounds", [0, 1000])
+def test_shape_arithmetic_and_constant_splits_fold(tmp_path, monkeypatch, nodes_in_quick_rounds):
+    monkeypatch.setattr("npubench.models.folding._MOST_NODES_IN_QUICK_ROUNDS", nodes_in_quick_rounds)
     text = """g (float[N,2,H,W] x) => (float[] y, int64[] size) <int64[1] zero = {0}, int64[1] rest = {-1}> {
         size = Shape(x)  n = Gather(size, zero)  flat = Concat<axis=0>(n, rest)
         [flatten] r = Reshape(x, flat)
