@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from npubench.bench.environment import describe_environment
-from npubench.bench.harness import Harness
+from npubench.bench.harness.harness import Harness
 from npubench.bench.output_folder import output_folder
+from npubench.bench.preparing.target import resolve_entry, resolve_workload
 from npubench.bench.progress import Progress, shown_progress
 from npubench.bench.settings import (
     ALL,
@@ -19,7 +20,6 @@ from npubench.bench.settings import (
     split_names,
 )
 from npubench.bench.suites.matrix import Suite, read_suite, variants
-from npubench.bench.workload_target import resolve_entry, resolve_workload
 from npubench.reports.own_files import check_replaceable, mark_of
 from npubench.reports.result import Result
 

@@ -13,7 +13,7 @@ from npubench.backends.noe.cix import CIX, write_cix
 from npubench.backends.noe.options import BaseNoeOptions
 from npubench.backends.registry import parse_options
 from npubench.bench.output_folder import output_folder
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.files import replacing
 from npubench.findings import Finding

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from npubench.bench.prepared import PreparedWorkload
-from npubench.bench.workload_data import WorkloadData
-from npubench.bench.workload_reference import load_reference
-from npubench.bench.workload_schema import Workload
-from npubench.bench.workload_target import resolve_workload
-from npubench.bench.workload_task import task_and_labels
+from npubench.bench.preparing.data import WorkloadData
+from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.preparing.reference import load_reference
+from npubench.bench.preparing.schema import Workload
+from npubench.bench.preparing.target import resolve_workload
+from npubench.bench.preparing.task import task_and_labels
 from npubench.findings import Finding
 from npubench.models.loading import ModelFile
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from npubench.bench.rounds import median_interval
+from npubench.bench.harness.rounds import median_interval
 from npubench.bench.workers.host import Host
 from npubench.bench.workers.worker import Worker
 from npubench.bench.workload import prepare, resolve_workload

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from npubench.bench.ab.record import Pair, answer_for
 from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
-from npubench.bench.timing import Turn
+from npubench.bench.harness.timing import Turn
 
 TakeTurn = Callable[[float], Turn]
 

@@ -13,10 +13,10 @@ from npubench.bench.analysis.survey import Survey, with_taps
 from npubench.bench.analysis.sweeping import sweep_settings
 from npubench.bench.analysis.views import NoeView, View, open_view
 from npubench.bench.environment import describe_environment
+from npubench.bench.harness.rows import describe_workload
 from npubench.bench.output_folder import output_folder
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress, terminal_progress
-from npubench.bench.rows import describe_workload
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.findings import Finding, name_some

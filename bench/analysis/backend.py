@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-from npubench.bench.cache import ArtifactCache
-from npubench.bench.lane import Lane
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.cache import ArtifactCache
+from npubench.bench.harness.lane import Lane
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.settings import select_backends
 from npubench.errors import InputError
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from npubench.bench.analysis.board import Column
 from npubench.bench.analysis.survey import FloatRun, next_state
-from npubench.bench.lane import Lane
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.scorecard import Scorecard
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Array, Tensors
 from npubench.quant.analysis.input_mistakes import input_mistakes

@@ -14,11 +14,11 @@ from npubench.bench.analysis.board_check import BoardCheck
 from npubench.bench.analysis.board_files import Part, find_parts
 from npubench.bench.analysis.records import error_of
 from npubench.bench.environment import describe_environment
-from npubench.bench.lane import Lane
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.rows import describe_workload
 from npubench.bench.output_folder import output_folder
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress, terminal_progress
-from npubench.bench.rows import describe_workload
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError, UnsupportedError

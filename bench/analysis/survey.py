@@ -12,9 +12,9 @@ import numpy as np
 
 from npubench.backends.base import Inspection
 from npubench.bench.analysis.views import View, threads_for_each
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.scorecard import Scorecard
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.executor import Executor

@@ -5,9 +5,9 @@ from itertools import islice
 from npubench.bench.analysis.records import error_of
 from npubench.bench.analysis.survey import FloatRun, next_state
 from npubench.bench.analysis.views import NoeView
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.scorecard import Scorecard
 from npubench.models.graph import Tensors
 from npubench.quant.analysis.losses import noise_ratio
 from npubench.quant.analysis.sweep import Choice, choices, trial_count

@@ -11,8 +11,8 @@ from npubench.backends.base import Facts, Inspection
 from npubench.backends.noe.options import BaseNoeOptions
 from npubench.backends.registry import parse_options
 from npubench.bench.analysis.backend import loaded
-from npubench.bench.lane import Lane
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.lane import Lane
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.workers.host import Host
 from npubench.errors import InputError
 from npubench.findings import Finding

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from npubench.bench.backend_options import backend_options, take_options
-from npubench.bench.common_options import out_option, progress_option, threads_option
-from npubench.bench.workload_options import workload_keywords
+from npubench.bench.options.backend import backend_options, take_options
+from npubench.bench.options.common import out_option, progress_option, threads_option
+from npubench.bench.options.workload import workload_keywords
 
 
 @click.command()

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from npubench.bench.analysis.options import as_arguments, inspection_options
+from npubench.bench.options.common import out_option
+from npubench.bench.options.inspection import as_arguments, inspection_options
 from npubench.reports.figures import visible
 
 
@@ -28,6 +29,7 @@ from npubench.reports.figures import visible
 )
 @click.option("--top", type=click.IntRange(1), metavar="N", default=10, help="Layers to print (default 10).")
 @inspection_options
+@out_option("analysis.json", "report.html")
 def command(top: int, **keywords: Any) -> None:
     """Find the layers that lose the accuracy, and why.
 

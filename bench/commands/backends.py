@@ -20,7 +20,7 @@ def command(settings: bool) -> None:
     from rich.console import Console
 
     from npubench.backends.registry import backend_names
-    from npubench.bench.lane import Lane
+    from npubench.bench.harness.lane import Lane
     from npubench.reports.text import plain, table
 
     listing = table("backend", "status", "latency", "device")

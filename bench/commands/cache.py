@@ -14,7 +14,7 @@ def command(clear: bool) -> None:
     Example:
       bench cache --clear
     """
-    from npubench.bench.cache import ArtifactCache
+    from npubench.bench.harness.cache import ArtifactCache
     from npubench.reports.text import size
 
     cache = ArtifactCache()

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from npubench.bench.analysis.options import as_arguments, inspection_options
+from npubench.bench.options.common import out_option
+from npubench.bench.options.inspection import as_arguments, inspection_options
 from npubench.reports.figures import visible
 
 
@@ -27,6 +28,7 @@ from npubench.reports.figures import visible
     help="A raw output's format on the board, where it is not the simulator's.",
 )
 @inspection_options
+@out_option("compare.json")
 def command(**keywords: Any) -> None:
     """Score a board's outputs, and tell quantization loss from a bug.
 

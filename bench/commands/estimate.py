@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from npubench.bench.backend_options import backend_options, take_options
-from npubench.bench.common_options import out_option
-from npubench.bench.workload_options import workload_options
+from npubench.bench.options.backend import backend_options, take_options
+from npubench.bench.options.common import out_option
+from npubench.bench.options.workload import workload_options
 
 
 @click.command()
@@ -37,9 +37,9 @@ def command(target: str | None, device: str | None, top: int, out: str | bool, *
       bench estimate model.onnx --device Ascend310B1 --set ascend.keep_dtype=keep.txt
       bench estimate build.cfg
     """
-    from npubench.bench.estimating import cost_model, write_estimate
+    from npubench.bench.estimates.estimating import cost_model, write_estimate
     from npubench.bench.output_folder import output_folder
-    from npubench.bench.workload_target import resolve_workload
+    from npubench.bench.preparing.target import resolve_workload
     from npubench.reports.estimate import print_estimate
 
     options = take_options(keywords)

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from npubench.bench.common_options import gate_options
+from npubench.bench.options.common import gate_options
 
 
 @click.command()

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from npubench.bench.common_options import out_option, threads_option
-from npubench.bench.set_option import set_option
-from npubench.bench.workload_options import workload_options
+from npubench.bench.options.backend import set_option, take_settings
+from npubench.bench.options.common import out_option, threads_option
+from npubench.bench.options.workload import workload_options
 
 _SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
 # Each flag's [Optimizer] key, its value's name and its help.
@@ -39,7 +39,7 @@ def _setting_flags(command: Any) -> Any:
 @workload_options
 @threads_option
 @out_option("quant.json", "*.qdq.onnx")
-def command(target: str | None, settings: dict[str, str], **keywords: Any) -> None:
+def command(target: str | None, **keywords: Any) -> None:
     """Quantize a model for the Cix NPU, as cixbuild would.
 
     Writes a simulated .cix, quant.json and a QDQ ONNX model. Prints each input's and output's format, and its
@@ -53,5 +53,6 @@ def command(target: str | None, settings: dict[str, str], **keywords: Any) -> No
     from npubench.bench.quantize import quantize
     from npubench.bench.quantize_report import print_quantized
 
+    settings = take_settings(keywords, "noe")
     settings |= {key: value for key, _, _ in _FLAGS.values() if (value := keywords.pop(key)) is not None}
     print_quantized(quantize(target, settings=settings, **keywords))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from npubench.bench.backend_options import backend_options, take_options
+from npubench.bench.options.backend import backend_options, take_options
 
 
 @click.command()
@@ -24,6 +24,6 @@ def command(timings: tuple[str, ...], device: str, out: str, **keywords: Any) ->
       bench refit timings.csv --device Ascend310B4 --out my-board.json
       bench refit yolo.onnx=out/yolo_summary.json --device Ascend310B4 --out my-board.json
     """
-    from npubench.bench.refitting import refit
+    from npubench.bench.estimates.refitting import refit
 
     refit(device, timings, take_options(keywords), Path(out).expanduser())

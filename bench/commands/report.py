@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from npubench.bench.common_options import gate_options
+from npubench.bench.options.common import gate_options
 from npubench.errors import InputError
 
 _STDOUT = "-"

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from npubench.bench.backend_options import backend_options, take_options
-from npubench.bench.common_options import (
+from npubench.bench.options.backend import backend_options, take_options
+from npubench.bench.options.common import (
     command_line,
     gate_options,
     out_option,
     progress_option,
     threads_option,
 )
-from npubench.bench.suite_options import suite_options
-from npubench.bench.workload_options import workload_options
+from npubench.bench.options.suite import suite_options
+from npubench.bench.options.workload import workload_options
 
 
 def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from npubench.bench.set_option import set_option
-from npubench.bench.workload_options import workload_options
+from npubench.bench.options.backend import set_option, take_settings
+from npubench.bench.options.common import command_line, out_option, threads_option
+from npubench.bench.options.workload import workload_options
 
 
 def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -49,17 +50,10 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 )
 @set_option("A setting to start from.")
 @workload_options
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core.")
-@click.option("--out", metavar="DIR", help="Where the files go (default: a new folder under bench-out/).")
-def command(
-    target: str | None,
-    backend: str,
-    settings: dict[str, str],
-    time_budget: float,
-    out: str | None,
-    **keywords: Any,
-) -> None:
-    """Search for the most accurate model that the vendor's toolchain will build.
+@threads_option
+@out_option("tune.json", "report.html", "tuned.onnx", "tuned.cfg", "tuned-*.np[yz]", "keep_dtype.cfg")
+def command(target: str | None, backend: str, time_budget: float, **keywords: Any) -> None:
+    """Find the most accurate model that the vendor's tools will build.
 
     For noe, writes a float tuned.onnx, tuned.cfg and the calibration data; all layers stay int8 unless a goal
     is given. For ascend, writes the --keep_dtype file that removes overflow. Ends with before and after
@@ -77,6 +71,7 @@ def command(
     from npubench.bench.tuning.tune import tune
     from npubench.quant.tuning.scoring import Goal
 
+    settings = take_settings(keywords, backend)
     goal = Goal(*(keywords.pop(key) for key in ("min_cosine", "max_mse", "min_agreement")))
     with terminal_progress() as progress:
         finished = tune(
@@ -85,9 +80,8 @@ def command(
             settings=settings,
             goal=goal,
             seconds=time_budget,
-            out=out or True,
             progress=progress,
-            command=["bench", *sys.argv[1:]],
+            command=command_line(),
             **keywords,
         )
     print_tuned(finished)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npubench.bench.environment import describe_environment
-from npubench.bench.harness import Harness
+from npubench.bench.harness.harness import Harness
 from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress
 from npubench.bench.settings import RunSettings

@@ -20,7 +20,7 @@ from distributed import Client, KilledWorker
 from distributed.comm.addressing import get_address_host
 from distributed.utils import silence_logging_cmgr
 
-from npubench.bench.cache import source_digest
+from npubench.bench.harness.cache import source_digest
 from npubench.bench.progress import Progress
 from npubench.bench.suites import remote
 from npubench.bench.suites.cell import Cell, CellResult

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from npubench.backends.registry import parse_options
-from npubench.bench.cache import cache_key
 from npubench.bench.environment import describe_environment
-from npubench.bench.prepared import Labels
+from npubench.bench.harness.cache import cache_key
+from npubench.bench.harness.rows import describe_workload
+from npubench.bench.preparing.prepared import Labels
 from npubench.bench.progress import Progress
-from npubench.bench.rows import describe_workload
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.suites.cell import Cell, Job
 from npubench.bench.suites.matrix import Variant

@@ -34,8 +34,8 @@ def tune_ascend(job: Job) -> Tuned:
     before = _score(job, given, "Scoring before tuning")
     after = before if tuned == given else _score(job, tuned, "Scoring after tuning")
     detail = f"{len(tuned.keep - given.keep)} more nodes in float32"
-    state = [word for pair in workload.state.items() for word in ("--state", "=".join(pair))]
-    command = ["bench", "run", str(workload.model.path), "--backend", "ascend", *state]
+    settings = [word for key, value in job.settings.items() for word in ("--set", f"ascend.{key}={value}")]
+    command = ["bench", "run", str(workload.model.path), "--backend", "ascend", *settings]
     return Tuned(
         before,
         after,
@@ -44,7 +44,7 @@ def tune_ascend(job: Job) -> Tuned:
         [RaisedLayer(name=node.name, format="float32", detail=node.op) for node in kept],
         list(_findings(kept, tuned, left)),
         [path],
-        [*command, "--set", f"ascend.keep_dtype={path}", "--input", "DATA"],
+        [*command, "--set", f"ascend.keep_dtype={path}"],
     )
 
 

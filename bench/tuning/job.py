@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.preparing.schema import Workload
 from npubench.bench.progress import Progress
-from npubench.bench.workload_schema import Workload
 from npubench.findings import Finding
 from npubench.models.executor import Executor
 from npubench.models.graph import Tensors

@@ -22,6 +22,7 @@ from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.tuning.design import Build, precisions_in
 from npubench.quant.tuning.search import Outcome, search
 from npubench.quant.tuning.trials import Trials
+from npubench.reports.figures import count
 from npubench.reports.tuning import RaisedLayer, Step
 
 _MODEL, _CFG = "tuned.onnx", "tuned.cfg"
@@ -77,8 +78,7 @@ def tune_noe(job: Job) -> Tuned:
         for each in outcome.attempts
     ]
     findings = [*options.findings(), *plan_findings(built.plan), *_findings(job, outcome)]
-    state = [word for pair in workload.state.items() for word in ("--state", "=".join(pair))]
-    command = ["bench", "run", str(cfg), "--backend", "noe", *state, "--input", "DATA"]
+    command = ["bench", "run", str(cfg), "--backend", "noe"]
     return Tuned(
         before, after, scored_on, steps, _raised(built), findings, [model, *files], command, built.names
     )
@@ -118,8 +118,8 @@ def _findings(job: Job, outcome: Outcome) -> Iterator[Finding]:
     if len(job.samples) < _FEW_SAMPLES:
         yield Finding(
             "few-calibration-samples",
-            f"With {len(job.samples)} calibration sample(s), tuning may fit those alone. Give 32 or more, "
-            "and check the gain with --input.",
+            f"With {count(len(job.samples), 'calibration sample')}, tuning may fit those alone. Give 32 or "
+            "more, and check the gain with --input.",
         )
     if outcome.after is outcome.before:
         yield Finding("nothing-helped", "No step lowered the error, so the model and settings are as given.")

@@ -38,13 +38,15 @@ def print_tuned(finished: Finished) -> None:
 
 
 def _outputs(record: Tuning) -> Table:
-    headers = ("cosine", "MSE", "SQNR dB", "top-1 agreement")
+    headers = ["cosine", "MSE", "SQNR dB", "top-1 agreement"]
+    if all(output.after.top1_agreement is None for output in record.outputs):
+        headers = headers[:-1]
     rows = table("output", "", *headers, right=headers)
     for output in record.outputs:
         for name, when, own in ((output.name, "before", output.before), ("", "after", output.after)):
             agreement = "" if own.top1_agreement is None else f"{own.top1_agreement:.1%}"
             figures = _shown(own.cosine, ".6f"), _shown(own.mse, ".3e"), _shown(own.sqnr_db, ".1f")
-            rows.add_row(plain(name), when, *figures, agreement)
+            rows.add_row(plain(name), when, *(*figures, agreement)[: len(headers)])
     return rows
 
 

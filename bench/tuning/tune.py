@@ -8,12 +8,12 @@ from typing import Any
 
 from npubench.bench.environment import describe_environment
 from npubench.bench.output_folder import output_folder
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.tuning.ascend import tune_ascend
 from npubench.bench.tuning.job import Job, Tuned, choose_samples
 from npubench.bench.tuning.noe import tune_noe
-from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload import Workload, prepare, resolve_workload
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.executor import default_threads
@@ -92,10 +92,20 @@ def tune(
                 *_caveats(tuned, budget),
             ],
         )
-        files = [folder / "tune.json", folder / "report.html"]
-        record.save(files[0])
-        records.write_tuning_report(record, files[1])
-    return Finished(record, [*tuned.files, *files], tuned.next_step)
+        record.save(folder / "tune.json")
+        files = [folder / "tune.json", records.write_tuning_report(record, folder / "report.html")]
+    return Finished(record, [*tuned.files, *files], [*tuned.next_step, *_data_flags(described)])
+
+
+def _data_flags(described: Workload) -> Iterator[str]:
+    """What `bench run` needs to feed the model as tuning did, since a cfg has no keys for these."""
+    for pair in described.state.items():
+        yield from ("--state", "=".join(pair))
+    for key, value in described.preprocess.model_dump(exclude_unset=True, exclude={"pad", "layout"}).items():
+        yield f"--{key.replace('_', '-')}"
+        yield ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    path = described.input and described.input.path
+    yield from ("--input", str(path) if isinstance(path, Path) else "DATA")
 
 
 def _check_outputs(workload: PreparedWorkload, goal: Goal) -> None:

@@ -16,8 +16,8 @@ from typing import Any, Literal
 
 from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
 from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.cache import Compiled, sample_digest
-from npubench.bench.timing import Stopwatch, Turn, timed_run
+from npubench.bench.harness.cache import Compiled, sample_digest
+from npubench.bench.harness.timing import Stopwatch, Turn, timed_run
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.files import digest_file
 from npubench.models.data.dataset import Dataset, Sample

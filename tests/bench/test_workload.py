@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from npubench.bench.prepared import Task
+from npubench.bench.preparing.prepared import Task
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 

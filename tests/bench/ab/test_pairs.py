@@ -7,7 +7,7 @@ from scipy import integrate
 from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
 from npubench.bench.ab.record import answer_for
 from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
-from npubench.bench.timing import Turn
+from npubench.bench.harness.timing import Turn
 
 
 class Machine:

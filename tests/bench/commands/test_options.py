@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 import pytest
 
-from npubench.bench.workload_options import workload_options
+from npubench.bench.options.workload import workload_options
 from npubench.bench.workload import resolve_workload
 
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from itertools import permutations
 from pathlib import Path
@@ -6,16 +7,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
-from npubench.bench.cli import main
 from npubench.bench.quantize import noe_options, quantize
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.models.builder import GraphBuilder
 from npubench.quant.cfg import read_cfg
 from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.findings import plan_findings
+from npubench.reports.loading import load_result
 
+from support.commands import bench
+from support.data_files import grey_pictures
 from support.graphs import save
 from support.tuning import pictures, troubled_graph
 
@@ -23,8 +25,8 @@ GOLDEN = Path(__file__).parents[2] / "quant" / "noe" / "golden"
 
 
 def tune(*words, out, code=0):
-    result = CliRunner().invoke(main, ["tune", *map(str, words), "--threads", "1", "--out", str(out)])
-    assert result.exit_code == code, result.output or result.exception
+    result = bench("tune", *words, "--threads", 1, "--out", out)
+    assert result.exit_code == code, result.output
     return result.output if code == 2 else json.loads((out / "tune.json").read_text())
 
 
@@ -170,8 +172,19 @@ def test_ascend_keeps_only_the_nodes_that_overflow(tmp_path):
     assert mse(record, "after") == 0
 
 
+def test_the_command_that_checks_the_gain_prepares_pictures_as_tuning_did(home, tmp_path):
+    photos = grey_pictures(tmp_path / "photos", {"a.png": 20, "b.png": 200})
+    data = "--calib", home / "calib.npy", "--input", photos, "--mean", 0.5, "--std", "0.2,0.3,0.4"
+    said = bench("tune", home / "net.onnx", *data, "--time-budget", 1e-3, "--out", tmp_path).stdout
+    words = shlex.split(said.partition("Check it with: bench")[2])
+    assert bench(*words, "--time-budget", 1e-3, "--out", tmp_path).exit_code == 0
+    record = json.loads((tmp_path / "tune.json").read_text())
+    assert load_result(tmp_path).runs[0].outputs[0].mse == pytest.approx(mse(record, "after"), rel=0.01)
+
+
 def test_bad_requests_are_refused(record, home, job, tmp_path):
     assert "Give --calib" in tune(home / "net.onnx", out=tmp_path, code=2)
+    assert "no effect on noe" in tune(*job, "--set", "ascend.weight_bits=4", out=tmp_path, code=2)
     assert "finite" in tune(*job, "--max-mse", "nan", out=tmp_path, code=2)
     assert "98%" in tune(*job, "--min-agreement", "most", out=tmp_path, code=2)
     assert "class scores" in tune(

@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from npubench.bench.rows import describe_workload
+from npubench.bench.harness.rows import describe_workload
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.models.zoo.catalog import BUILT_INS, DEFAULT
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from npubench.bench.lane import Lane
-from npubench.bench.pictures import render, write_picture
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.pictures import render, write_picture
+from npubench.bench.harness.reference import Reference
+from npubench.bench.harness.saved_outputs import SavedOutputs
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.harness.task_scores import score_task
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.reference import Reference
-from npubench.bench.saved_outputs import SavedOutputs
-from npubench.bench.scorecard import Scorecard
 from npubench.bench.settings import RunSettings
-from npubench.bench.task_scores import score_task
 from npubench.bench.workers.host import Host
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from math import ceil, isfinite
 from typing import Any
 
-from npubench.bench.prepared import PreparedWorkload
-from npubench.bench.task_scores import TaskScores
+from npubench.bench.harness.task_scores import TaskScores
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.graph import Tensors
 from npubench.quant import verdicts

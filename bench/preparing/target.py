@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from npubench.bench.workload_schema import TaskSettings, Workload
+from npubench.bench.preparing.schema import TaskSettings, Workload
 from npubench.errors import InputError
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.data.sources import names_in
@@ -66,7 +66,7 @@ def _settings(target: str | Path | None, overrides: _Settings) -> _Settings:
                 )
             return _from_table({"name": path.stem} | table, path, overrides)
         case ".cfg":
-            from npubench.bench.cfg_target import workload_from_cfg
+            from npubench.bench.preparing.cfg_target import workload_from_cfg
 
             return _override(_stated(workload_from_cfg(path, "calib" not in overrides)), overrides)
     return _override({"model": path}, overrides)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import isfinite
 
-from npubench.bench.prepared import Task
+from npubench.bench.preparing.prepared import Task
 from npubench.models.graph import Array, Tensors
 from npubench.quant.intervals import RunningMean, proportion_interval
 from npubench.quant.task_metrics import (

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from npubench.bench.workload_schema import Workload
+from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
 from npubench.quant.cfg import Cfg, read_cfg
 

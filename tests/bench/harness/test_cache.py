@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from npubench.backends.base import Artifact
-from npubench.bench.cache import ArtifactCache, Compiled, cache_key
 from npubench.bench.cli import main
+from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
 from npubench.errors import InputError
 from npubench.findings import Finding
 

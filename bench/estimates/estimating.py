@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from npubench.backends.registry import backend_type, parse_options
+from npubench.bench.preparing.data import WorkloadData
+from npubench.bench.preparing.schema import Workload
 from npubench.bench.settings import BackendOptions, merge_options
-from npubench.bench.workload_data import WorkloadData
-from npubench.bench.workload_schema import Workload
 from npubench.errors import InputError
 from npubench.files import replacing
 from npubench.models.inputs import with_shapes

@@ -1,7 +1,7 @@
 """The options that give backends their settings."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -24,18 +24,36 @@ def backend_options(command: _Command) -> _Command:
     return click.option("--set", "options", metavar="BACKEND.KEY=VALUE", multiple=True, help=text)(command)
 
 
+def set_option(text: str) -> Callable[[_Command], _Command]:
+    """For a command that works for one backend, whose name may be left out. `take_settings` reads it."""
+    return click.option("--set", "options", metavar="KEY=VALUE", multiple=True, help=text)
+
+
+def take_settings(keywords: dict[str, Any], backend: str) -> dict[str, Any]:
+    options = _parse(keywords.pop("options"), backend)
+    if others := sorted(options.keys() - {backend}):
+        raise click.BadParameter(f"settings of {others[0]} have no effect on {backend}", param_hint="'--set'")
+    return options.get(backend, {})
+
+
 def take_options(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Remove those keywords, and give the settings by backend."""
-    options: dict[str, dict[str, Any]] = {}
-    for text in keywords.pop("options"):
-        name, equals, value = text.partition("=")
-        backend, _, key = name.strip().partition(".")
-        if not (backend and key and equals):
-            raise click.BadParameter(f"expected BACKEND.KEY=VALUE, got {text!r}", param_hint="'--set'")
-        options.setdefault(backend, {})[key.replace("-", "_")] = _typed(value.strip())
+    options = _parse(keywords.pop("options"))
     for flag, (family, key, _, _) in _SHORTHANDS.items():
         if (value := keywords.pop(flag)) is not None:
             options.setdefault(family, {})[key] = value
+    return options
+
+
+def _parse(texts: Iterable[str], usual_backend: str = "") -> dict[str, dict[str, Any]]:
+    options: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        backend, _, key = name.strip().rpartition(".")
+        if not ((backend or usual_backend) and key and equals):
+            form = "KEY=VALUE" if usual_backend else "BACKEND.KEY=VALUE"
+            raise click.BadParameter(f"expected {form}, got {text!r}", param_hint="'--set'")
+        options.setdefault(backend or usual_backend, {})[key.replace("-", "_")] = _typed(value.strip())
     return options
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.files import cache_root
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array

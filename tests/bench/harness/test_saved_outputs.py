@@ -3,9 +3,9 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from npubench.bench.pictures import render
-from npubench.bench.prepared import Task
-from npubench.bench.saved_outputs import SavedOutputs
+from npubench.bench.harness.pictures import render
+from npubench.bench.harness.saved_outputs import SavedOutputs
+from npubench.bench.preparing.prepared import Task
 
 
 def saved(folder, samples):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from npubench.bench.lane import Lane
+from npubench.bench.harness.lane import Lane
 from npubench.errors import BackendError, InputError, NpubenchError
 from npubench.models.graph import Tensors
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from npubench.bench.workload_schema import Workload
+from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset, Sample

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from npubench.bench.cache import ArtifactCache, Compiled, cache_key
 from npubench.bench.environment import cpu_name
-from npubench.bench.rounds import Timings
+from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
+from npubench.bench.harness.rounds import Timings
 from npubench.bench.workers.host import Description, Host, Loaded
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from npubench.bench.prepared import Task
+from npubench.bench.preparing.prepared import Task
 from npubench.files import replacing
 from npubench.models.graph import Array, Tensors
 from npubench.quant.task_metrics import pixels

@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
-from npubench.bench.evaluation import Entry
-from npubench.bench.identity import describe_calibration, describe_evaluation, describe_model, labels_digest
-from npubench.bench.lane import Lane
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.evaluation import Entry
+from npubench.bench.harness.identity import (
+    describe_calibration,
+    describe_evaluation,
+    describe_model,
+    labels_digest,
+)
+from npubench.bench.harness.lane import Lane
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.quant.verdicts import verdict
 from npubench.reports.result import ChipEstimate, Run, Workload
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from npubench.bench.workload_data import WorkloadData
-from npubench.bench.workload_schema import Workload
+from npubench.bench.preparing.data import WorkloadData
+from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.graph import Graph

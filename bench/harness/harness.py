@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Self
 
 from npubench.backends.registry import REFERENCE
-from npubench.bench.cache import ArtifactCache
-from npubench.bench.evaluation import Evaluation
-from npubench.bench.lane import Lane
-from npubench.bench.prepared import PreparedWorkload
+from npubench.bench.harness.cache import ArtifactCache
+from npubench.bench.harness.evaluation import Evaluation
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.reference import Reference
+from npubench.bench.harness.rounds import ROUNDS, Timings
+from npubench.bench.harness.rows import describe_run, describe_workload
+from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.reference import Reference
-from npubench.bench.rounds import ROUNDS, Timings
-from npubench.bench.rows import describe_run, describe_workload
 from npubench.bench.settings import BackendOptions, RunSettings, family, merge_options
 from npubench.bench.workers.host import Host
 from npubench.reports.result import Run, Workload

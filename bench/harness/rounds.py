@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from npubench.bench.timing import SLOW_SECONDS, Turn
+from npubench.bench.harness.timing import SLOW_SECONDS, Turn
 from npubench.findings import Finding
 from npubench.quant.verdicts import stability_findings
 from npubench.reports.result import Latency

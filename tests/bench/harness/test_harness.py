@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import npubench
-from npubench.bench.lane import Lane
+from npubench.bench.harness.lane import Lane
 from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 from npubench.reports.result import Result

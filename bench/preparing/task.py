@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from math import prod
 
-from npubench.bench.prepared import Labels, Task
-from npubench.bench.workload_schema import TaskSettings, Workload
+from npubench.bench.preparing.prepared import Labels, Task
+from npubench.bench.preparing.schema import TaskSettings, Workload
 from npubench.errors import InputError
 from npubench.models.data.fitting import layout_of
 from npubench.models.data.sources import StoredDataset

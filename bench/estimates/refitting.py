@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from npubench.bench.board_timings import BoardTiming, read_timings
-from npubench.bench.estimating import cost_model
+from npubench.bench.estimates.board_timings import BoardTiming, read_timings
+from npubench.bench.estimates.estimating import cost_model
+from npubench.bench.preparing.target import resolve_workload
 from npubench.bench.settings import BackendOptions
-from npubench.bench.workload_target import resolve_workload
 from npubench.errors import InputError, NpubenchError
 from npubench.quant.cost.device import Device, load_device
 from npubench.quant.cost.evidence import Fitted, refit_device

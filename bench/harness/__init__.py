@@ -1,0 +1,1 @@
+"""Running one workload on several backends: compiling, timing and scoring."""
