@@ -3,7 +3,7 @@
 python benchmarks/growth.py nodes|samples [--only COMMAND ...]
 
 The large input is five times the small one, so time should grow at most fivefold, and with samples memory
-should not grow.
+should not grow. The frames are JPEG files, which a 360p filter reads.
 """
 
 import argparse
