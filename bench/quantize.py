@@ -106,12 +106,12 @@ def _build_and_score(
 ) -> tuple[Program, dict[str, Distance]]:
     """Building takes one core and so do many small layers, so the float model goes beside the program.
 
-    Only over `many` samples does optimising the float model pay, or does it keep its cores to the end.
+    Optimising the float model pays only over `many` samples.
     """
     totals: dict[str, Distance] = {}
     with ThreadPoolExecutor(1) as beside:
-        program, cores = beside.submit(build_program, plan), threads - threads // 2 if many else threads
-        simulator = beside.submit(lambda: Simulator(program.result(), cores))
+        program = beside.submit(build_program, plan)
+        simulator = beside.submit(lambda: Simulator(program.result(), threads - threads // 2))
         reference = Executor(workload.reference.graph, max(1, threads // 2), optimise=many)
         for sample in samples:
             running = beside.submit(lambda feeds: _on_chip(simulator.result(), feeds), sample.feeds)
