@@ -12,8 +12,8 @@ import numpy as np
 from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
-from npubench.models.graph import Array, Graph, Tensors, TensorSpec
-from npubench.quant.statistics import BatchSummary, Detail, Statistics
+from npubench.models.graph import Graph, Tensors, TensorSpec
+from npubench.quant.statistics import BatchSummary, Detail, Statistics, as_row
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -98,7 +98,7 @@ class _Observer:
             for feeds in batch:
                 tensors = self._run(feeds)
                 for name in self._whole:
-                    summaries[name].first_pass(_as_row(tensors[name]))
+                    summaries[name].first_pass(as_row(tensors[name]))
                 if self._reduced:
                     for name, ends in zip(
                         self._reduced, tensors[self._extremes].reshape(-1, 2, 1), strict=True
@@ -108,7 +108,7 @@ class _Observer:
             for feeds in reversed(batch) if twice else ():
                 tensors = tensors if feeds is batch[-1] else self._run(feeds)
                 for name in twice:
-                    summaries[name].second_pass(_as_row(tensors[name]))
+                    summaries[name].second_pass(as_row(tensors[name]))
             return {name: summary.statistics() for name, summary in summaries.items()}
 
     def _run(self, feeds: Tensors) -> Tensors:
@@ -126,9 +126,3 @@ def _extremes(builder: GraphBuilder, spec: TensorSpec, floor: bool) -> tuple[Ope
     flat = builder.reshape(name, [-1])
     smallest = zero if floor else builder.reduce("ReduceMin", flat, [0])
     return smallest, builder.reduce("ReduceMax", flat, [0])
-
-
-def _as_row(tensor: Array) -> Array:
-    return (
-        tensor.astype(np.float32, copy=False).reshape(1, -1) if tensor.size else np.zeros((1, 1), np.float32)
-    )

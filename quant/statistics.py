@@ -106,6 +106,13 @@ class BatchSummary:
         return _average(mean for _, mean, _ in self._moments)
 
 
+def as_row(tensor: Array) -> Array:
+    """A whole tensor as one float32 row. An empty one counts as a zero."""
+    return (
+        tensor.astype(np.float32, copy=False).reshape(1, -1) if tensor.size else np.zeros((1, 1), np.float32)
+    )
+
+
 def summarise(rows: Array, detail: Detail) -> Statistics:
     """The statistics of each row of a constant."""
     summary = BatchSummary(detail)

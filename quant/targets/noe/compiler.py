@@ -42,8 +42,7 @@ def build_program(plan: Plan, taps: Sequence[str] = ()) -> Program:
 
 
 def port(plan: Plan, name: str) -> Port:
-    graph = plan.network.graph
-    spec, float_type = graph.specs[name], plan.float_types.get(name)
-    stored = None if float_type or name in graph.constants else plan.formats.get(name)
+    spec, stored = plan.network.graph.specs[name], plan.stored_as(name)
+    float_type = plan.float_types.get(name)
     plain = "float16" if float_type == "float16" else _NARROWED.get(spec.dtype.name, spec.dtype.name)
     return Port(name, spec.shape, spec.dtype.name, stored.dtype.name if stored else plain, stored)

@@ -79,8 +79,8 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "lopsided-scales",
         [step for step in steps if _is_lopsided(step)],
         "The inputs of {} have scales too far apart for 15-bit gains, as a 16-bit z and the whole "
-        "number in 1 - z "
-        "do, so the NPU weighs one of them wrongly. Keep that input at 8 bits, or the layer in float.",
+        "number in 1 - z do, so the NPU weighs one of them wrongly. Keep that input at 8 bits, or the "
+        "layer in float.",
     )
     yield from about(
         "unscaled-difference",

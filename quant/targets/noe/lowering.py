@@ -35,7 +35,7 @@ class _Lowering:
         # Float tensors, and integer ones such as indices, which are never quantized.
         self._plain: dict[str, Expr] = {}
         for spec in graph.input_specs:
-            stored = self._stored_as(spec.name)
+            stored = self._plan.stored_as(spec.name)
             dtype = stored.dtype if stored else spec.dtype
             given = Expr(self._builder, self._builder.input(spec.name, spec.shape, dtype), dtype)
             if stored is None:
@@ -60,16 +60,12 @@ class _Lowering:
 
     def finish(self, outputs: Sequence[str]) -> Graph:
         for name in outputs:
-            stored = self._stored_as(name)
+            stored = self._plan.stored_as(name)
             result = self._integer(name, stored).stored() if stored else self._real(name)
             if name not in self._graph.inputs and result.name != name:
                 self._builder.add("Identity", result.name, output=name)
             self._builder.graph.specs[name] = TensorSpec(name, self._graph.specs[name].shape, result.dtype)
         return self._builder.finish(outputs)
-
-    def _stored_as(self, name: str) -> Format | None:
-        in_float = name in self._plan.float_types or name in self._graph.constants
-        return None if in_float else self._plan.formats.get(name)
 
     def _integer(self, name: str, wanted: Format) -> Value:
         if name in self._plain:
@@ -103,7 +99,7 @@ class _Lowering:
             inner.update(zip(node.outputs, names, strict=True))
         for name in filter(None, step.layer.outputs):
             result = Expr(self._builder, inner[name], specs[name].dtype)
-            if stored := self._stored_as(name):
+            if stored := self._plan.stored_as(name):
                 self._integers[name] = Value.quantizing(result.cast(np.float32), stored, specs[name].shape)
             else:
                 self._plain[name] = self._rounded(result, step.float_type)

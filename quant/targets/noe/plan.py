@@ -35,6 +35,11 @@ class Plan:
     float_types: dict[str, str]
     masks: frozenset[str]
 
+    def stored_as(self, name: str) -> Format | None:
+        """The format of an input's or output's buffer, or None where it does not hold quantized values."""
+        in_float = name in self.float_types or name in self.network.graph.constants
+        return None if in_float else self.formats.get(name)
+
 
 def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range]) -> Plan:
     planner = Planner(network, settings, ranges)

@@ -7,7 +7,7 @@ import numpy as np
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
 from npubench.quant.calibration import Watch, gather_statistics
-from npubench.quant.statistics import Detail, Statistics, summarise
+from npubench.quant.statistics import Detail, Statistics, as_row, summarise
 from npubench.quant.targets.noe import float_pass
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.rules import Output, Rule
@@ -83,12 +83,9 @@ def choose_ranges(
 
 def constant_range(values: Array, settings: LayerSettings) -> Range:
     with np.errstate(all="ignore"):
-        rows = (
-            values.astype(np.float32, copy=False).reshape(1, -1)
-            if values.size
-            else np.zeros((1, 1), np.float32)
+        return _range(
+            summarise(as_row(values), settings.calibration_strategy_for_activation.detail), settings
         )
-        return _range(summarise(rows, settings.calibration_strategy_for_activation.detail), settings)
 
 
 def _range(seen: Statistics, settings: LayerSettings) -> Range:
