@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from npubench.bench.quantize import Quantized
-from npubench.reports.text import notices, plain, table
+from npubench.reports.text import plain, print_footer, table
 
 
 def print_quantized(result: Quantized) -> None:
@@ -23,9 +23,4 @@ def print_quantized(result: Quantized) -> None:
     samples = max(measured.samples for measured in result.accuracy.values())
     hint = f"{samples:,} samples" if samples > 1 else "--input DATA scores more"
     console.print(plain(f"Scored on {result.scored_on} ({hint})."))
-    if result.findings:
-        console.print()
-        console.print(notices((finding.severity, "", finding.message) for finding in result.findings))
-    console.print()
-    for path in result.files:
-        console.print(plain(f"Wrote {path}"), soft_wrap=True)
+    print_footer(console, result.findings, result.files)

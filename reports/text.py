@@ -1,10 +1,13 @@
 """Words and figures for a terminal."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from npubench.findings import Finding
 from npubench.reports.figures import visible
 
 STYLES = {
@@ -38,6 +41,16 @@ def notices(entries: Iterable[tuple[str, str, str]]) -> Table:
         prefix = plain(f"{subject}: " if subject else "", "bold")
         grid.add_row(Text(level, STYLES[level]), Text.assemble(prefix, plain(message)))
     return grid
+
+
+def print_footer(console: Console, findings: Sequence[Finding], files: Iterable[Path]) -> None:
+    """How a command that writes files ends."""
+    if findings:
+        console.print()
+        console.print(notices((finding.severity, "", finding.message) for finding in findings))
+    console.print()
+    for path in files:
+        console.print(plain(f"Wrote {path}"), soft_wrap=True)
 
 
 def figure(value: float) -> str:

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from npubench.bench.tuning.tune import Finished
 from npubench.findings import name_some
-from npubench.reports.text import notices, plain, table
+from npubench.reports.text import plain, print_footer, table
 from npubench.reports.tuning import Tuning
 
 
@@ -28,12 +28,7 @@ def print_tuned(finished: Finished) -> None:
     if record.goal:
         verdict, style = ("Met", "green") if record.goal.met else ("Not met", "bold red")
         console.print(plain(f"{verdict}: {record.goal.description}.", style))
-    if record.findings:
-        console.print()
-        console.print(notices((finding.severity, "", finding.message) for finding in record.findings))
-    console.print()
-    for path in finished.files:
-        console.print(plain(f"Wrote {path}"), soft_wrap=True)
+    print_footer(console, record.findings, finished.files)
     console.print(plain(f"Check it with: {shlex.join(finished.next_step)}"), soft_wrap=True)
 
 
