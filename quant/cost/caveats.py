@@ -50,17 +50,15 @@ def doubts(
         )
     familiar = set(known.operators).union(*(kind for kind in ALIKE if not kind.isdisjoint(known.operators)))
     new = [bool(kernel.nodes) and kernel.modelled and kernel.work.op not in familiar for kernel in kernels]
+    unlike = []
     if noticeable(new):
         names = sorted({op for op, is_new in zip(operators, new, strict=True) if is_new})
-        yield Doubt(
-            f"This model is unlike those fitted: none of them spends much time in {name_some(names)}."
-        )
+        unlike.append(f"its time in {name_some(names)}")
     macs, (fewest, most) = sum(kernel.work.macs for kernel in kernels), known.macs
     if not fewest / 2 <= macs <= most * 2:
-        yield Doubt(
-            f"This model is unlike those fitted: it has {macs / 1e9:.3g} G MACs, and they have "
-            f"{fewest / 1e9:.3g} to {most / 1e9:.3g} G."
-        )
+        unlike.append(f"its {macs / 1e9:.3g} G MACs, against {fewest / 1e9:.3g} to {most / 1e9:.3g} G")
+    if unlike:
+        yield Doubt(f"This model is unlike those fitted: {'; '.join(unlike)}.")
     if not known.batches[0] <= batch <= known.batches[1]:
         yield Doubt(f"No timing with a batch of {batch} was fitted. The estimate is for the whole batch.")
     if noticeable(other := [name != device.precision for name in precisions]):
