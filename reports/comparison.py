@@ -9,7 +9,7 @@ from npubench.findings import Finding
 from npubench.reports.analysis import Cause, Error
 from npubench.reports.result import Document, Output, Verdict, Workload
 
-Agreement = Literal["agrees", "mistake", "differs"]
+Agreement = Literal["agrees", "mistake", "differs", "non-finite"]
 
 
 class BoardOutput(Output):
@@ -25,6 +25,8 @@ class BoardOutput(Output):
     mistakes: list[Cause]
     corrected_sqnr_db: float | None
     """The board's, on the first few samples, once the mistakes are allowed for. Null if there are none."""
+    non_finite_cause: Cause | None = None
+    """Where the board's NaN or infinite values are likely to come from."""
 
 
 class Comparison(Document):
@@ -41,7 +43,7 @@ class Comparison(Document):
     samples: int
     agreement: Agreement
     """`agrees`: the board's error is what the simulator predicts. `mistake`: a usual mistake explains the
-    difference. `differs`: nothing that was tried does."""
+    difference. `differs`: nothing that was tried does. `non-finite`: the board gave NaN or infinity."""
     verdict: Verdict
     """Of the board's outputs as they are, against the float reference."""
     outputs: list[BoardOutput]

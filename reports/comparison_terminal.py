@@ -23,9 +23,13 @@ _CONCLUSIONS = {
     "differs": (
         "bold red",
         "The board differs from the simulator by more than the number format explains, and none of the usual "
-        "mistakes fits. Check that it ran this model, with these settings, on these samples in this "
-        "order; if it "
+        "mistakes fits. Check that it ran this model, with these settings, on these samples in this order; if it "
         "did, suspect the vendor's compiler.",
+    ),
+    "non-finite": (
+        "bold red",
+        "The board gave NaN or infinite values, which spoil every figure. Remove their cause, and compare "
+        "again.",
     ),
 }
 
@@ -60,6 +64,8 @@ def _figures(comparison: Comparison) -> Iterator[RenderableType]:
 
 def _conclusion(comparison: Comparison) -> Iterator[RenderableType]:
     for output in comparison.outputs:
+        if output.non_finite_cause:
+            yield from explained(plain(output.name, "bold"), output.non_finite_cause)
         for mistake in output.mistakes:
             yield from explained(plain(output.name, "bold"), mistake)
         if output.mistakes:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
+from math import isfinite
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from npubench.quant.analysis.mistakes import (
     real_values,
     swapped_outputs,
 )
+from npubench.quant.analysis.non_finite import explain_non_finite
+from npubench.quant.analysis.target import Cause
 from npubench.quant.metrics import Distance, distance
 from npubench.quant.verdicts import BROKEN_DB, MATCH_DB
 
@@ -75,6 +78,13 @@ class BoardCheck:
         """The error ratio up to which the board is doing what the simulator does."""
         predicted = min(noise_ratio(self.simulator[name].sqnr_db), noise_ratio(BROKEN_DB))
         return max(noise_ratio(MATCH_DB), _INDEPENDENT_ROUNDING * predicted)
+
+    def non_finite_cause(self, name: str, count: int) -> Cause:
+        # A distance's signal is the energy of its first operand.
+        in_float, in_simulator = (
+            not isfinite(totals[name].signal) for totals in (self.simulator, self.against_simulator)
+        )
+        return explain_non_finite(count, self._columns[name].size * self.card.samples, in_float, in_simulator)
 
     def explanations(self) -> dict[str, Explanation]:
         """For each output, the likeliest mistakes, if any, and the error that remains."""

@@ -34,7 +34,7 @@ from npubench.reports.result import Output
 
 COMPARISON_FILE = "compare.json"
 _CHIPS = ("ascend", "noe")
-_BY_CONCERN: tuple[Agreement, ...] = ("agrees", "mistake", "differs")
+_BY_CONCERN: tuple[Agreement, ...] = ("agrees", "mistake", "differs", "non-finite")
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
@@ -79,7 +79,7 @@ def compare(
                         results.append(compare_with(workload, lane, parts, stated, samples, threads, steps))
                 except (UnsupportedError, InputError) as refusal:
                     refusals.append(refusal)
-                if results and results[-1].agreement != "differs" and _is_close(results[-1]):
+                if results and _is_close(results[-1]):
                     break
             if not results:
                 raise refusals[-1]
@@ -97,12 +97,16 @@ def _likely_backends(settings: BackendOptions, calibrated: bool) -> Sequence[str
 
 
 def _is_close(comparison: Comparison) -> bool:
-    return _remoteness(comparison)[1] <= noise_ratio(MATCH_DB)
+    return _remoteness(comparison) <= (0, noise_ratio(MATCH_DB))
 
 
-def _remoteness(comparison: Comparison) -> tuple[bool, float]:
-    figures = [x.corrected_sqnr_db if x.mistakes else x.against_simulator.sqnr_db for x in comparison.outputs]
-    return comparison.agreement == "differs", max(noise_ratio(x) for x in figures)
+def _remoteness(comparison: Comparison) -> tuple[int, float]:
+    """How many outputs the backend does not account for, and the largest error among the finite ones."""
+    finite = [x for x in comparison.outputs if not x.non_finite]
+    unexplained = sum(x.agreement == "differs" for x in finite)
+    unexplained += sum(x.simulator.mse is not None for x in comparison.outputs if x.non_finite)
+    figures = [x.corrected_sqnr_db if x.mistakes else x.against_simulator.sqnr_db for x in finite]
+    return unexplained, max(map(noise_ratio, figures), default=0.0)
 
 
 def _parse_quantization(text: str, workload: PreparedWorkload) -> tuple[str, Quantization]:
@@ -180,13 +184,15 @@ def _read_as(column: Column, stored: Quantization | None, stated: bool) -> str:
 def _output(scored: Output, check: BoardCheck, explanation: Explanation, read_as: str) -> BoardOutput:
     name, corrected = scored.name, decibels(1, explanation.ratio)
     nearest = min(noise_ratio(x) for x in (scored.sqnr_db, check.against_simulator[name].sqnr_db))
-    agrees = nearest <= check.tolerance(name)
+    agreement: Agreement = "agrees" if nearest <= check.tolerance(name) else "differs"
+    cause = check.non_finite_cause(name, scored.non_finite) if scored.non_finite else None
     return BoardOutput(
         **dict(scored),
         read_as=read_as,
         simulator=error_of(check.simulator[name]),
         against_simulator=error_of(check.against_simulator[name]),
-        agreement="mistake" if explanation.mistakes else "agrees" if agrees else "differs",
-        mistakes=[Cause(**asdict(cause)) for cause in explanation.mistakes],
+        agreement="non-finite" if cause else "mistake" if explanation.mistakes else agreement,
+        non_finite_cause=Cause(**asdict(cause)) if cause else None,
+        mistakes=[Cause(**asdict(mistake)) for mistake in explanation.mistakes],
         corrected_sqnr_db=corrected if explanation.mistakes and isfinite(corrected) else None,
     )

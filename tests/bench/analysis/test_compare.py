@@ -16,6 +16,8 @@ from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 
+from support.ascend import sqrt_of_square
+from support.commands import bench
 from support.graphs import save
 
 SAMPLES = 12
@@ -146,12 +148,43 @@ def test_a_chip_that_rounds_differently_is_not_blamed(board, tmp_path):
     assert compare_npz(board, tmp_path, noisy).agreement == "agrees"
 
 
-@pytest.mark.parametrize("value", [np.nan, 0, 50])
+@pytest.mark.parametrize("value", [0, 50])
 def test_what_no_mistake_explains_never_agrees(value, board, tmp_path):
     wrong = board.real["a"].copy()
     wrong[-3:] = value
     comparison = compare_npz(board, tmp_path, board.real | {"a": wrong})
     assert (comparison.agreement, mistakes(comparison)) == ("differs", {})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(("where", "share"), [(np.s_[:], "All 1,728"), (np.s_[-1, 0, 0, 0], "1 of 1,728")])
+def test_nan_and_infinity_are_named(value, where, share, board, tmp_path):
+    wrong = board.real["a"].copy()
+    wrong[where] = value
+    comparison = compare_npz(board, tmp_path, board.real | {"a": wrong, "b": board.real["b"][:, ::-1]})
+    assert [x.agreement for x in comparison.outputs] == ["non-finite", "mistake", "agrees"]
+    assert (comparison.agreement, comparison.verdict) == ("non-finite", "broken")
+    cause = comparison.outputs[0].non_finite_cause
+    assert (cause.code, cause.message.startswith(share)) == ("non-finite-on-board", True)
+
+
+@pytest.mark.parametrize(
+    ("peak", "words"),
+    [(3, "wrong type"), (300, "fp16-overflow"), (1e30, "non-finite-in-float")],
+)
+def test_the_advice_on_infinity_follows_the_simulator_and_the_float_model(peak, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(sqrt_of_square(), "net.onnx")
+    np.save("x.npy", np.float32([[1, 2, 2, peak]]))
+    np.save("y.npy", np.float32([[1, 2, 2, np.inf]]))
+    flags = (
+        "--input x.npy --outputs y.npy --set ascend.soc_version=Ascend310B1 --set ascend.overflow_mode=inf"
+    )
+    said = " ".join(bench("compare", "net.onnx", *flags.split()).stdout.split())
+    assert words in said
+    assert "non-finite: The board gave NaN" in said
+    assert "compiler" not in said
 
 
 @pytest.mark.parametrize(
