@@ -16,7 +16,7 @@ _KEY = "npubench.original"
 
 class Origin(BaseModel):
     """`digest` covers the file and its side files. `pins` are the inputs that tuning turned into
-    constants."""
+    constants. `path` is absolute, so that a tuned model that is moved alone still finds its original."""
 
     path: str
     relative_path: str
@@ -26,10 +26,8 @@ class Origin(BaseModel):
     @classmethod
     def of(cls, original: Path, folder: Path, pins: dict[str, Any]) -> "Origin":
         """For a tuned model that will be saved in `folder`."""
-        original, relative = original.resolve(), original.name
-        # Windows has no relative path between drives.
-        with suppress(ValueError):
-            relative = Path(os.path.relpath(original, folder.resolve())).as_posix()
+        original = original.resolve()
+        relative = os.path.relpath(original, folder.resolve())
         return cls(path=str(original), relative_path=relative, digest=read_onnx(original)[1], pins=pins)
 
     @classmethod

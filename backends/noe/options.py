@@ -49,9 +49,9 @@ class BaseNoeOptions(Options):
     def findings(self) -> list[Finding]:
         found = list(read_cfg(self.cfg).findings()) if self.cfg else []
         if self.ranges:
-            found.append(
-                Finding("saved-ranges", f"The ranges come from {self.ranges}, not from calibration.", "note")
-            )
+            # The name alone: a finding is cached, and may come from another machine's copy of the file.
+            message = f"The ranges come from {self.ranges.name}, not from calibration."
+            found.append(Finding("saved-ranges", message, "note"))
         return found
 
     def _stated(self) -> dict[str, str]:

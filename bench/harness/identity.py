@@ -2,42 +2,28 @@
 
 import hashlib
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from npubench.bench.preparing.prepared import PreparedWorkload
-from npubench.files import cache_root
+from npubench.files import BUILT_IN, shown
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
 from npubench.models.model import Model
 from npubench.reports.result import Data, ModelFile
 
 
-def _built_in(path: str | Path) -> str | None:
-    """A built-in's name, without the place in this machine's cache where it was made."""
-    zoo = cache_root() / "zoo"
-    if not Path(path).is_relative_to(zoo):
-        return None
-    return "built-in " + "/".join(Path(path).relative_to(zoo).parts[1:])
-
-
-def _shown(path: str | Path) -> str:
-    """Results get committed and posted, so the project's place on this machine is left out."""
-    return _built_in(path) or str(path).removeprefix(f"{Path.cwd()}/")
-
-
 def describe_model(model: Model) -> ModelFile:
-    return ModelFile(path=_shown(model.path), digest=model.digest)
+    return ModelFile(path=shown(model.path), digest=model.digest)
 
 
 def describe_calibration(data: Dataset) -> Data:
-    return Data(origin=_shown(data.origin), samples=len(data), synthetic=data.synthetic, digest=data.digest())
+    return Data(origin=data.origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
 
 
 def describe_evaluation(data: Dataset) -> Data:
     record = describe_calibration(data)
-    if _built_in(data.origin):
+    if data.origin.startswith(BUILT_IN):
         record.digest = _digest(_outline(value) for sample in data for value in sample.feeds.values())
     return record
 
@@ -46,7 +32,7 @@ def labels_digest(workload: PreparedWorkload) -> str | None:
     if (labels := workload.labels) is None:
         return None
     arrays = (np.asarray(labels[index]) for index in range(len(labels)))
-    return _digest(map(_outline, arrays) if _built_in(workload.evaluation.origin) else arrays)
+    return _digest(map(_outline, arrays) if workload.evaluation.origin.startswith(BUILT_IN) else arrays)
 
 
 def _outline(array: Array) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
+from npubench.files import relative
 from npubench.quant.cfg import Cfg, read_cfg
 
 # How each of the vendor's dataset classes reads `calibration_data`.
@@ -34,7 +35,7 @@ def workload_from_cfg(path: Path, own_calibration: bool = True) -> Workload:
         "input_order": inputs,
         "outputs": cfg.names("output"),
         "shape": dict(zip(inputs, shapes, strict=False)),
-        "backends": {"noe": {"cfg": str(path.absolute())}},
+        "backends": {"noe": {"cfg": str(relative(path))}},
     }
     return Workload.model_validate(workload | (_calibration(cfg) if own_calibration else {}))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from npubench.bench.preparing.data import WorkloadData
 from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
+from npubench.files import shown
 from npubench.findings import Finding
 from npubench.models.graph import Graph
 from npubench.models.inputs import show_shape
@@ -53,15 +54,19 @@ def _tuned_findings(workload: Workload, origin: Origin, path: Path | None) -> It
         fate = "has changed since" if origin.places(workload.model) else "is no longer there"
         yield Finding(
             "original-not-found",
-            f"{name} was tuned from {origin.path}, which {fate}. Scores are against the float weights of "
-            f"{name} itself, and so differ from those against the original. Give it with --reference.",
+            f"{name} was tuned from {Path(origin.path).name}, which {fate}. Scores are against the float "
+            f"weights of {name} itself, and so differ from those against the original. Give it with "
+            "--reference.",
         )
     elif workload.reference and not origin.is_in(path):
         yield Finding(
-            "other-reference", f"Scores are against {path}, which is not the file that {name} was tuned from."
+            "other-reference",
+            f"Scores are against {shown(path)}, which is not the file that {name} was tuned from.",
         )
     else:
-        yield Finding("tuned-model", f"{name} is tuned. Scores are against its original, {path}.", "note")
+        yield Finding(
+            "tuned-model", f"{name} is tuned. Scores are against its original, {shown(path)}.", "note"
+        )
     if "cfg" not in workload.backends.get("noe", {}):
         yield Finding(
             "tuned-without-cfg",

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from npubench.bench.preparing.schema import TaskSettings, Workload
 from npubench.errors import InputError
+from npubench.files import relative
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.data.sources import names_in
 
@@ -137,7 +138,7 @@ def _from_table(table: _Settings, path: Path, overrides: _Settings) -> _Settings
 def beside(file: Path, value: Any) -> Any:
     """A backend's setting that names a file beside the workload means that file."""
     if isinstance(value, str) and Path(value).suffix and (file.parent / value).is_file():
-        return str((file.parent / value).absolute())
+        return str(relative(file.parent / value))
     return value
 
 

@@ -17,6 +17,7 @@ from npubench.bench.suites.parcel import HERE
 from npubench.bench.suites.planning import plan_cells
 from npubench.bench.workload import Workload
 from npubench.errors import InputError
+from npubench.files import relative
 from npubench.reports.result import Result, Run
 
 if TYPE_CHECKING:
@@ -81,11 +82,7 @@ def _join(
         cell.workload.name: cell.workload if cell.workload.name in calibrated else cell.uncalibrated
         for cell in cells
     }
-    runs = [
-        run.model_copy(update={"files": {role: str(cell.folder / file) for role, file in run.files.items()}})
-        for cell in cells
-        for run in done[cell.key].runs
-    ]
+    runs = [_as_seen_from_here(run, cell) for cell in cells for run in done[cell.key].runs]
     hosts: dict[str, Any] = {
         run.host: done[cell.key].environment for cell in cells for run in done[cell.key].runs if run.host
     }
@@ -99,6 +96,14 @@ def _join(
         runs=runs,
         folder=folder,
     )
+
+
+def _as_seen_from_here(run: Run, cell: Cell) -> Run:
+    """A cell names its files from its own folder, and the settings' files by their whole paths."""
+    files = {role: str(cell.folder / file) for role, file in run.files.items()}
+    stated = cell.variant.options[run.backend]
+    paths = {key: str(relative(x)) for key, x in stated.items() if isinstance(x, Path) and key in run.options}
+    return run.model_copy(update={"files": files, "options": run.options | paths})
 
 
 def _shared_settings(cells: Sequence[Cell], runs: Sequence[Run]) -> dict[str, Any]:

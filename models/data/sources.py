@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npubench.errors import InputError
-from npubench.files import digest_file
+from npubench.files import digest_file, shown
 from npubench.findings import Finding, name_some
 from npubench.models.data.arrays import MemoryArray, StoredArray, check_numeric, open_arrays
 from npubench.models.data.dataset import Dataset, Sample
@@ -147,7 +147,7 @@ class _Binder:
         if listing.passed_over:
             names = name_some([file.name for file in listing.passed_over])
             self.findings.append(
-                Finding("files-passed-over", f"Not read as data in {data}: {names}.", "note")
+                Finding("files-passed-over", f"Not read as data in {shown(data)}: {names}.", "note")
             )
         if listing.kind == "pictures":
             spec = self._target(name, str(data))
@@ -260,4 +260,4 @@ def _check_counts(counts: Mapping[str, str], origin: str) -> None:
 def _describe(data: Path | Array | dict[str, Path | Array]) -> str:
     if isinstance(data, dict):
         return ", ".join(dict.fromkeys(map(_describe, data.values()))) or "The empty table"
-    return str(data) if isinstance(data, Path) else "an array in memory"
+    return shown(data) if isinstance(data, Path) else "an array in memory"

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import platformdirs
 
+#: How `shown` starts the name of a built-in workload's file, and of no other.
+BUILT_IN = "built-in "
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -29,3 +32,17 @@ def digest_file(path: Path) -> str:
 
 def cache_root() -> Path:
     return Path(os.environ.get("NPUBENCH_CACHE_DIR") or platformdirs.user_cache_dir("npubench")).absolute()
+
+
+def relative(path: Path) -> Path:
+    """From the working folder, for a path that starts there."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def shown(path: Path) -> str:
+    """A path for a file that gets committed or posted, so without the project's or the cache's place."""
+    zoo = cache_root() / "zoo"
+    if path.is_relative_to(zoo):
+        return BUILT_IN + "/".join(path.relative_to(zoo).parts[1:])
+    text = str(relative(path))
+    return f"./{text}" if text.startswith(BUILT_IN) else text

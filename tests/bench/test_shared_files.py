@@ -1,0 +1,85 @@
+"""People commit and post what the commands write, so it must not tell where their project is."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from npubench.files import cache_root, shown
+
+from support.ascend import RGB_AIPP
+from support.commands import bench
+from support.data_files import grey_pictures
+from support.graphs import save
+from support.tuning import pictures, troubled_graph
+
+QUICKLY = "--time-budget 0.001 --threads 1"
+FILES = {
+    "aipp.cfg": RGB_AIPP,
+    "photos/notes.md": "",
+    "times.csv": "model,ms\nnet.onnx,0.3\n",
+    "job.toml": """
+        model = "tuned/tuned.cfg"
+        input = { x = "eval.npy" }
+        backends.ascend.insert_op_conf = "aipp.cfg"
+    """,
+    "suite.toml": """
+        workloads = ["net.onnx"]
+        backends = ["noe"]
+        settings.noe.ranges = "q/quant.json"
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        save(troubled_graph(), "net.onnx")
+        save(troubled_graph(seed=1), "other.onnx")
+        np.save("calib.npy", pictures(4, 0))
+        np.save("eval.npy", pictures(2, 1))
+        np.save("board.npy", np.zeros((2, 10), np.float32))
+        grey_pictures(Path("photos"), {"a.png": 20, "b.png": 200})
+        for name, text in FILES.items():
+            Path(name).write_text(text)
+        bench(*f"tune net.onnx --calib calib.npy {QUICKLY} --out tuned".split())
+        bench("quantize", "net.onnx", "--calib", "calib.npy", "--out", "q")
+        shutil.copy("tuned/tuned.onnx", "moved.onnx")
+        yield folder
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"run job.toml --backend noe --mean 0.5 {QUICKLY} --out OUT",
+        f"run job.toml --backend ascend --input photos {QUICKLY} --out OUT",
+        f"run moved.onnx --backend noe --reference other.onnx {QUICKLY} --out OUT",
+        f"run suite.toml {QUICKLY} --out OUT",
+        "quantize net.onnx --ranges q/quant.json --input eval.npy --out OUT",
+        "analyze tuned/tuned.cfg --input eval.npy --no-sweep --no-effects --out OUT",
+        "compare job.toml --backend noe --outputs board.npy --out OUT",
+        f"tune job.toml {QUICKLY} --out OUT",
+        f"tune net.onnx --calib calib.npy --input eval.npy --backend ascend {QUICKLY} --out OUT",
+        "estimate job.toml --out OUT",
+        "refit times.csv --device Ascend310B4 --out OUT/board.json",
+        "atc --model net.onnx --framework 5 --insert_op_conf aipp.cfg --output OUT/net",
+    ],
+)
+def test_no_file_names_the_project_folder(line, project, tmp_path):
+    done = bench(*line.replace("OUT", tmp_path.name).split())
+    assert done.exit_code == 0, done.output
+    # tuned.onnx needs the path to find its original after a move.
+    files = [x for x in Path(tmp_path.name).rglob("*") if x.is_file() and x.name != "tuned.onnx"]
+    assert files
+    assert [file.name for file in files if bytes(project) in file.read_bytes()] == []
+
+
+def test_paths_are_shown_from_the_working_folder(project):
+    assert shown(project / "a" / "b.npy") == "a/b.npy"
+    assert shown(project) == "."
+    assert shown(Path(f"{project}-2/b.npy")) == f"{project}-2/b.npy"
+    assert shown(cache_root() / "zoo" / "1" / "clip") == "built-in clip"
+    assert shown(project / "built-in clip") == "./built-in clip"
