@@ -49,5 +49,7 @@ def _calibration(cfg: Cfg) -> dict[str, Any]:
             f"In {cfg.path}: dataset = {dataset} is not read. Save the preprocessed samples as .npy or .npz, "
             f"and use one of {', '.join(_DATASETS)}."
         )
-    source = {"path": cfg.file(cfg.optimizer["calibration_data"]), "bind": "order", "as_stored": True}
+    # As cixbuild reads it, whatever the options say of the other data.
+    path = cfg.file(cfg.optimizer["calibration_data"])
+    source = {"path": path, "bind": "order", "as_stored": True, "layout": "model"}
     return {"calib": source | _DATASETS[dataset.lower()]}

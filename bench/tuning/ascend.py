@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from npubench.backends.ascend.atc.precision import read_precision
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.registry import parse_options
+from npubench.bench.tuning.checking import run_command
 from npubench.bench.tuning.job import Job, Tuned
 from npubench.files import replacing
 from npubench.findings import Finding, name_some
@@ -34,8 +35,6 @@ def tune_ascend(job: Job) -> Tuned:
     before = _score(job, given, "Scoring before tuning")
     after = before if tuned == given else _score(job, tuned, "Scoring after tuning")
     detail = f"{len(tuned.keep - given.keep)} more nodes in float32"
-    settings = [word for key, value in job.settings.items() for word in ("--set", f"ascend.{key}={value}")]
-    command = ["bench", "run", str(workload.model.path), "--backend", "ascend", *settings]
     return Tuned(
         before,
         after,
@@ -44,7 +43,7 @@ def tune_ascend(job: Job) -> Tuned:
         [RaisedLayer(name=node.name, format="float32", detail=node.op) for node in kept],
         list(_findings(kept, tuned, left)),
         [path],
-        [*command, "--set", f"ascend.keep_dtype={path}"],
+        run_command(job.target, "ascend", job.keywords, {**job.settings, "keep_dtype": path}),
     )
 
 

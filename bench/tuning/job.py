@@ -22,8 +22,11 @@ _MOST_SAMPLE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Job:
-    """`samples` are the calibration samples in use. `settings` are the backend's, from the command line."""
+    """`samples` are the calibration samples in use. `target`, `keywords` and the backend's `settings` are
+    as on the command line, and `described` is what the first two mean."""
 
+    target: str | Path | None
+    keywords: Mapping[str, Any]
     described: Workload
     workload: PreparedWorkload
     samples: list[Tensors]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from npubench.bench.quantize import noe_options
+from npubench.bench.tuning.checking import beyond_cfg, run_command, unstated_findings
 from npubench.bench.tuning.job import Job, Tuned
 from npubench.errors import InputError
 from npubench.files import replacing
@@ -78,7 +79,9 @@ def tune_noe(job: Job) -> Tuned:
         for each in outcome.attempts
     ]
     findings = [*options.findings(), *plan_findings(built.plan), *_findings(job, outcome)]
-    command = ["bench", "run", str(cfg), "--backend", "noe"]
+    findings += unstated_findings(job.described)
+    settings = options.model_dump(include={"exact_ranges"}, exclude_none=True)
+    command = run_command(cfg, "noe", beyond_cfg(job.described), settings)
     return Tuned(
         before, after, scored_on, steps, _raised(built), findings, [model, *files], command, built.names
     )

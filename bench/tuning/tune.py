@@ -13,7 +13,7 @@ from npubench.bench.progress import Progress
 from npubench.bench.tuning.ascend import tune_ascend
 from npubench.bench.tuning.job import Job, Tuned, choose_samples
 from npubench.bench.tuning.noe import tune_noe
-from npubench.bench.workload import Workload, prepare, resolve_workload
+from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.executor import default_threads
@@ -64,7 +64,9 @@ def tune(
     samples, findings = choose_samples(workload)
     with output_folder(out, workload.name) as folder:
         assert folder
-        job = Job(described, workload, samples, settings, goal, budget, threads, progress, folder)
+        job = Job(
+            target, keywords, described, workload, samples, settings, goal, budget, threads, progress, folder
+        )
         tuned = _TUNERS[backend](job)
         findings += [finding for finding in workload.findings if finding.code not in _NOT_OF_TUNING]
         record = records.Tuning(
@@ -94,18 +96,7 @@ def tune(
         )
         record.save(folder / "tune.json")
         files = [folder / "tune.json", records.write_tuning_report(record, folder / "report.html")]
-    return Finished(record, [*tuned.files, *files], [*tuned.next_step, *_data_flags(described)])
-
-
-def _data_flags(described: Workload) -> Iterator[str]:
-    """What `bench run` needs to feed the model as tuning did, since a cfg has no keys for these."""
-    for pair in described.state.items():
-        yield from ("--state", "=".join(pair))
-    for key, value in described.preprocess.model_dump(exclude_unset=True, exclude={"pad", "layout"}).items():
-        yield f"--{key.replace('_', '-')}"
-        yield ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-    path = described.input and described.input.path
-    yield from ("--input", str(path) if isinstance(path, Path) else "DATA")
+    return Finished(record, [*tuned.files, *files], tuned.next_step)
 
 
 def _check_outputs(workload: PreparedWorkload, goal: Goal) -> None:

@@ -49,14 +49,16 @@ def fit_array(array: AnyArray, spec: InputSpec, source: Source, model_layout: La
     if spec.shape is None or len(spec.shape) != 4:
         return direct
     layout = layout_of(spec.shape, model_layout)
-    if source.layout == layout:
+    if source.layout == layout or (source.layout == "model" and direct):
         return direct
     other: Layout = "nhwc" if layout == "nchw" else "nchw"
     turned_spec = replace(spec, shape=tuple(spec.shape[axis] for axis in _AXES_TO[other]))
     turned = _divide(array.shape, turned_spec, source.sample_axis)
     turned = turned and replace(turned, layout=layout)
-    if source.layout or turned is None:
-        return turned if source.layout else direct
+    if source.layout == other:
+        return turned
+    if turned is None:
+        return direct
     if direct is None:
         return turned if turned.shape[1 if layout == "nchw" else 3] in PICTURE_CHANNELS else None
     if direct.stored[1] == direct.stored[3] == 3:

@@ -70,8 +70,8 @@ class Source(Settings):
     skip_prefix: str | None = None
     #: False when each array is a single sample.
     sample_axis: bool = True
-    #: The layout of the stored arrays.
-    layout: Layout | None = None
+    #: The layout of the stored arrays. "model" takes them as they are wherever they fit the input.
+    layout: Layout | Literal["model"] | None = None
     #: uint8 arrays are input values already, not pictures to preprocess.
     as_stored: bool = False
     #: The data is made up.

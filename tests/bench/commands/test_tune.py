@@ -19,6 +19,7 @@ from npubench.reports.loading import load_result
 from support.commands import bench
 from support.data_files import grey_pictures
 from support.graphs import save
+from support.onnx_files import noise, write_onnx
 from support.tuning import pictures, troubled_graph
 
 GOLDEN = Path(__file__).parents[2] / "quant" / "noe" / "golden"
@@ -172,14 +173,56 @@ def test_ascend_keeps_only_the_nodes_that_overflow(tmp_path):
     assert mse(record, "after") == 0
 
 
-def test_the_command_that_checks_the_gain_prepares_pictures_as_tuning_did(home, tmp_path):
-    photos = grey_pictures(tmp_path / "photos", {"a.png": 20, "b.png": 200})
-    data = "--calib", home / "calib.npy", "--input", photos, "--mean", 0.5, "--std", "0.2,0.3,0.4"
-    said = bench("tune", home / "net.onnx", *data, "--time-budget", 1e-3, "--out", tmp_path).stdout
-    words = shlex.split(said.partition("Check it with: bench")[2])
-    assert bench(*words, "--time-budget", 1e-3, "--out", tmp_path).exit_code == 0
-    record = json.loads((tmp_path / "tune.json").read_text())
-    assert load_result(tmp_path).runs[0].outputs[0].mse == pytest.approx(mse(record, "after"), rel=0.01)
+@pytest.fixture
+def project(home, tmp_path, monkeypatch):
+    """`open.onnx` needs a shape and a pin, and its data fits both layouts."""
+    monkeypatch.chdir(shutil.copytree(home, tmp_path / "project", ignore=shutil.ignore_patterns("tuned")))
+    grey_pictures(Path("photos"), {"a.png": 20, "b.png": 200})
+    text = """g (float[1,3,h,w] x, float[1] gain, float[1] shift) => (float[1,3,h,w] y) {
+        c = Conv(x, weight)  m = Mul(c, gain)  y = Add(m, shift) }"""
+    for name, change in (("open", 0), ("float", 0.1)):
+        write_onnx(f"{name}.onnx", text, weight=noise(3, 3, 1, 1) + np.float32(change))
+    for seed, name in enumerate(("a", "b")):
+        np.save(f"{name}.npy", noise(6, 3, 3, 3, seed=seed))
+        np.save(f"{name}-shift.npy", noise(6, seed=seed))
+    Path("job.toml").write_text("""
+        model = "open.onnx"
+        calib = { path = "a.npy", layout = "nchw" }
+        input = { path = "b.npy", layout = "nhwc" }
+        pin = { gain = 0.3, shift = -2 }
+        backends.ascend.precision_mode = "force_fp32"
+    """)
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("backend", ["noe", "ascend"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "net.onnx --calib calib.npy --input photos --mean 0.5 --std 0.2,0.3,0.4",
+        "open.onnx --shape x=1x3x3x3 --pin gain=-0.3 --reference float.onnx --data-layout nhwc"
+        " --calib x=a.npy --calib shift=a-shift.npy --input x=b.npy --input shift=b-shift.npy",
+        "job.toml",
+        "01_conv_relu/build.cfg --input 01_conv_relu/inputs.npz",
+    ],
+    ids=["pictures", "options", "toml", "cfg"],
+)
+def test_the_printed_command_gives_the_figures_after_tuning(line, backend):
+    shutil.copytree(GOLDEN / "01_conv_relu", "01_conv_relu")
+    quickly = "--time-budget", 1e-3, "--threads", 1, "--out"
+    said = bench("tune", *line.split(), "--backend", backend, *quickly, "my out").output
+    checked = bench(*shlex.split(said.partition("Check it with: bench")[2]), *quickly, "run")
+    assert checked.exit_code == 0, said + checked.output
+    record = json.loads(Path("my out/tune.json").read_text())
+    assert load_result("run").runs[0].outputs[0].mse == pytest.approx(mse(record, "after"), rel=0.01)
+
+
+@pytest.mark.usefixtures("project")
+def test_a_key_that_the_printed_command_cannot_give_is_named():
+    Path("pad.toml").write_text('model = "net.onnx"\ncalib = "calib.npy"\npreprocess.pad = 0')
+    said = bench("tune", "pad.toml", "--time-budget", 1e-3, "--out", "out").stdout
+    assert "No option stands for pad." in said
+    assert said.endswith("Check it with: bench run out/tuned.cfg --backend noe\n")
 
 
 def test_bad_requests_are_refused(record, home, job, tmp_path):
