@@ -10,9 +10,7 @@ def check_limits(graph: Graph) -> None:
         where = f"Node {node.name!r} ({node.op})"
         if node.op in ("If", "Loop", "Scan"):
             raise UnsupportedError(f"{where} has a subgraph, and ncnn has no control flow.")
-        for name in filter(None, node.outputs):
-            if name not in graph.outputs:
-                continue
+        for name in (name for name in node.outputs if name in graph.outputs):
             if name not in graph.specs:
                 raise UnsupportedError(f"{where} gives the output {name!r} a shape that depends on the data.")
             if graph.specs[name].dtype != "float32":

@@ -9,7 +9,7 @@ from npubench.errors import BackendError
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
-from npubench.models.parity import relative_error as relative_error
+from npubench.models.parity import relative_error
 
 # A share of an output's norm. A wrong conversion is far above it, and float32's rounding far below.
 _TOLERANCE = 1e-3

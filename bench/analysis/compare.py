@@ -1,7 +1,7 @@
 """`bench compare`: telling the loss of a number format from a bug in the code around a board."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from math import inf, isfinite
@@ -18,7 +18,7 @@ from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.rows import describe_workload
 from npubench.bench.output_folder import output_folder
 from npubench.bench.preparing.prepared import PreparedWorkload
-from npubench.bench.progress import Progress, terminal_progress
+from npubench.bench.progress import Progress, shown_progress
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError, UnsupportedError
@@ -55,7 +55,7 @@ def compare(
 ) -> tuple[Comparison, Path | None]:
     """The comparison, and the folder that it was written to. The arguments are the command's options."""
     backend, threads = backend and one_backend(backend), threads or default_threads()
-    with terminal_progress() if progress else nullcontext(Progress()) as steps:
+    with shown_progress(progress) as steps:
         steps.step("Reading the workload")
         described = resolve_workload(target, **keywords)
         if described.input is None:

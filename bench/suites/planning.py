@@ -13,12 +13,13 @@ from npubench.bench.environment import describe_environment
 from npubench.bench.harness.cache import cache_key
 from npubench.bench.harness.rows import describe_workload
 from npubench.bench.preparing.prepared import Labels
+from npubench.bench.preparing.schema import Workload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.suites.cell import Cell, Job
 from npubench.bench.suites.matrix import Variant
 from npubench.bench.suites.parcel import pack
-from npubench.bench.workload import Workload, prepare
+from npubench.bench.workload import prepare
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from npubench.backends.ascend.atc.compiler import missing_kernels
 from npubench.backends.ascend.atc.precision import read_precision
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.registry import parse_options
@@ -10,9 +11,8 @@ from npubench.bench.tuning.job import Job, Tuned
 from npubench.files import replacing
 from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor
-from npubench.models.graph import Node
+from npubench.models.graph import Graph
 from npubench.quant.targets.ascend.execution import Simulation
-from npubench.quant.targets.ascend.operators import selects
 from npubench.quant.targets.ascend.precision import Precision
 from npubench.quant.tuning.overflow import remove_overflow
 from npubench.quant.tuning.scoring import Score, score
@@ -41,7 +41,7 @@ def tune_ascend(job: Job) -> Tuned:
         workload.evaluation.origin if job.has_own_evaluation else "the calibration samples",
         [Step(name="overflow", kept=tuned != given, sqnr_db=after.sqnr_db, detail=detail)],
         [RaisedLayer(name=node.name, format="float32", detail=node.op) for node in kept],
-        list(_findings(kept, tuned, left)),
+        list(_findings(graph, tuned, left)),
         [path],
         run_command(job.target, "ascend", job.keywords, {**job.settings, "keep_dtype": path}),
     )
@@ -57,19 +57,13 @@ def _score(job: Job, precision: Precision, description: str) -> Score:
     return score(wanted, (simulation.run(feeds)[0] for feeds in job.samples), graph.outputs)
 
 
-def _findings(kept: list[Node], precision: Precision, left: list[str]) -> Iterator[Finding]:
+def _findings(graph: Graph, precision: Precision, left: list[str]) -> Iterator[Finding]:
     if left:
         message = f"{name_some(left)} still overflow(s) float16 on the calibration data."
         yield Finding("overflow-remains", message, "error", tuple(left))
-    elif not kept:
+    elif not precision.keep:
         yield Finding(
             "no-overflow", f"Nothing overflows on the calibration data, so {_FILE} is empty.", "note"
         )
-    if slow := [node.name for node in kept if precision.lacks_kernel(node) and not selects(node)]:
-        yield Finding(
-            "no-fp32-kernel",
-            f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(slow)}. ATC may move "
-            "them "
-            "to the much slower AI CPU, or refuse them.",
-            layers=tuple(slow),
-        )
+    if slow := missing_kernels(graph, precision):
+        yield slow

@@ -43,7 +43,7 @@ def compile_om(
         precision = read_precision(options, graph)
         lowered = lower(graph, precision)
         writer.add(gear, to_proto(lowered.graph))
-        found = (folded, _clipped_weights(lowered.clipped_weights), _missing_kernels(graph, precision))
+        found = (folded, _clipped_weights(lowered.clipped_weights), missing_kernels(graph, precision))
         findings |= {finding.code: finding for finding in found if finding}
     return Compiled(writer.write(path, options.soc_version, options.overflow), tuple(findings.values()))
 
@@ -70,7 +70,7 @@ def _clipped_weights(counts: dict[str, int]) -> Finding | None:
     return Finding("weight-overflow", message, layers=tuple(counts))
 
 
-def _missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
+def missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
     plan = precision.plan(graph)
     names = [
         node.name
