@@ -76,8 +76,7 @@ class WorkloadFixture:
         return result, gate(result, before, policy)
 
     def _hand_over(self, row: Run) -> None:
-        """The backend runs in another process, so pytest-benchmark gets the harness's times in place of its
-        own."""
+        """The backend runs in another process, so pytest-benchmark gets the harness's times."""
         benchmark = self._benchmark
         if row.latency is None or benchmark.disabled:
             return

@@ -56,8 +56,7 @@ def parse_result(content: dict[str, Any], path: Path) -> Result:
 
 def result_file(path: str | Path) -> Path:
     if path == "":
-        # As an unset shell variable gives. It would mean the current folder, and so perhaps the result
-        # itself.
+        # As an unset shell variable gives. It would mean the current folder, perhaps the result itself.
         raise InputError("The name of a result is empty. Give a result.json or its folder.")
     path = Path(path).expanduser()
     return path / "result.json" if path.is_dir() else path

@@ -33,8 +33,7 @@ def table(*headers: str, right: Collection[str] = ()) -> Table:
 
 
 def notices(entries: Iterable[tuple[str, str, str]]) -> Table:
-    """Each entry is a level, whom it concerns (or "") and a message. Notes go first, so that worse is seen
-    last."""
+    """An entry is a level, whom it concerns (or "") and a message. Notes go first, so worse is seen last."""
     grid = table("", "")
     grid.show_header, grid.columns[0].no_wrap = False, True
     for level, subject, message in sorted(entries, key=lambda entry: entry[0] != "note"):

@@ -46,9 +46,8 @@ class PicturePipeline:
         """The bytes, and each stage's milliseconds."""
         if file.dtype != np.uint8 or file.ndim != 1:
             raise InputError(
-                f"The AIPP file makes {self._name} take pictures, but the data for it is an "
-                "array. Give JPEG files "
-                "with --input, or leave out --aipp."
+                f"The AIPP file makes {self._name} take pictures, but the data for it is an array. Give "
+                "JPEG files with --input, or leave out --aipp."
             )
         with ExitStack() as held:
             start = perf_counter()

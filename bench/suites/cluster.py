@@ -112,9 +112,8 @@ class Cluster:
             self._progress.step("Waiting for a worker")
             if monotonic() > deadline:
                 raise BackendError(
-                    f"No worker joined in {self._patience:g} s. Start one with `dask worker "
-                    f"{self._address}`, "
-                    "and run the same command to resume."
+                    f"No worker joined in {self._patience:g} s. Start one with "
+                    f"`dask worker {self._address}`, and run the same command to resume."
                 )
             sleep(_POLL_SECONDS)
         return hosts

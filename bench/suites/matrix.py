@@ -64,8 +64,7 @@ def read_suite(target: str | Path | None) -> Suite | None:
 
 
 def variants(suite: Suite, path: Path, given: Mapping[str, Any], options: BackendOptions) -> list[Variant]:
-    """`given` and `options` come from the command, and replace the suite's values. Each variant is
-    checked."""
+    """Checked variants. `given` and `options` come from the command, and replace the suite's values."""
     axes = list(_axes(suite.settings, path))
     replaced = merge_options(options)
     found: dict[str, Variant] = {}

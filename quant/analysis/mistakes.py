@@ -61,8 +61,7 @@ def error_ratio(expected: Array, found: Array) -> float:
 def explain_output(
     name: str, board: Mapping[str, Array], expected: Array, quantization: Quantization | None
 ) -> Explanation:
-    """`board` has each output as it was stored, one row a sample. `expected` has the samples on a new
-    axis."""
+    """`board` has each output as stored, one row a sample. `expected` has the samples on a new axis."""
     return min(
         (
             explanation
@@ -148,8 +147,7 @@ def _orders(found: Array, expected: Array) -> _Tries:
 
 @np.errstate(all="ignore")
 def _matching(found: Array, expected: Array, axis: int) -> list[int]:
-    """For each slice of `expected` along `axis`, the slice of `found` most like it; nothing if that is
-    itself."""
+    """For each slice of `expected` along `axis`, the slice of `found` most like it. Empty if none moves."""
     from scipy.optimize import linear_sum_assignment
 
     count = expected.shape[axis]

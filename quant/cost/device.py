@@ -130,8 +130,7 @@ def device_for(chip: str, file: Path | None) -> Device:
     if device.chip != chip:
         raise InputError(
             f"{file} describes {device.chip}, but the model is built for {chip}. Give a device file for "
-            f"{chip}, "
-            "or choose the other chip."
+            f"{chip}, or choose the other chip."
         )
     return device
 

@@ -30,9 +30,8 @@ def operator_refusal(model: Model) -> AtcError | None:
         if node.domain:
             return AtcError(
                 "E19010",
-                f"No parser is registered for Op [{node.name}, optype "
-                f"[{node.domain}::{node.op}]]. Export the "
-                "model with standard ONNX operators only.",
+                f"No parser is registered for Op [{node.name}, optype [{node.domain}::{node.op}]]. "
+                "Export the model with standard ONNX operators only.",
             )
         if node.op.startswith(_WITHOUT_KERNEL):
             return AtcError(

@@ -53,9 +53,8 @@ def _folded_keeps(path: Path | None, model: Model) -> Finding | None:
     if not lines:
         return None
     message = (
-        f"keep_dtype has no effect on {name_some(lines)}, which became part of a weight or of "
-        "another node. List "
-        "that node instead."
+        f"keep_dtype has no effect on {name_some(lines)}, which became part of a weight or of another node. "
+        "List that node instead."
     )
     return Finding("keep-dtype-folded", message)
 
@@ -84,7 +83,6 @@ def missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
         return None
     message = (
         f"{precision.soc.name} has no fp32 kernel on its AI Core for {name_some(names)}. They are "
-        "simulated in "
-        "fp32, but ATC may move them to the much slower AI CPU, or refuse them."
+        "simulated in fp32, but ATC may move them to the much slower AI CPU, or refuse them."
     )
     return Finding("no-fp32-kernel", message, layers=tuple(names))

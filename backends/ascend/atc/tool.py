@@ -67,8 +67,8 @@ def _convert(
                 raise refusal
             if len(source.domains) > 1:
                 message = (
-                    f"The model imports the domains {', '.join(source.domains)}. Keep only "
-                    "ai.onnx in opset_import."
+                    f"The model imports the domains {', '.join(source.domains)}. Keep only ai.onnx in "
+                    "opset_import."
                 )
                 raise AtcError("E16005", message)
             yield gear, model

@@ -112,8 +112,7 @@ class Decoding:
             self._runtime.warn(
                 "dvpp-stride",
                 f"{self._runtime.soc.name}'s JPEGD writes this picture with strides of "
-                f"{used[0]}x{used[1]}, not "
-                f"the descriptor's {given[0]}x{given[1]}.",
+                f"{used[0]}x{used[1]}, not the descriptor's {given[0]}x{given[1]}.",
             )
         self._desc.decoded_strides = used
 

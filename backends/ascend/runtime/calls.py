@@ -102,9 +102,8 @@ def not_simulated(module: str) -> Callable[[str], NoReturn]:
 
     def missing(name: str) -> NoReturn:
         raise AttributeError(
-            f"{module}.{name} is not in npubench's simulated pyACL, which has no single "
-            "operators, video codecs, "
-            "dynamic AIPP, dumping or profiling."
+            f"{module}.{name} is not in npubench's simulated pyACL, which has no single operators, video "
+            "codecs, dynamic AIPP, dumping or profiling."
         )
 
     return missing

@@ -149,8 +149,7 @@ class Memory:
         if offset + size > block.size:
             message = (
                 f"{what} needs {size} bytes at offset {offset}, but the {block.pool} memory from "
-                f"{block.site} "
-                f"has {block.size}."
+                f"{block.site} has {block.size}."
             )
             raise AclError(Status.RT_PARAM_INVALID, "out-of-bounds", message)
         return Region(address, block.data[offset : offset + size], writes, block.uses, block)

@@ -88,8 +88,7 @@ class Inference:
         if self.model.context is not context:
             message = (
                 f"the model from {self.model.site} belongs to the context from "
-                f"{self.model.context.site}, but "
-                f"this thread is using the one from {context.site}."
+                f"{self.model.context.site}, but this thread is using the one from {context.site}."
             )
             raise AclError(Status.RT_MODEL_CONTEXT, "wrong-context", message)
         given, wanted = runtime.handles.get(inputs, Dataset), runtime.handles.get(outputs, Dataset)

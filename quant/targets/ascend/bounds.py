@@ -1,5 +1,4 @@
-"""Proving how large a result can be, and that it is no NaN, so that the simulator can leave out idle
-checks."""
+"""Proving how large a result can be, and that it is no NaN, so that idle checks can be left out."""
 
 from collections.abc import Sequence
 from math import inf

@@ -1,5 +1,4 @@
-"""What a plan means for the user: where the toolchain will cost accuracy, and where the simulation is not
-exact."""
+"""Where a plan will cost accuracy on the vendor's toolchain, and where its simulation is not exact."""
 
 from collections.abc import Iterator
 from math import floor
