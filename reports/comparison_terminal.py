@@ -23,8 +23,8 @@ _CONCLUSIONS = {
     "differs": (
         "bold red",
         "The board differs from the simulator by more than the number format explains, and none of the usual "
-        "mistakes fits. Check that it ran this model, with these settings, on these samples in this order; if it "
-        "did, suspect the vendor's compiler.",
+        "mistakes fits. Check that it ran this model, with these settings, on these samples in this order; "
+        "if it did, suspect the vendor's compiler.",
     ),
     "non-finite": (
         "bold red",

@@ -8,9 +8,8 @@ import pytest
 
 from npubench.files import cache_root, shown
 
-from support.ascend import RGB_AIPP
+from support.ascend import RGB_AIPP, encoded, smooth_picture
 from support.commands import bench
-from support.data_files import grey_pictures
 from support.graphs import save
 from support.tuning import pictures, troubled_graph
 
@@ -42,7 +41,8 @@ def project(tmp_path_factory):
         np.save("calib.npy", pictures(4, 0))
         np.save("eval.npy", pictures(2, 1))
         np.save("board.npy", np.zeros((2, 10), np.float32))
-        grey_pictures(Path("photos"), {"a.png": 20, "b.png": 200})
+        Path("photos").mkdir()
+        Path("photos/a.jpg").write_bytes(encoded(smooth_picture(32, 32)))
         for name, text in FILES.items():
             Path(name).write_text(text)
         bench(*f"tune net.onnx --calib calib.npy {QUICKLY} --out tuned".split())
@@ -59,7 +59,7 @@ def project(tmp_path_factory):
         f"run moved.onnx --backend noe --reference other.onnx {QUICKLY} --out OUT",
         f"run suite.toml {QUICKLY} --out OUT",
         "quantize net.onnx --ranges q/quant.json --input eval.npy --out OUT",
-        "analyze tuned/tuned.cfg --input eval.npy --no-sweep --no-effects --out OUT",
+        "analyze net.onnx --input eval.npy --no-sweep --no-effects --out OUT",
         "compare job.toml --backend noe --outputs board.npy --out OUT",
         f"tune job.toml {QUICKLY} --out OUT",
         f"tune net.onnx --calib calib.npy --input eval.npy --backend ascend {QUICKLY} --out OUT",
