@@ -1,17 +1,16 @@
 """An analysis as tables that fit 80 columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
 from npubench.reports.analysis import Analysis, Cause, Error, Layer
 from npubench.reports.figures import cosine, count, decibels, error, share
 from npubench.reports.result import Workload
-from npubench.reports.text import STYLES, notices, plain, table
+from npubench.reports.text import STYLES, labelled, notices, plain, table
 
 _ORDER = {
     "effect": "their effect on the outputs",
@@ -47,14 +46,6 @@ def describe_subject(workload: Workload, samples: int, backend: str, kind: str) 
     if workload.reference != workload.model:
         lines["reference"] = workload.reference.path
     return lines
-
-
-def labelled(lines: Mapping[str, str]) -> Table:
-    grid = table("", "")
-    grid.show_header, grid.columns[0].no_wrap = False, True
-    for label, text in lines.items():
-        grid.add_row(Text(label, "bold"), plain(text))
-    return grid
 
 
 def listed(findings: Sequence[Finding]) -> Iterator[RenderableType]:

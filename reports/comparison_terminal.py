@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from npubench.reports.analysis_terminal import describe_subject, explained, labelled, listed, print_sections
+from npubench.reports.analysis_terminal import describe_subject, explained, listed, print_sections
 from npubench.reports.comparison import Comparison
 from npubench.reports.figures import cosine, decibels, error, share
-from npubench.reports.text import STYLES, plain, table
+from npubench.reports.text import STYLES, labelled, plain, table
 
 _CONCLUSIONS = {
     "agrees": (

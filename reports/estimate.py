@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from npubench.reports.text import duration, figure, notices, plain, size, table
+from npubench.findings import Finding
+from npubench.reports.text import duration, figure, plain, print_footer, size, table
 
 
 def print_estimate(estimate: Mapping[str, Any], top: int, path: Path) -> None:
@@ -30,11 +31,7 @@ def print_estimate(estimate: Mapping[str, Any], top: int, path: Path) -> None:
     if top:
         console.print()
         console.print(_slowest(estimate, top))
-    if estimate["caveats"]:
-        console.print()
-        console.print(notices(("warning", "", caveat) for caveat in estimate["caveats"]))
-    console.print()
-    console.print(plain(f"Wrote {path}"), soft_wrap=True)
+    print_footer(console, [Finding("caveat", caveat) for caveat in estimate["caveats"]], [path])
 
 
 def _slowest(estimate: Mapping[str, Any], top: int) -> Table:

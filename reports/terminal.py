@@ -10,7 +10,7 @@ from rich.text import Text
 from npubench.reports import summary
 from npubench.reports.figures import cosine, count, decibels, error, score, share
 from npubench.reports.result import Estimate, Output, Result, Run, Workload
-from npubench.reports.text import STYLES, duration, figure, notices, plain, size, table
+from npubench.reports.text import STYLES, duration, figure, labelled, notices, plain, size, table
 
 _NAME_WIDTH = 12
 _MOST_OUTPUTS = 8
@@ -55,11 +55,7 @@ def _heading(workload: Workload, result: Result) -> Table:
     hosts = (f"{run.label} on {run.host}" for run in result.runs_of(workload))
     where = "\n".join(hosts) if summary.has_many_hosts(result) else result.environment.get("cpu")
     lines["host"] = f"{where}, threads: {result.settings.get('threads')}"
-    grid = table("", "")
-    grid.show_header = False
-    for label, text in lines.items():
-        grid.add_row(Text(label, "bold"), plain(text))
-    return grid
+    return labelled(lines)
 
 
 def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:

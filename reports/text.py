@@ -1,6 +1,6 @@
 """Words and figures for a terminal."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -30,6 +30,14 @@ def table(*headers: str, right: Collection[str] = ()) -> Table:
         figure = header in right
         result.add_column(header, justify="right" if figure else "left", no_wrap=figure, overflow="fold")
     return result
+
+
+def labelled(lines: Mapping[str, str]) -> Table:
+    grid = table("", "")
+    grid.show_header, grid.columns[0].no_wrap = False, True
+    for label, text in lines.items():
+        grid.add_row(Text(label, "bold"), plain(text))
+    return grid
 
 
 def notices(entries: Iterable[tuple[str, str, str]]) -> Table:
