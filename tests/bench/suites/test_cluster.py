@@ -48,7 +48,7 @@ fake-a.table = "table.txt"
 @pytest.fixture(scope="module")
 def cluster(fake_backends, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    path = os.pathsep.join(map(str, (fake_backends, Path(__file__).parents[2])))
+    path = os.pathsep.join(map(str, (fake_backends, Path(__file__).parents[2], *sys.path)))
     with ExitStack() as held:
         scheduler = held.enter_context(
             distributed.LocalCluster(
