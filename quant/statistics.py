@@ -126,7 +126,8 @@ def _average(parts: Iterable[Array]) -> Array:
 
 
 def _histogram(values: Array, low: np.float32, high: np.float32) -> Array:
-    if not np.isfinite(high - low):
+    # A mask such as -3e38 is finite, but not its position among the bins.
+    if not np.isfinite((high - low) * np.float32(HISTOGRAM_BINS)):
         return np.zeros(HISTOGRAM_BINS, np.int64)
     position = values - low
     position *= np.float32(HISTOGRAM_BINS)

@@ -44,6 +44,12 @@ def test_ranges_contain_zero_even_for_constant_data(strategy):
     assert span(strategy, np.full(500, 2, np.float32)) == [0, 2]
 
 
+def test_kld_leaves_a_mask_its_whole_range():
+    lowest = np.finfo(np.float32).min
+    with np.errstate(all="ignore"):
+        assert span("kld", np.float32([lowest, 0, 1])) == [lowest, 1]
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("detail", [Detail.EXTREMES, Detail.HISTOGRAM])
 def test_batches_are_averaged_in_order_and_a_short_one_counts_in_full(threads, detail):
