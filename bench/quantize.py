@@ -21,7 +21,7 @@ from npubench.models.data.dataset import Sample
 from npubench.models.executor import Executor, default_threads
 from npubench.models.graph import Tensors
 from npubench.quant.cfg import read_cfg
-from npubench.quant.metrics import Distance, distance
+from npubench.quant.metrics import Distance, distance, finite_or_none
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.plan import Plan
@@ -90,7 +90,9 @@ def quantize(
             "findings": list(map(asdict, findings)),
         }
         for name, measured in accuracy.items():
-            record["tensors"].get(name, {}).update(cosine=_finite(measured.cosine), mse=_finite(measured.mse))
+            record["tensors"].get(name, {}).update(
+                cosine=finite_or_none(measured.cosine), mse=finite_or_none(measured.mse)
+            )
         with replacing(files[2]) as scratch:
             scratch.write_text(json.dumps(record, indent=1), encoding="utf-8")
     return Quantized(program.inputs, program.outputs, accuracy, scored_on, findings, files)
@@ -125,7 +127,3 @@ def _on_chip(simulator: Simulator, feeds: Tensors) -> Tensors:
     """The inputs as they are stored, and the outputs."""
     stored = {port.name: port.decode(port.encode(feeds[port.name])) for port in simulator.inputs}
     return stored | simulator.run(feeds)
-
-
-def _finite(value: float) -> float | None:
-    return value if abs(value) < float("inf") else None

@@ -3,6 +3,7 @@
 NaN and infinity are counted, and spoil every figure that they touch: none is ever replaced by a good value.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import isfinite, log10, nan, sqrt
 
@@ -22,6 +23,9 @@ _DEAD_BELOW_DB = 10.0
 _MANY_CLASSES = 16
 # Below this, differences between samples are float32's own rounding.
 _LEAST_SPREAD = 1e-11
+_BLOCK_VALUES = 1 << 15
+# BLAS shares a longer product between threads, which it then leaves spinning beside the next backend.
+_SHORTEST_DOT, _LONGEST_DOT = 64, 8192
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -32,9 +36,17 @@ def decibels(signal: float, noise: float) -> float:
     return max(-EXACT_DB, min(EXACT_DB, 10 * (log10(signal) - log10(noise))))
 
 
+def blocks(*tensors: Array, axis: int | None = None) -> Iterator[list[Array]]:
+    """The tensors in float64, with a row for each index of `axis`, in blocks that stay in cache."""
+    rows = [as_channels(np.asarray(tensor), axis) for tensor in tensors]
+    count, length = rows[0].shape
+    width = min(_LONGEST_DOT, max(_SHORTEST_DOT, _BLOCK_VALUES // count))
+    for start in range(0, length, width):
+        yield [row[:, start : start + width].astype(np.float64, order="C") for row in rows]
+
+
 def _dot(a: Array, b: Array) -> float:
-    # BLAS would leave its threads spinning beside the next backend.
-    return float(np.einsum("i,i->", a.ravel(), b.ravel()))
+    return float(np.vecdot(a, b).sum())
 
 
 def _cosine(product: float, energy: float, other_energy: float) -> float:
@@ -78,11 +90,34 @@ class Distance:
 @np.errstate(all="ignore")
 def distance(reference: Array, candidate: Array) -> Distance:
     """One sample's distance. Two all-zero tensors have cosine 1."""
-    reference, candidate = np.asarray(reference, np.float64), np.asarray(candidate, np.float64)
-    error, size = candidate - reference, max(reference.size, 1)
-    energy = _dot(reference, reference)
-    cosine = _cosine(_dot(reference, candidate), energy, _dot(candidate, candidate))
-    return Distance(1, cosine, _dot(error, error) / size, energy / size)
+    sums = _Sums()
+    for wanted, found in blocks(reference, candidate):
+        sums.add(wanted, found, found - wanted)
+    return sums.distance()
+
+
+class _Sums:
+    """One sample's distance, block by block."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._signal = self._noise = self._product = self._energy = 0.0
+
+    def add(self, reference: Array, candidate: Array, error: Array) -> None:
+        self._size += reference.size
+        self._signal += _dot(reference, reference)
+        self._noise += _dot(error, error)
+        self._product += _dot(reference, candidate)
+        self._energy += _dot(candidate, candidate)
+
+    def distance(self) -> Distance:
+        cosine, size = _cosine(self._product, self._signal, self._energy), max(self._size, 1)
+        return Distance(1, cosine, self._noise / size, self._signal / size)
+
+
+def finite_or_none(value: float) -> float | None:
+    """For JSON, which holds neither NaN nor infinity."""
+    return value if isfinite(value) else None
 
 
 def is_score_vector(shape: tuple[int, ...]) -> bool:
@@ -108,6 +143,13 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return len(shape) - 1 if shape[-1] <= 4 < min(shape[1:-1]) else 1
 
 
+def as_channels(tensor: Array, axis: int | None) -> Array:
+    """A row for each index of `axis`, or else just one."""
+    if axis is None:
+        return tensor.reshape(1, -1)
+    return tensor.swapaxes(0, axis).reshape(tensor.shape[axis], -1)
+
+
 class Channels:
     """The error and range of each channel."""
 
@@ -120,12 +162,10 @@ class Channels:
         self._low, self._high = np.full((2, self.count), np.inf), np.full((2, self.count), -np.inf)
 
     def add(self, reference: Array, candidate: Array, error: Array) -> None:
-        reference, candidate, error = (
-            np.moveaxis(x, self.axis, 0).reshape(self.count, -1) for x in (reference, candidate, error)
-        )
+        """Each has a row for each channel."""
         self._values += reference.shape[1]
-        self._signal += np.einsum("ij,ij->i", reference, reference)
-        self._noise += np.einsum("ij,ij->i", error, error)
+        self._signal += np.vecdot(reference, reference)
+        self._noise += np.vecdot(error, error)
         np.minimum(self._low, [reference.min(axis=1), candidate.min(axis=1)], out=self._low)
         np.maximum(self._high, [reference.max(axis=1), candidate.max(axis=1)], out=self._high)
 
@@ -166,20 +206,24 @@ class Channels:
 class _Spread:
     """How each element varies between samples, by Welford's method."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._samples = 0
-        self._reference_mean, self._candidate_mean = np.zeros(shape), np.zeros(shape)
+    def __init__(self) -> None:
+        self._means: dict[int, tuple[Array, Array]] = {}
         self.reference = self.candidate = self.product = 0.0
 
-    def add(self, reference: Array, candidate: Array) -> None:
-        self._samples += 1
-        weight = (1 - 1 / self._samples) / max(reference.size, 1)
-        reference, candidate = reference - self._reference_mean, candidate - self._candidate_mean
+    def add(self, block: int, reference: Array, candidate: Array, samples: int, size: int) -> None:
+        """Takes the arrays over. They are one block of the last of `samples`, each of `size` values."""
+        if samples == 1:
+            self._means[block] = reference, candidate
+            return
+        reference_mean, candidate_mean = self._means[block]
+        reference -= reference_mean
+        candidate -= candidate_mean
+        weight = (1 - 1 / samples) / size
         self.reference += weight * _dot(reference, reference)
         self.candidate += weight * _dot(candidate, candidate)
         self.product += weight * _dot(reference, candidate)
-        self._reference_mean += reference / self._samples
-        self._candidate_mean += candidate / self._samples
+        reference_mean += np.multiply(reference, 1 / samples, out=reference)
+        candidate_mean += np.multiply(candidate, 1 / samples, out=candidate)
 
 
 class OutputMeter:
@@ -201,7 +245,7 @@ class OutputMeter:
         self.rankings = self.top1_hits = self.top5_hits = 0
         axis = None if shape is None else channel_axis(shape)
         self.channels = None if shape is None or axis is None else Channels(shape, axis)
-        self._spread = None if shape is None else _Spread(shape)
+        self._axis, self._spread = axis, None if shape is None else _Spread()
         self._score_rows = score_rows
 
     @np.errstate(all="ignore")
@@ -209,24 +253,31 @@ class OutputMeter:
         if reference.shape != candidate.shape:
             self.reshaped += 1
             return Distance()
-        reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
-        sample, error = distance(reference, candidate), candidate - reference
+        sample = self._add_blocks(reference, candidate)
         if not isfinite(sample.noise):
             self.non_finite += int(np.count_nonzero(~np.isfinite(candidate)))
             self.reference_non_finite += int(np.count_nonzero(~np.isfinite(reference)))
         if self.finite and not sample.noise <= self.worst_sample_mse:
             self.worst_sample, self.worst_sample_mse = self.total.samples + self.reshaped, sample.noise
         self.total += sample
-        self.max_error = float(np.max([self.max_error, error.max(initial=0), -error.min(initial=0)]))
-        if self.channels:
-            self.channels.add(reference, candidate, error)
-        if self._spread:
-            self._spread.add(reference, candidate)
         if self._score_rows:
             self._add_rankings(
                 reference.reshape(self._score_rows, -1), candidate.reshape(self._score_rows, -1)
             )
         return sample
+
+    def _add_blocks(self, reference: Array, candidate: Array) -> Distance:
+        sums, peaks = _Sums(), [self.max_error]
+        for block, (wanted, found) in enumerate(blocks(reference, candidate, axis=self._axis)):
+            error = found - wanted
+            sums.add(wanted, found, error)
+            peaks += error.max(), -error.min()
+            if self.channels:
+                self.channels.add(wanted, found, error)
+            if self._spread:
+                self._spread.add(block, wanted, found, self.total.samples + 1, reference.size)
+        self.max_error = float(np.max(peaks))
+        return sums.distance()
 
     def _add_rankings(self, reference: Array, candidate: Array) -> None:
         best = reference.argmax(axis=1)

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from math import isfinite
 
 from npubench.quant.analysis.layers import LayerFigures, shares
-from npubench.quant.metrics import Distance, decibels
+from npubench.quant.metrics import Distance, decibels, finite_or_none
 from npubench.reports.analysis import Cause, Effect, Error, Histogram, Layer, Range
 
 
 def error_of(total: Distance) -> Error:
-    return Error(sqnr_db=_finite(total.sqnr_db), cosine=_finite(total.cosine), mse=_finite(total.mse))
+    return Error(
+        sqnr_db=finite_or_none(total.sqnr_db),
+        cosine=finite_or_none(total.cosine),
+        mse=finite_or_none(total.mse),
+    )
 
 
 def layer_records(ranked: Sequence[tuple[LayerFigures, float]], effect_samples: int) -> list[Layer]:
@@ -30,7 +33,7 @@ def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
         accumulated=error_of(meter.accumulated),
         own=error_of(layer.own) if layer.own else None,
         weight=error_of(layer.weight) if layer.weight else None,
-        range=Range(low=_finite(meter.low), high=_finite(meter.high)),
+        range=Range(low=finite_or_none(meter.low), high=finite_or_none(meter.high)),
         histogram=Histogram(low=bins.low, high=bins.high, counts=bins.counts.tolist())
         if bins.counts.any()
         else None,
@@ -41,7 +44,7 @@ def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
         record.representable = Range(low=storage.low, high=storage.high)
     if loss := layer.loss:
         record.effect = Effect(
-            sqnr_db=_finite(decibels(1, loss.ratio)),
+            sqnr_db=finite_or_none(decibels(1, loss.ratio)),
             output=loss.output,
             channel=loss.channel,
             share=share,
@@ -49,7 +52,3 @@ def _record(layer: LayerFigures, share: float, effect_samples: int) -> Layer:
             measured=layer.measured,
         )
     return record
-
-
-def _finite(value: float) -> float | None:
-    return value if isfinite(value) else None

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from math import ceil, isfinite
+from math import ceil
 from typing import Any
 
 from npubench.bench.harness.task_scores import TaskScores
@@ -10,7 +10,7 @@ from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.graph import Tensors
 from npubench.quant import verdicts
-from npubench.quant.metrics import Distance, OutputMeter, distance, is_score_vector
+from npubench.quant.metrics import Distance, OutputMeter, distance, finite_or_none, is_score_vector
 from npubench.reports.result import Channel, ErrorSplit, Frame, Output
 
 _MOST_FRAME_POINTS = 1000
@@ -77,16 +77,16 @@ class Scorecard:
             worst = Channel(axis=channels.axis, index=index, sqnr_db=channels.sqnr_db(index))
         if name in self._preprocessing:
             split = ErrorSplit(
-                preprocessing_mse=_finite(self._preprocessing[name].mse),
-                arithmetic_mse=_finite(self._arithmetic[name].mse),
+                preprocessing_mse=finite_or_none(self._preprocessing[name].mse),
+                arithmetic_mse=finite_or_none(self._arithmetic[name].mse),
             )
         scored = meter.worst_sample is not None
         return Output(
             name=name,
             **_figures(meter.total),
-            max_error=_finite(meter.max_error) if scored else None,
+            max_error=finite_or_none(meter.max_error) if scored else None,
             worst_sample=meter.worst_sample,
-            worst_sample_mse=_finite(meter.worst_sample_mse) if scored else None,
+            worst_sample_mse=finite_or_none(meter.worst_sample_mse) if scored else None,
             worst_channel=worst,
             dead_channels=dead,
             centred_cosine=meter.centred_cosine,
@@ -113,9 +113,9 @@ def _meter(workload: PreparedWorkload, name: str) -> OutputMeter:
     return OutputMeter(name, spec.shape, score_rows=spec.shape[0] if batched_scores else 0)
 
 
-def _finite(value: float) -> float | None:
-    return value if isfinite(value) else None
-
-
 def _figures(total: Distance) -> dict[str, Any]:
-    return {"cosine": _finite(total.cosine), "mse": _finite(total.mse), "sqnr_db": _finite(total.sqnr_db)}
+    return {
+        "cosine": finite_or_none(total.cosine),
+        "mse": finite_or_none(total.mse),
+        "sqnr_db": finite_or_none(total.sqnr_db),
+    }

@@ -7,7 +7,7 @@ from math import inf, isnan
 import numpy as np
 
 from npubench.models.graph import Array, Graph
-from npubench.quant.metrics import Channels, Distance, channel_axis, distance, is_score_vector
+from npubench.quant.metrics import Channels, Distance, blocks, channel_axis, distance, is_score_vector
 
 # More than a box and its scores would have.
 _MANY_CLASSES = 16
@@ -49,12 +49,13 @@ class LossMeter:
     @np.errstate(all="ignore")
     def add(self, clean: Mapping[str, Array], changed: Mapping[str, Array], weight: int) -> None:
         for name, candidate in changed.items():
-            reference = clean[name].astype(np.float64)
+            reference = clean[name]
             # Where a shape follows the data, another shape is another answer altogether.
-            candidate = candidate.astype(np.float64) if candidate.shape == reference.shape else 0 * reference
+            candidate = candidate if candidate.shape == reference.shape else 0 * reference
             self._totals[name] += repeated(distance(reference, candidate), weight)
-            if name in self._channels:
-                self._channels[name].add(reference, candidate, candidate - reference)
+            if channels := self._channels.get(name):
+                for wanted, found in blocks(reference, candidate, axis=channels.axis):
+                    channels.add(wanted, found, found - wanted)
 
     def loss(self) -> Loss:
         losses = [self._loss(name) for name, total in self._totals.items() if total.samples]

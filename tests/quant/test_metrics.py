@@ -20,8 +20,9 @@ def measure(references, candidates):
     return meter, {finding.code for finding in findings}, verdicts.verdict([meter.total.sqnr_db], findings)
 
 
-def test_streamed_figures_equal_those_of_the_whole(rng):
-    reference = rng.normal(3, 1, (9, 1, 5, 6, 7))
+@pytest.mark.parametrize("shape", [(1, 5, 6, 7), (2, 5, 90, 101)])
+def test_streamed_figures_equal_those_of_the_whole(rng, shape):
+    reference = rng.normal(3, 1, (9, *shape))
     error = rng.normal(0, 0.01, reference.shape)
     error[4, :, 2] *= 8
     candidate = reference + error
