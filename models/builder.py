@@ -18,6 +18,11 @@ _AXES_BECAME_AN_INPUT = {"ReduceSum": 13}
 _MOST_SHARED_VALUES = 4096
 
 
+def element_type(dtype: DTypeLike) -> int:
+    """ONNX's number for it."""
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
 class GraphBuilder:
     """Generated names avoid `reserved`, so that nodes copied from another graph can keep theirs.
 
@@ -32,7 +37,9 @@ class GraphBuilder:
         self._shared: dict[Hashable, str] | None = {} if sharing else None
 
     def fresh(self, stem: str) -> str:
-        return next(name for index in self._serial if (name := f"{stem}_{index}") not in self._reserved)
+        while (name := f"{stem}_{next(self._serial)}") in self._reserved:
+            pass
+        return name
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = np.float32) -> str:
         self.graph.inputs.append(name)
@@ -75,7 +82,7 @@ class GraphBuilder:
         return list(outputs)
 
     def cast(self, operand: Operand, dtype: DTypeLike) -> str:
-        return self.add("Cast", operand, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.add("Cast", operand, to=element_type(dtype))
 
     def reshape(self, operand: Operand, shape: Sequence[int]) -> str:
         return self.add("Reshape", operand, np.array(shape, np.int64))

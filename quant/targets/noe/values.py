@@ -183,8 +183,8 @@ def look_up(index: Expr, table: Array, shape: tuple[int, ...]) -> Expr:
 
 def _unpack(data: Expr, factor: float, zero: np.uint8 | None) -> Expr:
     assert zero is not None
-    return data.named(data.builder.add("DequantizeLinear", data.name, np.float32(factor), zero), np.float32)
+    return data.each("DequantizeLinear", np.float32(factor), zero, dtype=np.float32)
 
 
 def _pack(scaled: Expr, zero: np.uint8) -> Expr:
-    return scaled.named(scaled.builder.add("QuantizeLinear", scaled.name, np.float32(1), zero), np.uint8)
+    return scaled.each("QuantizeLinear", np.float32(1), zero, dtype=np.uint8)

@@ -58,6 +58,8 @@ def binary(step: Step, a: Value, b: Value) -> Value:
         left, right = a.times(gain_a), b.times(gain_b)
     else:
         left, right = a.centred.cast(np.float64) * gain_a, b.centred.cast(np.float64) * gain_b
+    if a.shape == b.shape:
+        left, right = left.stored_like(right), right.stored_like(left)
     return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
 
 
