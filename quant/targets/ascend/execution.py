@@ -22,6 +22,9 @@ from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.precision import Precision
 
 _LOG_FATAL_ONLY = 4
+_SIDE_FILE = "session.optimized_model_external_initializers"
+# ONNX Runtime aligns only tensors of this size in a side file.
+_FEWEST_ALIGNED_BYTES = (1 << 20) + 1
 
 
 class Simulation:
@@ -48,11 +51,16 @@ class Simulation:
 
 def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor:
     """This edits `model`."""
-    if any(node.op_type == "Conv" for node in model.graph.node):
-        roundings, limits = _hide_roundings(model.graph)
-        model = _optimised(model)
+    if not any(node.op_type == "Conv" for node in model.graph.node):
+        return Executor(model.SerializeToString(), threads)
+    roundings, limits = _hide_roundings(model.graph)
+    with tempfile.TemporaryDirectory(prefix="npubench-") as folder:
+        path = Path(folder) / "optimised.onnx"
+        _optimise(model, path)
+        model = onnx.load(path, load_external_data=False)
         _restore_roundings(model.graph, roundings, limits)
-    return Executor(model.SerializeToString(), threads)
+        path.write_bytes(model.SerializeToString())
+        return Executor(path, threads, optimise=False)
 
 
 def _hide_roundings(
@@ -115,17 +123,17 @@ def _restore_roundings(
     graph.initializer.extend({x.name: x for x in limits if x.name not in present}.values())
 
 
-def _optimised(model: onnx.ModelProto) -> onnx.ModelProto:
-    with tempfile.TemporaryDirectory(prefix="npubench-") as folder:
-        path = Path(folder) / "optimised.onnx"
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = _LOG_FATAL_ONLY
-        options.optimized_model_filepath = str(path)
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return onnx.load(path)
+def _optimise(model: onnx.ModelProto, path: Path) -> None:
+    """Large weights go to a side file, so that editing the graph does not copy them."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _LOG_FATAL_ONLY
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry(f"{_SIDE_FILE}_file_name", "weights")
+    options.add_session_config_entry(f"{_SIDE_FILE}_min_size_in_bytes", str(_FEWEST_ALIGNED_BYTES))
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def _target(cast: onnx.NodeProto) -> str:

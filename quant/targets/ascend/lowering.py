@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from math import inf
 
@@ -50,7 +50,8 @@ def lower(
 ) -> Lowered:
     """Taps inside a fused layer are left out, since the chip never stores them."""
     names, floats = subgraphs.survey(graph)
-    builder = GraphBuilder(graph.opset, names)
+    # A body's constants are out of the other graphs' reach.
+    builder = GraphBuilder(graph.opset, names, sharing=not any(map(subgraphs.bodies, graph.nodes)))
     for spec in graph.input_specs:
         builder.input(spec.name, spec.shape, spec.dtype)
     lowering = _Lowering(graph, precision, builder, floats, count_overflows)
@@ -63,7 +64,7 @@ def lower(
 
 
 def _total(builder: GraphBuilder, counts: Sequence[str]) -> str:
-    return reduce(lambda a, b: builder.add("Add", a, b), counts, builder.add("Identity", np.int64(0)))
+    return reduce(partial(builder.add, "Add"), counts) if counts else builder.add("Identity", np.int32(0))
 
 
 def _carries_masks(node: Node) -> bool:

@@ -38,5 +38,4 @@ def emit_nan_to_zero(builder: GraphBuilder, x: str) -> str:
 def emit_overflow_count(builder: GraphBuilder, x: str, positive_only: bool = False) -> str:
     """How many values of `x` are NaN or too large for fp16."""
     fits = builder.add("Less", x if positive_only else builder.add("Abs", x), np.float32(FP16_OVERFLOW))
-    fitting = builder.add("ReduceSum", builder.cast(fits, np.int32), keepdims=0)
-    return builder.add("Sub", builder.add("Size", x), builder.cast(fitting, np.int64))
+    return builder.add("ReduceSum", builder.cast(builder.add("Not", fits), np.int32), keepdims=0)
