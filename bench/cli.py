@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from npubench.bench import commands
+from npubench.bench.memory import collect_less_often
 from npubench.errors import NpubenchError
 from npubench.reports.figures import visible
 
@@ -42,10 +43,14 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="npubench", message="%(package)s %(version)s")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """See how an ONNX model will behave on Ascend and Cix NPUs and on ncnn.
 
     \b
     Example:
       bench run model.onnx --input photos/ --backend all
     """
+    # A user's program keeps Python's own settings.
+    if context.invoked_subcommand != "exec":
+        collect_less_often()

@@ -45,24 +45,28 @@ def to_proto(graph: Graph, external: Container[str] = ()) -> onnx.ModelProto:
         producer_name="npubench",
     )
     model.graph.name = "main"
-    model.graph.node.extend(_write_node(node) for node in graph.nodes)
+    attributes: dict[tuple[str, str], onnx.AttributeProto] = {}
+    for node in graph.nodes:
+        _add_node(model.graph, node, attributes)
     model.graph.input.extend(_value_info(graph, name) for name in graph.inputs)
     model.graph.output.extend(_value_info(graph, name) for name in graph.outputs)
-    model.graph.initializer.extend(
-        _declaration(name, value) if name in external else numpy_helper.from_array(value, name)
-        for name, value in graph.constants.items()
-    )
+    for name, value in graph.constants.items():
+        _add_constant(model.graph, name, value, name in external)
     return model
 
 
-def _declaration(name: str, value: Array) -> onnx.TensorProto:
-    return onnx.TensorProto(
-        name=name,
-        dims=value.shape,
-        data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
-        data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[onnx.StringStringEntryProto(key="location", value="memory")],
-    )
+def _add_constant(graph: onnx.GraphProto, name: str, value: Array, is_external: bool) -> None:
+    if value.dtype.kind not in "biuf":
+        graph.initializer.append(numpy_helper.from_array(value, name))
+        return
+    # Written in place, since appending a tensor copies its weights twice more.
+    kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+    tensor = graph.initializer.add(name=name, dims=value.shape, data_type=kind)
+    if is_external:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="memory")
+    else:
+        tensor.raw_data = value.tobytes()
 
 
 def without_weights(graph: Graph) -> Graph:
@@ -127,14 +131,23 @@ def _captured_names(node: onnx.NodeProto) -> Iterator[str]:
         yield from (value.name for value in body.output if value.name not in local)
 
 
-def _write_node(node: Node) -> onnx.NodeProto:
-    proto = onnx.NodeProto(
+def _add_node(graph: onnx.GraphProto, node: Node, known: dict[tuple[str, str], onnx.AttributeProto]) -> None:
+    """`known` holds the attributes made so far. Making one is slow, and most recur."""
+    proto = graph.node.add(
         name=node.name, op_type=node.op, domain=node.domain, input=node.inputs, output=node.outputs
     )
     for key, value in node.attributes.items():
-        if isinstance(value, np.ndarray):
-            value = numpy_helper.from_array(value)
-        # An empty list has no element to take the type from.
-        kind = onnx.AttributeProto.INTS if isinstance(value, list | tuple) and not value else None
-        proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
-    return proto
+        if isinstance(value, np.ndarray | onnx.GraphProto):
+            proto.attribute.append(_attribute(key, value))
+            continue
+        if (spelling := (key, repr(value))) not in known:
+            known[spelling] = _attribute(key, value)
+        proto.attribute.append(known[spelling])
+
+
+def _attribute(key: str, value: Any) -> onnx.AttributeProto:
+    if isinstance(value, np.ndarray):
+        value = numpy_helper.from_array(value)
+    # An empty list has no element to take the type from.
+    kind = onnx.AttributeProto.INTS if isinstance(value, list | tuple) and not value else None
+    return helper.make_attribute(key, value, attr_type=kind)

@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
-from npubench.models.graph import Graph, Tensors, TensorSpec
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.quant.statistics import BatchSummary, Detail, Statistics, as_row
 
 _Item = TypeVar("_Item")
@@ -47,10 +47,10 @@ def gather_statistics(
     totals: dict[str, Statistics] = {}
     for batch in map_in_order(observer.measure, batches, at_once):
         totals = {
-            name: totals[name].followed_by(seen, watches[name].momentum) if totals else seen
+            name: totals[name].followed_by(seen, observer.momenta[name]) if totals else seen
             for name, seen in batch.items()
         }
-    return totals
+    return observer.by_tensor(totals)
 
 
 def map_in_order(
@@ -68,7 +68,10 @@ def map_in_order(
 
 
 class _Observer:
-    """Extremes are found inside the graph, while a tensor is in cache. Anything more is left to numpy."""
+    """Extremes are found inside the graph, while a tensor is in cache. Anything more is left to numpy.
+
+    The tensors that need only their extremes are measured as the rows of one.
+    """
 
     def __init__(self, graph: Graph, watches: Mapping[str, Watch], threads: int, optimise: bool) -> None:
         self._watches = watches
@@ -83,33 +86,38 @@ class _Observer:
             for name in reduced.intersection(node.outputs):
                 extremes[name] = _extremes(builder, graph.specs[name], watches[name].floor)
         outputs = [name for name in self._whole if name not in graph.inputs]
+        self.momenta: dict[str, float | Array] = {name: watches[name].momentum for name in self._whole}
         if extremes:
             self._extremes = builder.add(
                 "Concat", *(end for name in self._reduced for end in extremes[name]), axis=0
             )
             outputs.append(self._extremes)
+            self.momenta[self._extremes] = np.array([watches[name].momentum for name in self._reduced])
         self._executor = (
             Executor(builder.finish(outputs), threads, in_order=True, optimise=optimise) if outputs else None
         )
 
     def measure(self, batch: list[Tensors]) -> dict[str, Statistics]:
-        summaries = {name: BatchSummary(watch.detail) for name, watch in self._watches.items()}
+        summaries = {name: BatchSummary(self._watches[name].detail) for name in self._whole}
+        if self._reduced:
+            summaries[self._extremes] = BatchSummary(Detail.EXTREMES)
         with np.errstate(all="ignore"):
             for feeds in batch:
                 tensors = self._run(feeds)
                 for name in self._whole:
                     summaries[name].first_pass(as_row(tensors[name]))
                 if self._reduced:
-                    for name, ends in zip(
-                        self._reduced, tensors[self._extremes].reshape(-1, 2, 1), strict=True
-                    ):
-                        summaries[name].add_extremes(*ends)
+                    summaries[self._extremes].add_extremes(*tensors[self._extremes].reshape(-1, 2).T.copy())
             twice = [name for name in self._whole if summaries[name].detail >= Detail.DEVIATION]
             for feeds in reversed(batch) if twice else ():
                 tensors = tensors if feeds is batch[-1] else self._run(feeds)
                 for name in twice:
                     summaries[name].second_pass(as_row(tensors[name]))
             return {name: summary.statistics() for name, summary in summaries.items()}
+
+    def by_tensor(self, measured: dict[str, Statistics]) -> dict[str, Statistics]:
+        rows = {name: measured[self._extremes].extremes_of(row) for row, name in enumerate(self._reduced)}
+        return {name: rows.get(name) or measured[name] for name in self._watches}
 
     def _run(self, feeds: Tensors) -> Tensors:
         return feeds | self._executor.run(feeds) if self._executor else feeds

@@ -41,9 +41,13 @@ class Statistics:
         ends = ("smallest", "largest", "low", "high")
         return replace(self, **{end: getattr(self, end).clip(floor, ceiling) for end in ends})
 
-    def followed_by(self, batch: "Statistics", momentum: float) -> "Statistics":
+    def extremes_of(self, row: int) -> "Statistics":
+        return Statistics(*(end[row : row + 1] for end in (self.smallest, self.largest, self.low, self.high)))
+
+    def followed_by(self, batch: "Statistics", momentum: float | Array) -> "Statistics":
+        kept, taken = np.asarray(momentum, np.float32), np.asarray(1 - momentum, np.float32)
         averages = {
-            field.name: momentum * old + (1 - momentum) * getattr(batch, field.name)
+            field.name: kept * old + taken * getattr(batch, field.name)
             for field in fields(self)[2:]
             if (old := getattr(self, field.name)) is not None
         }

@@ -35,14 +35,12 @@ class NoeBackend(Backend[BaseNoeOptions]):
 
     def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
         # A worker that finds the model in the cache needs none of the compiler.
-        from npubench.quant.targets.noe.compiler import build_program, calibrate
+        from npubench.quant.targets.noe.compiler import build_both, calibrate
         from npubench.quant.targets.noe.findings import plan_findings, quantized_share
 
         plan = calibrate(model.graph, self.options.settings(), calibration, self.threads, self.options.ranges)
-        tapped = build_program(
-            plan, [name for layer in plan.network.layers for name in layer.outputs if name]
-        )
-        program = tapped.giving(model.graph.outputs)
+        taps = [name for layer in plan.network.layers for name in layer.outputs if name]
+        program, tapped = build_both(plan, taps)
         write_cix(folder / _MODEL, program)
         write_cix(folder / _TAPPED, tapped)
         # libnoe's descriptors have neither names nor shapes.

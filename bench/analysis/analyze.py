@@ -1,24 +1,24 @@
 """`bench analyze`: from a TARGET to its layers, worst first."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from npubench.bench.analysis.backend import one_backend
-from npubench.bench.analysis.memory import return_freed_memory
 from npubench.bench.analysis.records import layer_records
 from npubench.bench.analysis.survey import Survey, with_taps
 from npubench.bench.analysis.sweeping import sweep_settings
 from npubench.bench.analysis.views import NoeView, View, open_view
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.rows import describe_workload
+from npubench.bench.memory import return_freed_memory
 from npubench.bench.output_folder import output_folder
 from npubench.bench.preparing.prepared import PreparedWorkload
-from npubench.bench.progress import Progress, terminal_progress
+from npubench.bench.progress import Progress, shown_progress
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.files import shown
 from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor, default_threads
 from npubench.quant.analysis.causes import explain_worst
@@ -53,7 +53,7 @@ def analyze(
     """The analysis, and the folder that it was written to. The arguments are those of `npubench.run`."""
     backend, threads, created = one_backend(backend), threads or default_threads(), datetime.now(UTC)
     merge_options(options or {})
-    with terminal_progress() if progress else nullcontext(Progress()) as steps:
+    with shown_progress(progress) as steps:
         steps.step("Reading the workload")
         workload = prepare(resolve_workload(target, **keywords))
         settings = merge_options(workload.options, options or {}).get(backend, {})
@@ -139,7 +139,7 @@ def _notes(workload: PreparedWorkload, view: View, sweep: bool) -> Iterator[Find
     if workload.reference.digest != workload.model.digest:
         yield Finding(
             "layers-against-model",
-            f"The outputs are scored against {workload.reference.path}, but the layers against this "
+            f"The outputs are scored against {shown(workload.reference.path)}, but the layers against this "
             "model in float.",
             "note",
         )

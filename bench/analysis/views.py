@@ -24,7 +24,7 @@ from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
 from npubench.quant.analysis.target import Target
 from npubench.quant.input_ranges import Bounds
 from npubench.quant.statistics import Detail, Statistics
-from npubench.quant.targets.noe.compiler import build_program, calibrate
+from npubench.quant.targets.noe.compiler import build_both, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.network import parse
 from npubench.quant.targets.noe.plan import make_plan
@@ -60,7 +60,8 @@ class View(ABC):
     def tapped(self, sample: Sample, state: Tensors) -> Inspection: ...
 
     @abstractmethod
-    def untapped(self, sample: Sample) -> Tensors: ...
+    def untapped(self, sample: Sample) -> Tensors:
+        """Asked once."""
 
     def real(self, name: str, tapped: Array) -> Array:
         """A tap may come as the backend stores it, which takes less memory. Inputs and outputs never do."""
@@ -121,9 +122,9 @@ class NoeView(View):
             if name in graph.inputs
         }
         self._simulator: Simulator | None = None
-        self._program: Program | None = build_program(
-            plan, [site.tensor for site in self.sites if site.nodes]
-        )
+        self._plain: Program | None
+        self._program: Program | None
+        self._plain, self._program = build_both(plan, [site.tensor for site in self.sites if site.nodes])
         self._inner = {port.name: port for port in self._program.outputs if port.name not in graph.outputs}
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
@@ -139,8 +140,9 @@ class NoeView(View):
         return self._inner[name].decode(tapped) if name in self._inner else tapped
 
     def untapped(self, sample: Sample) -> Tensors:
-        assert self._program
-        return Simulator(self._program.giving(self.graph.outputs), self._threads).run(sample.feeds)
+        assert self._plain
+        program, self._plain = self._plain, None
+        return Simulator(program, self._threads).run(sample.feeds)
 
     def release(self) -> None:
         self._simulator = self._program = None

@@ -69,10 +69,10 @@ def cache_key(*parts: object) -> str:
 def source_digest() -> str:
     digest = hashlib.sha256()
     for package in ("backends", "quant", "models", "bench"):
-        folder = Path(import_module(f"npubench.{package}").__path__[0])
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                digest.update(path.read_bytes())
+        for folder, children, files in os.walk(import_module(f"npubench.{package}").__path__[0]):
+            children[:] = sorted(set(children) - {"__pycache__"})
+            for name in sorted(files):
+                digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
 
 

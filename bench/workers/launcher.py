@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from npubench.bench.memory import collect_less_often
 from npubench.bench.workers.supervisor import supervise
 
 # A new interpreter, unlike multiprocessing's, does not run the user's script again.
@@ -67,6 +68,7 @@ launch = _Launcher().launch
 
 
 def main(requests_fd: int) -> NoReturn:
+    collect_less_often()
     requests = socket.socket(fileno=requests_fd)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
         if os.fork() == 0:

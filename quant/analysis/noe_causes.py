@@ -61,8 +61,7 @@ def _of_operator(plan: Plan, site: Site, step: Step, evidence: Evidence) -> Caus
         return Cause(
             "coarse-norm",
             f"The NPU's {step.layer.op} passes through a hidden integer tensor that is sized for the "
-            "worst of "
-            f"{size:,} values, which leaves {levels:.2g} levels for each standard deviation.",
+            f"worst of {size:,} values, which leaves {levels:.2g} levels for each standard deviation.",
             f"Keep it in float: {in_float}",
         )
     if _flagged(plan, site, "unlike-ranges"):
@@ -71,8 +70,8 @@ def _of_operator(plan: Plan, site: Site, step: Step, evidence: Evidence) -> Caus
         return Cause(
             "unlike-ranges",
             f"It joins tensors of very different range under one scale: {narrow} spans {spans[narrow]:.3g} "
-            f"beside {max(spans.values()):.3g}, and is left {spans[narrow] / evidence.storage.step:.1f} "
-            "steps.",
+            f"beside {max(spans.values()):.3g}, and is left "
+            f"{spans[narrow] / evidence.storage.step:.1f} steps.",
             "Make them separate outputs, scale them alike before the Concat, or keep it in float: "
             f"{in_float}",
         )
@@ -103,8 +102,7 @@ def _of_arithmetic(plan: Plan, site: Site, step: Step) -> Cause:
         return Cause(
             "per-2-channel",
             f"A nearly dead channel does not fit the layer's one shift, so every {pooled} neighbouring "
-            "channels "
-            "share a weight scale, and the smaller ones lose their digits.",
+            "channels share a weight scale, and the smaller ones lose their digits.",
             "Run bench tune, which repairs dead channels; or remove them from the model.",
         )
     scales = step.weights.scales
@@ -173,9 +171,8 @@ def _of_storage(site: Site, evidence: Evidence) -> Cause:
         which = "Outliers" if rare else f"{100 * evidence.clipping_rate:.2g}% of its values"
         return Cause(
             "outliers" if rare else "clipping",
-            f"{which} lie outside its calibrated range of "
-            f"{storage.low:.3g} to {storage.high:.3g}; they reach {evidence.peak:.3g}, and the outputs "
-            "depend on them.",
+            f"{which} lie outside its calibrated range of {storage.low:.3g} to {storage.high:.3g}; they "
+            f"reach {evidence.peak:.3g}, and the outputs depend on them.",
             "Calibrate on data like the evaluation data, or widen its range: "
             + _for(site, "calibration_strategy_for_activation", "mean", "extrema"),
         )

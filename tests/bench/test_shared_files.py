@@ -59,7 +59,7 @@ def project(tmp_path_factory):
         f"run moved.onnx --backend noe --reference other.onnx {QUICKLY} --out OUT",
         f"run suite.toml {QUICKLY} --out OUT",
         "quantize net.onnx --ranges q/quant.json --input eval.npy --out OUT",
-        "analyze net.onnx --input eval.npy --no-sweep --no-effects --out OUT",
+        "analyze tuned/tuned.cfg --input eval.npy --no-sweep --no-effects --out OUT",
         "compare job.toml --backend noe --outputs board.npy --out OUT",
         f"tune job.toml {QUICKLY} --out OUT",
         f"tune net.onnx --calib calib.npy --input eval.npy --backend ascend {QUICKLY} --out OUT",

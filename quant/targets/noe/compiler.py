@@ -32,12 +32,24 @@ def calibrate(
 
 def build_program(plan: Plan, taps: Sequence[str] = ()) -> Program:
     """`taps` are layer outputs to give after the model's own."""
-    graph = plan.network.graph
-    outputs = list(dict.fromkeys([*graph.outputs, *taps]))
+    return _program(plan, _lowered(plan, taps))
+
+
+def build_both(plan: Plan, taps: Sequence[str]) -> tuple[Program, Program]:
+    """The program without `taps` and with them, from one lowering."""
+    tapped = _lowered(plan, taps)
+    return _program(plan, tapped.computing(plan.network.graph.outputs)), _program(plan, tapped)
+
+
+def _lowered(plan: Plan, taps: Sequence[str]) -> Graph:
+    return lower(plan, list(dict.fromkeys([*plan.network.graph.outputs, *taps])))
+
+
+def _program(plan: Plan, lowered: Graph) -> Program:
     return Program(
-        to_proto(lower(plan, outputs)).SerializeToString(),
-        tuple(port(plan, name) for name in graph.inputs),
-        tuple(port(plan, name) for name in outputs),
+        to_proto(lowered).SerializeToString(),
+        tuple(port(plan, name) for name in lowered.inputs),
+        tuple(port(plan, name) for name in lowered.outputs),
     )
 
 

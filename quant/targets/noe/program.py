@@ -1,7 +1,7 @@
 """A lowered graph with the description of its inputs and outputs: what a `.cix` holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class Port:
         return values.astype(self.dtype, copy=self.format is None).reshape(self.shape)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"format": self.format and asdict(self.format) | {"scale": self.scale}}
+        return vars(self) | {"format": self.format and vars(self.format) | {"scale": self.scale}}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Port":
