@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,17 @@ from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.files import replacing
 from npubench.findings import Finding
-from npubench.models.data.dataset import Sample
 from npubench.models.executor import Executor, default_threads
 from npubench.models.graph import Tensors
 from npubench.quant.cfg import read_cfg
 from npubench.quant.metrics import Distance, distance, finite_or_none
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
-from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Port, Program, Simulator
 from npubench.quant.targets.noe.qdq import qdq_model
 from npubench.quant.targets.noe.quant_json import describe_plan
+
+_Score = Callable[[Program], dict[str, Distance]]
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,14 @@ def quantize(
         files = [cix, cix.with_suffix(".qdq.onnx"), folder / "quant.json"]
         CIX.check_replaceable(cix)
 
-        plan = calibrate(
-            workload.model.graph, options.settings(), workload.calibration, threads, options.ranges
-        )
-        scored = workload.evaluation if whole else islice(workload.calibration, 1)
-        program, accuracy = _build_and_score(plan, workload, scored, threads, many=whole)
+        with ThreadPoolExecutor(1) as beside:
+            score = (_on_evaluation if whole else _on_first_sample)(workload, threads, beside)
+            graph = workload.model.graph
+            plan = calibrate(graph, options.settings(), workload.calibration, threads, options.ranges)
+            program = build_program(plan)
+            # Python builds the QDQ model while ONNX Runtime scores.
+            qdq = beside.submit(lambda: qdq_model(plan).SerializeToString())
+            accuracy = score(program)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"
         # Saved ranges leave the calibration data unread.
         caveats = [
@@ -84,7 +86,7 @@ def quantize(
 
         write_cix(cix, program)
         with replacing(files[1]) as scratch:
-            scratch.write_bytes(qdq_model(plan).SerializeToString())
+            scratch.write_bytes(qdq.result())
         record: dict[str, Any] = describe_plan(plan) | {
             "scored_on": scored_on,
             "findings": list(map(asdict, findings)),
@@ -103,24 +105,33 @@ def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:
     return re.sub(r"[^\w.-]+", "_", stated.removesuffix(".cix") or workload.name)[:100] + ".cix"
 
 
-def _build_and_score(
-    plan: Plan, workload: PreparedWorkload, samples: Iterable[Sample], threads: int, many: bool
-) -> tuple[Program, dict[str, Distance]]:
-    """Building takes one core and so do many small layers, so the float model goes beside the program.
+def _on_first_sample(workload: PreparedWorkload, threads: int, beside: ThreadPoolExecutor) -> _Score:
+    """The float model runs at once, while setting up the calibration takes just one core."""
+    feeds = next(iter(workload.calibration)).feeds
+    wanted = beside.submit(
+        lambda: Executor(workload.reference.graph, 1, optimise=False, pooled=False).run(feeds)
+    )
+    return lambda program: _distances(feeds | wanted.result(), _on_chip(Simulator(program, threads), feeds))
 
-    Optimising the float model pays only over `many` samples.
-    """
-    totals: dict[str, Distance] = {}
-    with ThreadPoolExecutor(1) as beside:
-        program = beside.submit(build_program, plan)
-        simulator = beside.submit(lambda: Simulator(program.result(), threads - threads // 2))
-        reference = Executor(workload.reference.graph, max(1, threads // 2), optimise=many)
-        for sample in samples:
-            running = beside.submit(lambda feeds: _on_chip(simulator.result(), feeds), sample.feeds)
-            wanted = sample.feeds | reference.run(sample.feeds)
-            for name, found in running.result().items():
-                totals[name] = totals.get(name, Distance()) + distance(wanted[name], found)
-    return program.result(), totals
+
+def _on_evaluation(workload: PreparedWorkload, threads: int, beside: ThreadPoolExecutor) -> _Score:
+    """Many small layers take one core, so the float model goes beside the program."""
+
+    def score(program: Program) -> dict[str, Distance]:
+        simulator = Simulator(program, threads - threads // 2)
+        reference = Executor(workload.reference.graph, max(1, threads // 2))
+        totals: dict[str, Distance] = {}
+        for sample in workload.evaluation:
+            found = beside.submit(_on_chip, simulator, sample.feeds)
+            for name, own in _distances(sample.feeds | reference.run(sample.feeds), found.result()).items():
+                totals[name] = totals.get(name, Distance()) + own
+        return totals
+
+    return score
+
+
+def _distances(wanted: Tensors, found: Tensors) -> dict[str, Distance]:
+    return {name: distance(wanted[name], values) for name, values in found.items()}
 
 
 def _on_chip(simulator: Simulator, feeds: Tensors) -> Tensors:

@@ -49,6 +49,19 @@ def parse(graph: Graph) -> Network:
     return Network(graph, layers, rules_for(layers, graph))
 
 
+def lone_graph(graph: Graph, layer: Operator) -> Graph:
+    """The layer as a float model of its own, with any operand that the parser has restated."""
+    names = dict.fromkeys(name for node in (layer, *layer.source) for name in (*node.reads, *node.outputs))
+    return replace(
+        graph,
+        nodes=layer.source,
+        inputs=[name for name in dict.fromkeys(layer.reads) if name not in graph.constants],
+        outputs=[name for name in layer.outputs if name],
+        constants={name: graph.constants[name] for name in names if name in graph.constants},
+        specs={name: graph.specs[name] for name in names if name in graph.specs},
+    )
+
+
 def _check_supported(node: Node, graph: Graph) -> None:
     if node.domain:
         reason = f"it belongs to the operator set {node.domain}"

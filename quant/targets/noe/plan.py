@@ -7,7 +7,7 @@ import numpy as np
 
 from npubench.quant.formats import Format, Method
 from npubench.quant.targets.noe.kernels import normalisation
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import Network, lone_graph
 from npubench.quant.targets.noe.operators import LINEAR, Operator
 from npubench.quant.targets.noe.ranges import Range, constant_range, tensor_settings
 from npubench.quant.targets.noe.rules import Output, Rule, Widths, at_width
@@ -39,6 +39,10 @@ class Plan:
         """The format of an input's or output's buffer, or None where it does not hold quantized values."""
         in_float = name in self.float_types or name in self.network.graph.constants
         return None if in_float else self.formats.get(name)
+
+    def only(self, step: Step) -> "Plan":
+        network = replace(self.network, graph=lone_graph(self.network.graph, step.layer))
+        return replace(self, network=network, steps=[step])
 
 
 def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range]) -> Plan:

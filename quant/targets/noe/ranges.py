@@ -57,10 +57,8 @@ def observe(
         for name, own in tensor_settings(network, settings).items()
     }
     exact = measures_exactly(network, settings, len(samples))
-    graph = float_pass.vendor_float_graph(network) if exact else network.graph
-    return gather_statistics(
-        graph, watches, samples, settings.calibration_batch_size, threads, optimise=not exact
-    )
+    model = float_pass.FloatPass(network) if exact else network.graph
+    return gather_statistics(model, watches, samples, settings.calibration_batch_size, threads)
 
 
 def measures_exactly(network: Network, settings: Settings, samples: int) -> bool:

@@ -10,7 +10,7 @@ from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
 from npubench.quant.metrics import distance
 from npubench.quant.targets.noe.findings import is_approximate, plan_findings, quantized_share
-from npubench.quant.targets.noe.float_pass import vendor_float_graph
+from npubench.quant.targets.noe.float_pass import FloatPass
 from npubench.quant.targets.noe.qdq import qdq_model
 
 from support.noe import normal, plan_for, random_samples, simulator_for
@@ -212,7 +212,7 @@ def test_operator(name):
     assert " ".join("~" * is_approximate(step) + rule.type for step, rule in layers) == CASES[name][1]
     assert quantized_share(plan) == 1
     assert sqnr(graph, simulator_for(plan).run, samples) > 27
-    assert sqnr(graph, Executor(vendor_float_graph(plan.network).computing(graph.outputs)).run, samples) > 100
+    assert sqnr(graph, lambda feeds: dict(FloatPass(plan.network)(feeds, 1)), samples) > 100
     exported = qdq_model(plan)
     onnx.checker.check_model(exported, full_check=True)
     assert sqnr(graph, Executor(exported.SerializeToString()).run, samples) > 27
