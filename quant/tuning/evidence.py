@@ -1,11 +1,11 @@
 """Sampling what a linear layer reads and what it should give."""
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
 from npubench.models.graph import Array
+from npubench.quant.metrics import as_channels
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.tuning.rounding import Evidence
@@ -26,19 +26,24 @@ class Sampler:
         rows = min(_MOST_ROWS, _MOST_VALUES // max(width * self._groups, len(weight)))
         rows = min(rows, max(_ROWS_FOR_EACH_UNKNOWN * width, 4096))
         self._positions = prod(step.shape) // len(weight)
-        self._count = min(max(rows // samples, 1), self._positions)
+        self._count = count = min(max(rows // samples, 1), self._positions)
+        self._window = _window(step)
+        self._chosen = [self._choose(index) for index in range(samples)]
+        self._inputs = np.empty((width * self._groups, samples, count), np.float32)
+        self._targets = np.empty((len(weight), samples, count), np.float32)
 
-    def rows(self, index: int, stored: Array, target: Array) -> tuple[Array, Array]:
-        """The input's integers and the target in output steps, with positions along the last axis."""
-        step = self._step
-        chosen = np.sort(np.random.default_rng(index).choice(self._positions, self._count, replace=False))
-        source = step.formats[0]
-        if step.layer.op == "FullyConnected":
-            taps, wanted = (x.reshape(self._positions, -1)[chosen].T for x in (stored, target))
-            return taps.astype(np.float32) + source.zero, wanted * step.output.scale
+    def add_target(self, index: int, target: Array) -> None:
+        """The float layer's output for one sample, before its activation."""
+        self._targets[:, index] = self._picked(target, index) * self._step.output.scale
+
+    def add_input(self, index: int, stored: Array) -> None:
+        """The integers that the layer reads in one sample."""
+        step, window, zero = self._step, self._window, self._step.formats[0].zero
         kernel = step.layer.parameters[0].shape[2:]
-        window = Window.of(step.layer, kernel, stored.shape[2:], step.shape[2:])
-        batch, *place = np.unravel_index(chosen, (step.shape[0], *step.shape[2:]))
+        if window is None:
+            np.add(self._picked(stored, index), zero, out=self._inputs[:, index], dtype=np.float32)
+            return
+        batch, *place = np.unravel_index(self._chosen[index], (step.shape[0], *step.shape[2:]))
         offsets = np.indices(kernel).reshape(len(kernel), -1, 1)
         places = np.stack(
             [
@@ -50,23 +55,41 @@ class Sampler:
         )
         inside = ((places >= 0) & (places < np.reshape(stored.shape[2:], (-1, 1, 1)))).all(axis=0)
         flat = np.ravel_multi_index((batch, *places), (len(stored), *stored.shape[2:]), mode="clip")
-        taps = _by_channel(stored).take(flat, axis=1).astype(np.float32)
-        taps += source.zero
+        taps = np.add(as_channels(stored, 1).take(flat, axis=1), zero, dtype=np.float32)
         taps *= inside
-        return taps.reshape(-1, self._count), _by_channel(target).take(chosen, axis=1) * step.output.scale
+        self._inputs[:, index] = taps.reshape(-1, self._count)
 
-    def evidence(self, rows: Sequence[tuple[Array, Array]], weights: Array, bias: Array) -> Evidence:
-        """`weights` and `bias` are in output steps."""
+    def evidence(self, weights: Array, bias: Array) -> Evidence:
+        """Asked once, when every sample is in. `weights` and `bias` are in output steps."""
         inputs, targets = (
-            np.concatenate(part, axis=1).reshape(self._groups, len(part[0]) // self._groups, -1)
-            for part in zip(*rows, strict=True)
+            part.reshape(self._groups, len(part) // self._groups, -1)
+            for part in (self._inputs, self._targets)
         )
-        given = weights @ inputs + bias[..., None]
+        given = weights @ inputs
+        given += bias[..., None]
         low, high = self._step.output.centred_limits
         if self._step.layer.activation and self._step.layer.activation.op != "LeakyRelu":
             low = 0
-        return Evidence(inputs, targets.clip(low, high) - given.clip(low, high))
+        targets.clip(low, high, out=targets)
+        targets -= given.clip(low, high, out=given)
+        return Evidence(inputs, targets)
+
+    def _choose(self, index: int) -> Array:
+        if self._count == self._positions:
+            return np.arange(self._count)
+        return np.sort(np.random.default_rng(index).choice(self._positions, self._count, replace=False))
+
+    def _picked(self, tensor: Array, index: int) -> Array:
+        """A row for each channel, of its values at the sample's positions."""
+        if self._step.layer.op == "FullyConnected":
+            return tensor.reshape(self._positions, -1).take(self._chosen[index], axis=0).T
+        return as_channels(tensor, 1).take(self._chosen[index], axis=1)
 
 
-def _by_channel(tensor: Array) -> Array:
-    return tensor.swapaxes(0, 1).reshape(tensor.shape[1], -1)
+def _window(step: Step) -> Window | None:
+    """None where each output position reads just the same position of the input."""
+    if step.layer.op == "FullyConnected":
+        return None
+    kernel, inside = step.layer.parameters[0].shape[2:], step.graph.specs[step.layer.inputs[0]].shape[2:]
+    window = Window.of(step.layer, kernel, inside, step.shape[2:])
+    return None if prod(kernel) == 1 and window == Window.plain(len(kernel), window.group) else window

@@ -1,16 +1,17 @@
 """Walking through the network with the exact integers, and fitting each layer to the float model's output."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from npubench.models.executor import Executor
-from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.graph import Tensors
 from npubench.quant.calibration import map_in_order
 from npubench.quant.targets.noe.compiler import build_program, port
-from npubench.quant.targets.noe.operators import LINEAR, Operator
+from npubench.quant.targets.noe.network import lone_graph
+from npubench.quant.targets.noe.operators import LINEAR
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.targets.noe.step import Step
@@ -20,6 +21,7 @@ from npubench.quant.tuning.editing import before_activation, with_layers
 from npubench.quant.tuning.evidence import Sampler
 from npubench.quant.tuning.gains import without_gain_errors
 from npubench.quant.tuning.rounding import round_weights
+from npubench.quant.tuning.walk import Walk
 
 # The vendor gives a scale of 1 to a channel whose weights are all below about 1e-7.
 _SMALLEST_PEAK = 1e-6
@@ -35,17 +37,20 @@ def fit_weights(
     `go_on` is told how many layers are done. Once it says no, the rest are rounded without data.
     """
     plan, clips = without_gain_errors(built)
-    walk = _Walk(plan, samples, threads)
-    fitted = {}
-    for done, step in enumerate(plan.steps):
-        if not go_on(done):
-            walk.stop()
-        if step.layer.op in LINEAR and step.weights and step.settings.weight_bits == 8:
-            step = _fitted(step, walk)
-            fitted[step.layer.outputs[0]] = step.layer.parameters
-        else:
-            walk.advance_float(step.layer)
-        walk.advance_integers(step)
+    fitted, running = {}, True
+    with ThreadPoolExecutor(threads) as pool:
+        floats, integers = Walk(plan, samples, pool), Walk(plan, _encoded(plan, samples), pool)
+        # Rounding takes one core, so the float model goes on ahead meanwhile.
+        ahead = map_in_order(lambda step: _advance_float(floats, step) if running else None, plan.steps, 1)
+        for done, (step, sampler) in enumerate(zip(plan.steps, ahead, strict=True)):
+            running = running and go_on(done)
+            if _is_fitted(step):
+                if sampler and running:
+                    _sample_inputs(integers, plan, step, sampler)
+                step = _fitted(step, sampler if running else None)
+                fitted[step.layer.outputs[0]] = step.layer.parameters
+            if running:
+                _advance_integers(integers, plan.only(step))
     layers = [
         replace(layer, weight=new[0], bias=new[1]) if (new := fitted.get(layer.outputs[0])) else layer
         for layer in built.design.network.layers
@@ -53,19 +58,17 @@ def fit_weights(
     return replace(built.design, network=with_layers(built.design.network, layers), clips=clips)
 
 
-def _fitted(step: Step, walk: "_Walk") -> Step:
+def _is_fitted(step: Step) -> bool:
+    return step.layer.op in LINEAR and step.weights is not None and step.settings.weight_bits == 8
+
+
+def _fitted(step: Step, sampler: Sampler | None) -> Step:
     layer, source, output = step.layer, step.formats[0], step.output
     (weight, bias), groups = layer.parameters, layer.attributes.get("group", 1)
     ratio = float(output.scale) / float(source.scale)
     weights = weight.reshape(groups, len(weight) // groups, -1) * ratio
     biases = bias.reshape(groups, -1) * output.scale
-    evidence = None
-    if walk.running and layer.op != "ConvTranspose" and layer.inputs[0] not in step.graph.constants:
-        sampler = Sampler(step, len(walk.floats))
-        rows = walk.advance_float(layer, sampler, walk.reader(layer.inputs[0], step))
-        evidence = sampler.evidence(rows, weights, biases)
-    else:
-        walk.advance_float(layer)
+    evidence = sampler.evidence(weights, biases) if sampler else None
     least = np.maximum(_SMALLEST_PEAK * ratio / 127, abs(biases[..., None]) / _LARGEST_BIAS)
     rounded = round_weights(weights, evidence, least)
     weight = (rounded.integers * rounded.factors / ratio).reshape(weight.shape).astype(np.float32)
@@ -78,72 +81,40 @@ def _fitted(step: Step, walk: "_Walk") -> Step:
     )
 
 
-class _Walk:
-    """Each sample's live tensors, in the float model and in the NPU's buffers."""
+def _encoded(plan: Plan, samples: Sequence[Tensors]) -> list[Tensors]:
+    return [{name: port(plan, name).encode(x) for name, x in feeds.items()} for feeds in samples]
 
-    def __init__(self, plan: Plan, samples: Sequence[Tensors], threads: int) -> None:
-        self._plan, self._graph, self._threads = plan, plan.network.graph, threads
-        self.floats = [dict(feeds) for feeds in samples]
-        self._buffers = [{name: port(plan, name).encode(x) for name, x in feeds.items()} for feeds in samples]
-        self._unread = Counter(name for step in plan.steps for name in self._inputs(step.layer))
 
-    @property
-    def running(self) -> bool:
-        return bool(self.floats)
+def _advance_float(walk: Walk, step: Step) -> Sampler | None:
+    """Gives a sampler that holds the targets, for a layer that can learn from data."""
+    layer, graph = step.layer, lone_graph(step.graph, step.layer)
+    learns = _is_fitted(step) and layer.op != "ConvTranspose" and layer.inputs[0] not in graph.constants
+    sampler = Sampler(step, len(walk.live)) if learns else None
+    outputs = dict.fromkeys([*graph.outputs, *([before_activation(layer)] if sampler else [])])
+    executor = Executor(graph.computing(outputs), 1)
 
-    def stop(self) -> None:
-        self.floats, self._buffers = [], []
+    def run(index: int, feeds: Tensors) -> Tensors:
+        results = executor.run(feeds)
+        if sampler:
+            sampler.add_target(index, results[before_activation(layer)])
+        # ONNX Runtime's arena would stay alive behind its results.
+        return {name: results[name].copy() for name in graph.outputs}
 
-    def reader(self, name: str, step: Step) -> Callable[[int], Array]:
-        """A sample's tensor `name`, as the integers that `step` gets after any Cast."""
-        held, wanted = port(self._plan, name), step.formats[0]
-        if held.format == wanted:
-            return lambda index: self._buffers[index][name]
-        return lambda index: wanted.quantize(held.decode(self._buffers[index][name]))
+    walk.advance(graph, run)
+    return sampler
 
-    def advance_float(
-        self, layer: Operator, sampler: Sampler | None = None, stored: Callable[[int], Array] | None = None
-    ) -> list[tuple[Array, Array]]:
-        if not self.running:
-            return []
-        graph = self._alone(layer)
-        outputs = dict.fromkeys([*graph.outputs, *([before_activation(layer)] if sampler else [])])
-        executor = Executor(graph.computing(outputs), 1)
 
-        def run(index: int) -> tuple[Array, Array] | None:
-            live = self.floats[index]
-            results = executor.run({name: live[name] for name in graph.inputs})
-            # ONNX Runtime's arena would stay alive behind its results.
-            live.update({name: results[name].copy() for name in graph.outputs})
-            self._drop_finished(live, graph)
-            if sampler and stored:
-                return sampler.rows(index, stored(index), results[before_activation(layer)])
-            return None
+def _sample_inputs(walk: Walk, plan: Plan, step: Step, sampler: Sampler) -> None:
+    """As the integers that `step` gets after any Cast."""
+    held, wanted = port(plan, step.layer.inputs[0]), step.formats[0]
 
-        return [rows for rows in map_in_order(run, range(len(self.floats)), self._threads) if rows]
+    def visit(index: int, live: Tensors) -> None:
+        stored = live[held.name]
+        sampler.add_input(index, stored if held.format == wanted else wanted.quantize(held.decode(stored)))
 
-    def advance_integers(self, step: Step) -> None:
-        if not self.running:
-            return
-        graph = self._alone(step.layer)
-        alone = replace(self._plan, network=replace(self._plan.network, graph=graph), steps=[step])
-        simulator = Simulator(build_program(alone), 1)
+    walk.each(visit)
 
-        def run(live: Tensors) -> None:
-            live.update(simulator.execute(live))
-            self._drop_finished(live, graph)
 
-        list(map_in_order(run, self._buffers, self._threads))
-        self._unread.subtract(graph.inputs)
-
-    def _drop_finished(self, live: Tensors, graph: Graph) -> None:
-        for name in graph.inputs:
-            if self._unread[name] == 1:
-                del live[name]
-
-    def _inputs(self, layer: Operator) -> list[str]:
-        return [name for name in dict.fromkeys(layer.reads) if name not in self._graph.constants]
-
-    def _alone(self, layer: Operator) -> Graph:
-        outputs = [name for name in layer.outputs if name]
-        return replace(self._graph, nodes=layer.source, inputs=self._inputs(layer), outputs=outputs)
+def _advance_integers(walk: Walk, alone: Plan) -> None:
+    simulator = Simulator(build_program(alone), 1)
+    walk.advance(alone.network.graph, lambda _, buffers: simulator.execute(buffers))

@@ -55,7 +55,7 @@ def exact_factors(weights: Array, least: Array | float) -> Array:
 
 
 def round_weights(weights: Array, evidence: Evidence | None, least: Array | float) -> Rounded:
-    """`weights` is (groups, outputs, inputs). Without evidence, each goes to the nearest integer."""
+    """`weights` is (groups, outputs, inputs). The evidence is used up; without any, rounding is plain."""
     if evidence is None:
         factors = exact_factors(weights, least)
         integers = np.where(
@@ -64,7 +64,9 @@ def round_weights(weights: Array, evidence: Evidence | None, least: Array | floa
         return Rounded(integers, factors, np.zeros(weights.shape[:2]))
     width, rows = evidence.inputs.shape[1:]
     means, offsets = evidence.inputs.mean(axis=2, keepdims=True), evidence.errors.mean(axis=2, keepdims=True)
-    inputs, errors = evidence.inputs - means, evidence.errors - offsets
+    inputs, errors = evidence.inputs, evidence.errors
+    inputs -= means
+    errors -= offsets
     wanted, integers = weights.astype(np.float64), np.empty(weights.shape)
     size = -(-width // -(-width // _BLOCK))
     for start in range(0, width, size):

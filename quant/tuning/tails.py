@@ -7,7 +7,7 @@ clipping error that widening saves equals the rounding error that it adds.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import log, prod
 
 import numpy as np
 
@@ -28,6 +28,8 @@ _TRIED_SCALES = np.arange(0, 24, 0.25)
 # Frames of one clip hardly differ, which says nothing of the next clip.
 _LEAST_RELATIVE_SCALE = 0.06
 _MASK_MAGNITUDE = 1e8
+# Smaller chances count for nothing, and their products would be slow subnormal numbers.
+_LEAST_EXPONENT = -50
 _EVERYTHING = (-np.inf, np.inf)
 _GIVES = {
     **dict.fromkeys(("HardSigmoid", "Sigmoid", "Softmax"), (0, 1)),
@@ -98,16 +100,17 @@ class Tails:
         return self.positions * (width / 255) ** 2 / 12
 
     def _clipping(self, ends: Array) -> Array:
-        mode, scale = self._fit
-        room = np.maximum(self.limits - ends, 0)
-        expected = np.zeros(room.shape)
+        mode, scale, limits, ends = (x.astype(np.float32) for x in (*self._fit, self.limits, ends))
+        beyond = mode - ends
+        cut, room = (np.square(x.clip(0, np.inf)) for x in (beyond, limits - ends))
+        expected = np.zeros(room.shape, np.float32)
         for share, stretch in _TAILS:
             spread = scale * stretch
-            count = share * np.exp(np.minimum((mode - ends) / spread, np.log(self.positions)))
-            expected += count * np.minimum(2 * spread**2 + np.maximum(mode - ends, 0) ** 2, room**2)
-        # Neighbouring values clip together and their errors add up, the more so the finer the map.
-        clipping: Array = expected * self.caution * 2 * self.positions**0.25
-        return clipping
+            count = np.exp((beyond / spread).clip(_LEAST_EXPONENT, log(self.positions)))
+            count *= np.minimum(2 * spread**2 + cut, room)
+            # Neighbouring values clip together and their errors add up, the more so the finer the map.
+            expected += count * (share * self.caution * 2 * self.positions**0.25)
+        return expected
 
 
 def _own_range_layers(network: Network) -> list[Operator]:
@@ -125,7 +128,7 @@ def _own_range_layers(network: Network) -> list[Operator]:
 def measure_peaks(network: Network, samples: Sequence[Tensors], threads: int) -> Tensors:
     """`Tails.peaks` for each tensor with a range of its own, except masks that hold infinities."""
     graph, layers = network.graph, _own_range_layers(network)
-    builder = GraphBuilder(graph.opset, reserved=graph.names())
+    builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)
     builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
     watched, ends = {before_activation(layer) for layer in layers}, {}
     for node in graph.nodes:

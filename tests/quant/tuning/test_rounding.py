@@ -51,6 +51,6 @@ def test_an_earlier_layers_gain_and_offset_errors_are_made_good():
     rng = np.random.default_rng(2)
     weights, inputs = rng.normal(size=(1, 8, 20)).astype(np.float32), correlated(rng, 1, 20)
     errors = 0.03 * weights @ inputs + 5
-    rounded = round_weights(weights, Evidence(inputs, errors), 0)
+    rounded = round_weights(weights, Evidence(inputs.copy(), errors.copy()), 0)
     assert error(rounded, weights, inputs, errors) < np.mean(errors**2) / 200
     assert error(replace(rounded, shifts=0 * rounded.shifts), weights, inputs, errors) > 10
