@@ -1,5 +1,6 @@
 """The `bench` command."""
 
+import os
 import pkgutil
 import signal
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 import click
 
 from npubench.bench import commands
-from npubench.bench.memory import collect_less_often
+from npubench.bench.memory import collect_less_often, reuse_freed_memory
 from npubench.errors import NpubenchError
 from npubench.reports.figures import visible
 
@@ -54,3 +55,6 @@ def main(context: click.Context) -> None:
     # A user's program keeps Python's own settings.
     if context.invoked_subcommand != "exec":
         collect_less_often()
+        reuse_freed_memory()
+        # OpenBLAS's idle threads would spin for 2^26 cycles, on cores that ONNX Runtime needs.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")

@@ -5,6 +5,7 @@ import ctypes
 import gc
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def collect_less_often() -> None:
@@ -13,10 +14,18 @@ def collect_less_often() -> None:
     atexit.register(gc.freeze)
 
 
-def return_freed_memory() -> None:
-    """Keeps one stage's freed memory from adding to the next one's peak.
+def reuse_freed_memory() -> None:
+    """glibc would keep small blocks for one thread alone, and fetch large ones anew, page by page."""
+    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30)):
+        _glibc("mallopt", setting, value)
 
-    glibc keeps what a thread has freed for that thread alone. Other allocators have no such call.
-    """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+
+def return_freed_memory() -> None:
+    """Keeps one stage's freed memory from adding to the next one's peak."""
+    _glibc("malloc_trim", 0)
+
+
+def _glibc(function: str, *arguments: int) -> None:
+    """Other allocators have no such calls."""
+    if call := getattr(ctypes.CDLL(None), function, None):
+        call(*arguments)
