@@ -111,16 +111,25 @@ def _window_divergences(share: Array, widest: int, levels: int) -> Array:
     """
     growth = np.arange(widest + 1)
     start, stop = widest - growth, widest + levels + growth
-    edges: Array = start[:, None] + ((stop - start) // levels)[:, None] * np.arange(levels + 1)
-    edges[:, -1] = stop
+    lengths = (stop - start) // levels
     total, occupied, entropy = (np.append(0, np.cumsum(x)) for x in (share, share > 0, _x_log(share, 1)))
-    mass, filled = np.diff(total[edges]), np.diff(occupied[edges])
+
+    def run_term(first: Array, last: Array, outside: Array | int = 0, newly_filled: Array | int = 0) -> Array:
+        filled = occupied[last] - occupied[first] + newly_filled
+        return _x_log(total[last] - total[first] + outside, np.maximum(filled, 1))
+
+    # The inner runs have few lengths, so each start and length is worked out once.
+    starts = np.arange(len(total))
+    by_length = run_term(starts, np.minimum(starts + np.arange(lengths[-1] + 1)[:, None], len(share)))
+    terms = by_length.take((lengths * len(total) + start)[:, None] + lengths[:, None] * np.arange(levels))
     own = entropy[stop] - entropy[start]
-    for run, end, outside in ((0, start, total[start]), (-1, stop - 1, total[-1] - total[stop])):
-        mass[:, run] += outside
-        filled[:, run] += (share[end] == 0) & (outside > 0)
+    for run, first, last, end, outside in (
+        (0, start, start + lengths, start, total[start]),
+        (-1, start + lengths * (levels - 1), stop, stop - 1, total[-1] - total[stop]),
+    ):
+        terms[:, run] = run_term(first, last, outside, (share[end] == 0) & (outside > 0))
         own += _x_log(share[end] + outside, 1) - _x_log(share[end], 1)
-    divergence: Array = own - _x_log(mass, np.maximum(filled, 1)).sum(axis=1)
+    divergence: Array = own - terms.sum(axis=1)
     return divergence
 
 

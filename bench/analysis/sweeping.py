@@ -4,7 +4,7 @@ from itertools import islice
 
 from npubench.bench.analysis.records import error_of
 from npubench.bench.analysis.survey import FloatRun, next_state
-from npubench.bench.analysis.views import NoeView
+from npubench.bench.analysis.views import NoeView, threads_for_each
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
@@ -12,6 +12,7 @@ from npubench.models.graph import Tensors
 from npubench.quant.analysis.losses import noise_ratio
 from npubench.quant.analysis.sweep import Choice, choices, trial_count
 from npubench.quant.analysis.work import float_work
+from npubench.quant.calibration import map_in_order
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.program import Simulator
 from npubench.reports.analysis import Trial
@@ -31,22 +32,27 @@ def sweep_settings(
     samples = list(islice(workload.evaluation, 0, count * stride, stride))
     expected = list(map(FloatRun(workload, workload.reference.graph, threads).run, samples))
     current = Choice.of(view.target.plan)
-    cards: dict[Choice, Scorecard] = {}
+    trials: dict[Choice, Trial] = {}
 
     def loss(choice: Choice) -> float:
-        return max(noise_ratio(meter.total.sqnr_db) for meter in cards[choice].judged())
+        return noise_ratio(trials[choice].error.sqnr_db)
 
-    for choice in choices(current, loss):
-        progress.step("Trying other settings", len(cards), trial_count(current))
+    def score(choice: Choice) -> Trial:
         plan = view.target.plan if choice == current else choice.plan(view.target.plan, view.statistics)
-        simulator, state = Simulator(build_program(plan), threads), Tensors()
-        cards[choice] = Scorecard(workload)
+        simulator, state, card = Simulator(build_program(plan), each), Tensors(), Scorecard(workload)
         for sample, wanted in zip(samples, expected, strict=True):
             outputs = simulator.run(sample.feeds | state)
-            cards[choice].add(wanted, outputs)
+            card.add(wanted, outputs)
             state = next_state(workload, outputs)
-        del plan, simulator
-    return [_trial(choice, cards[choice], choice == current) for choice in sorted(cards, key=loss)]
+        return _trial(choice, card, choice == current)
+
+    each = threads_for_each(view.graph, threads)
+    for batch in choices(current, loss):
+        found = map_in_order(score, batch, threads // each)
+        for choice in batch:
+            progress.step("Trying other settings", len(trials), trial_count(current))
+            trials[choice] = next(found)
+    return [trials[choice] for choice in sorted(trials, key=loss)]
 
 
 def _trial(choice: Choice, card: Scorecard, current: bool) -> Trial:

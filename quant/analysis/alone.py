@@ -4,14 +4,13 @@ A layer is given the float model's input as the chip stores it, and is compared 
 same input. So the rounding of a tensor is charged once, to the layer that writes it, and never to a reader.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
-from npubench.quant.analysis.sites import Site
+from npubench.quant.analysis.layerwise import FloatLayer
 from npubench.quant.analysis.target import Run, Target
 
 
@@ -33,39 +32,29 @@ def weights(probes: Sequence[Probe], samples: int) -> list[int]:
     return [1 if probe.is_worst else typical for probe in probes]
 
 
-class LoneLayer:
-    """Each run takes one thread, and several may go at once."""
+def with_own_error(
+    target: Target, layer: FloatLayer, lowered: Run | None, clean: Tensors, probe: Probe
+) -> Tensors:
+    """`clean` holds the float model's values of the layer's inputs and outputs. An input has no `lowered`."""
+    given = stored(target, {name: clean[name] for name in layer.site.inputs})
+    if lowered is None:
+        return {name: probe.decoded.get(name, values) for name, values in given.items()}
+    on_chip, in_float = lowered(given), layer.run(given)
+    return {name: moved(clean[name], in_float[name], on_chip[name]) for name in layer.site.outputs}
 
-    def __init__(self, target: Target, site: Site) -> None:
-        self.site = site
-        self._float = Executor(site.graph(target.graph), threads=1, pooled=False) if site.nodes else None
-        storages = {name: target.storage(name) for name in (*site.inputs, *site.outputs)}
-        self._storages = {name: storage for name, storage in storages.items() if storage}
 
-    def in_float(self, tensors: Mapping[str, Array]) -> Tensors:
-        feeds = {name: tensors[name] for name in self.site.inputs}
-        return self._float.run(feeds) if self._float else feeds
+def stored(target: Target, tensors: Tensors) -> Tensors:
+    return {
+        name: kept.store(values) if (kept := target.storage(name)) else values
+        for name, values in tensors.items()
+    }
 
-    def with_own_error(self, lowered: Run | None, clean: Tensors, probe: Probe) -> Tensors:
-        """`clean` holds the float model's values of the layer's inputs and outputs. An input has no
-        `lowered`."""
-        given = self.stored({name: clean[name] for name in self.site.inputs})
-        if lowered is None:
-            return {name: probe.decoded.get(name, values) for name, values in given.items()}
-        on_chip, in_float = lowered(given), self.in_float(given)
-        return {name: moved(clean[name], in_float[name], on_chip[name]) for name in self.site.outputs}
 
-    def stored(self, tensors: Tensors) -> Tensors:
-        return tensors | {
-            name: kept.store(tensors[name]) for name, kept in self._storages.items() if name in tensors
-        }
-
-    def clipped(self, tensors: Tensors) -> Tensors:
-        return tensors | {
-            name: tensors[name].clip(kept.low, kept.high)
-            for name, kept in self._storages.items()
-            if name in tensors
-        }
+def clipped(target: Target, tensors: Tensors) -> Tensors:
+    return {
+        name: values.clip(kept.low, kept.high) if (kept := target.storage(name)) else values
+        for name, values in tensors.items()
+    }
 
 
 @np.errstate(all="ignore")
@@ -80,5 +69,5 @@ def moved(values: Array, start: Array, end: Array) -> Array:
         result = np.where(np.isfinite(start) & np.isfinite(values), result, values)
     # What is never negative must stay so, or a square root after it would give NaN.
     if values.min(initial=0) >= 0 and end.min(initial=0) >= 0:
-        np.maximum(result, 0, out=result)
+        result.clip(0, np.inf, out=result)
     return result

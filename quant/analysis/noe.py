@@ -15,7 +15,7 @@ from npubench.quant.formats import Format
 from npubench.quant.targets.noe.compiler import build_program, port
 from npubench.quant.targets.noe.operators import LINEAR
 from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.program import Simulator
+from npubench.quant.targets.noe.program import Port, Simulator
 from npubench.quant.targets.noe.step import Step
 
 
@@ -25,23 +25,13 @@ class NoeTarget(Target):
         layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
         self.sites = [*input_sites(self.graph), *layers]
         self._steps = {site.outputs: step for site, step in zip(layers, plan.steps, strict=True)}
+        self._storages = {name: _storage(port(plan, name)) for site in self.sites for name in site.outputs}
 
     def storage(self, tensor: str) -> Storage | None:
-        stored = port(self.plan, tensor)
-        if stored.format:
-            return _integer_storage(stored.format)
-        return half_storage(saturate=False) if stored.buffer_dtype == "float16" else None
+        return self._storages.get(tensor)
 
     def lowered(self, site: Site) -> Run:
-        step, graph = self._steps[site.outputs], site.graph(self.graph)
-        # The parser may have restated an operand, as it does a divisor.
-        restated = {
-            name: self.graph.constants[name] for name in step.layer.reads if name in self.graph.constants
-        }
-        graph.constants |= restated
-        graph.specs |= {name: self.graph.specs[name] for name in restated}
-        network = replace(self.plan.network, graph=graph)
-        return Simulator(build_program(replace(self.plan, network=network, steps=[step])), threads=1).run
+        return Simulator(build_program(self.plan.only(self._steps[site.outputs])), threads=1).run
 
     def with_stored_weights(self, site: Site) -> Graph | None:
         step = self._steps[site.outputs]
@@ -59,6 +49,12 @@ class NoeTarget(Target):
 
     def explain(self, site: Site, evidence: Evidence) -> Cause:
         return explain(self.plan, site, self._steps.get(site.outputs), evidence)
+
+
+def _storage(stored: Port) -> Storage | None:
+    if stored.format:
+        return _integer_storage(stored.format)
+    return half_storage(saturate=False) if stored.buffer_dtype == "float16" else None
 
 
 def _integer_storage(stored: Format) -> Storage:

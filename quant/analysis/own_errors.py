@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from npubench.models.executor import Executor
-from npubench.models.graph import Tensors
-from npubench.quant.analysis.alone import LoneLayer, Probe, weights
+from npubench.models.graph import Graph, Tensors
+from npubench.quant.analysis.alone import Probe, weights, with_own_error
 from npubench.quant.analysis.layers import LayerFigures, Report
+from npubench.quant.analysis.layerwise import FloatLayer
 from npubench.quant.analysis.losses import repeated
 from npubench.quant.analysis.meters import Baseline
 from npubench.quant.analysis.sites import Site, last_readers
 from npubench.quant.analysis.target import Target
 from npubench.quant.calibration import map_in_order
 from npubench.quant.metrics import Distance
+
+_FEWEST_THREADED_VALUES = 10_000
 
 
 def measure_own_errors(
@@ -36,11 +40,10 @@ def measure_own_errors(
         for index, trial in enumerate(map_in_order(partial(_Trial, target), target.sites, 1)):
             report("Running each layer alone", index, len(target.sites))
             site = target.sites[index]
-            list(pool.map(trial.advance, live))
+            each: Any = pool.map if _is_worth_threads(target.graph, site) else map
+            list(each(trial.advance, live))
             if layer := figures.get(site.tensor):
-                outputs, own, weight = zip(
-                    *pool.map(partial(trial.measure, layer), live, probes), strict=True
-                )
+                outputs, own, weight = zip(*each(partial(trial.measure, layer), live, probes), strict=True)
                 layer.own = sum(map(repeated, own, counts), Distance())
                 layer.weight = sum(map(repeated, weight, counts), Distance()) if weight[0] else None
                 for tensors, found in zip(alone, outputs, strict=False):
@@ -51,25 +54,31 @@ def measure_own_errors(
     return alone
 
 
+def _is_worth_threads(graph: Graph, site: Site) -> bool:
+    """On small tensors, threads mostly wait for each other's turn in Python."""
+    return not site.tensor or graph.specs[site.tensor].size >= _FEWEST_THREADED_VALUES
+
+
 class _Trial:
     """One layer in float, on the chip, and in float with the chip's weights."""
 
     def __init__(self, target: Target, site: Site) -> None:
-        self._site, self._layer = site, LoneLayer(target, site)
+        self._target, self._site, self._layer = target, site, FloatLayer(target.graph, site)
         measured = bool(site.nodes and site.tensor)
         self._lowered = target.lowered(site) if measured else None
         rounded = target.with_stored_weights(site) if measured else None
         self._rounded = Executor(rounded, threads=1) if rounded else None
 
     def advance(self, clean: Tensors) -> None:
-        clean |= self._layer.in_float(clean)
+        clean |= self._layer.run(clean)
 
     def measure(
         self, figures: LayerFigures, clean: Tensors, probe: Probe
     ) -> tuple[Tensors, Distance, Distance | None]:
         tensor = self._site.tensor
         figures.profile.add(clean[tensor])
-        baseline, outputs = Baseline(clean[tensor]), self._layer.with_own_error(self._lowered, clean, probe)
+        baseline = Baseline(clean[tensor])
+        outputs = with_own_error(self._target, self._layer, self._lowered, clean, probe)
         feeds = {name: clean[name] for name in self._site.inputs}
         weight = baseline.distance(self._rounded.run(feeds)[tensor]) if self._rounded else None
         return outputs, baseline.distance(outputs[tensor]), weight

@@ -4,11 +4,13 @@ from math import isfinite
 from threading import Lock
 
 import numpy as np
+from PIL import Image
 
 from npubench.models.graph import Array
-from npubench.quant.metrics import channel_axis
+from npubench.quant.metrics import as_channels, channel_axis
 
 _BINS = 64
+_FEWEST_FOR_PILLOW = 1 << 16
 
 
 class Profile:
@@ -23,16 +25,13 @@ class Profile:
 
     @np.errstate(all="ignore")
     def add(self, values: Array) -> None:
-        axis = channel_axis(values.shape)
-        rows = (
-            values.reshape(1, -1)
-            if axis is None
-            else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-        )
-        position = (rows.reshape(-1) - self.low) * (_BINS / (self.high - self.low))
-        counts = np.bincount(np.minimum(position.astype(np.uint8), _BINS - 1), minlength=_BINS)
-        sizes = np.abs(rows)
-        roots, live = np.sqrt(sizes, out=sizes).sum(axis=1), np.count_nonzero(rows, axis=1)
+        rows = as_channels(values, channel_axis(values.shape))
+        scratch = rows - self.low
+        scratch *= _BINS / (self.high - self.low)
+        counts = _count_bytes(scratch.astype(np.uint8).ravel())
+        counts[_BINS - 1] += counts[_BINS:].sum()
+        roots = np.einsum("ij->i", np.sqrt(np.abs(rows, out=scratch), out=scratch))
+        live = np.bitwise_count(np.packbits(rows != 0, axis=1)).sum(axis=1, dtype=np.int64)
         with self._lock:
             self.counts += counts[: len(self.counts)]
             self._roots, self._live = self._roots + roots, self._live + live
@@ -44,3 +43,13 @@ class Profile:
         """
         live = (self._live > 0) & np.isfinite(self._roots)
         return np.sort((self._roots[live] / self._live[live]) ** 2)
+
+
+def _count_bytes(values: Array) -> Array:
+    """Pillow counts four bands side by side, four times as fast as `np.bincount`."""
+    if len(values) < _FEWEST_FOR_PILLOW:
+        return np.bincount(values, minlength=256)
+    pixels, rest = np.split(values, [len(values) // 4 * 4])
+    bands = Image.fromarray(pixels.reshape(1, -1, 4)).histogram()
+    counts: Array = np.reshape(bands, (4, 256)).sum(axis=0) + np.bincount(rest, minlength=256)
+    return counts

@@ -1,14 +1,14 @@
-"""The float model run a layer at a time, so that a run can start at the layer whose error is put in."""
+"""What the outputs lose when the error of some layers is put into the float model."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Literal
 
 from npubench.models.graph import Tensors
-from npubench.quant.analysis.alone import LoneLayer, Probe, moved, weights
+from npubench.quant.analysis.alone import Probe, clipped, moved, stored, weights
 from npubench.quant.analysis.groups import Group
+from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.losses import Loss, LossMeter
-from npubench.quant.analysis.sites import last_readers
 from npubench.quant.analysis.target import Target
 from npubench.quant.calibration import map_in_order
 
@@ -30,50 +30,30 @@ class Reruns:
         states: Collection[str],
         threads: int,
     ) -> None:
-        self._graph, self._states, self._threads = target.graph, states, threads
+        self._target, self._states, self._threads = target, states, threads
         self._probes = list(zip(probes, alone, weights(probes, samples), strict=True))
-        self._layers = list(map_in_order(partial(LoneLayer, target), target.sites, threads))
-        self._last_reader = last_readers(target.sites)
+        self._model = Layerwise(target.graph, target.sites, threads)
 
     def losses(
         self, jobs: Sequence[tuple[Group, Part]], on_run: Callable[[], None] = lambda: None
     ) -> dict[tuple[Group, Part], Loss]:
         """What the outputs lose by that part of the error of each group of sites."""
-        meters = {job: LossMeter(self._graph, self._states) for job in jobs}
+        meters = {job: LossMeter(self._target.graph, self._states) for job in jobs}
 
         def measure(alone: Tensors, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
-            edits = {index: partial(_edit, self._layers[index], job[1], alone, clean) for index in job[0]}
-            meters[job].add(clean, self._rerun(clean, edits), weight)
+            edit = partial(_edit, self._target, job[1], alone, clean)
+            meters[job].add(clean, self._model.rerun(clean, dict.fromkeys(job[0], edit)), weight)
 
         for probe, alone, weight in self._probes if jobs else ():
-            clean = dict(probe.feeds)
-            for layer in self._layers:
-                clean |= layer.in_float(clean)
+            clean = self._model.run(probe.feeds)
             for _ in map_in_order(partial(measure, alone, weight, clean), jobs, self._threads):
                 on_run()
         return {job: meter.loss() for job, meter in meters.items()}
 
-    def _rerun(self, clean: Tensors, edits: Mapping[int, Callable[[Tensors], Tensors]]) -> Tensors:
-        """The outputs that the edits change. Only the layers that read something changed run again."""
-        changed: Tensors = {}
-        for index in range(min(edits), len(self._layers)):
-            layer = self._layers[index]
-            if any(name in changed for name in layer.site.inputs):
-                results = layer.in_float({name: changed.get(name, clean[name]) for name in layer.site.inputs})
-            elif index in edits:
-                results = {name: clean[name] for name in layer.site.outputs}
-            else:
-                continue
-            changed |= edits[index](results) if index in edits else results
-            for name in layer.site.inputs:
-                if self._last_reader[name] == index and name not in self._graph.outputs:
-                    changed.pop(name, None)
-        return {name: changed[name] for name in self._graph.outputs if name in changed}
 
-
-def _edit(layer: LoneLayer, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
+def _edit(target: Target, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
     if part != "own":
-        return layer.stored(results) if part == "storage" else layer.clipped(results)
+        return stored(target, results) if part == "storage" else clipped(target, results)
     return {
         name: alone[name] if values is clean[name] else moved(values, clean[name], alone[name])
         for name, values in results.items()

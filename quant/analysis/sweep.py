@@ -41,7 +41,7 @@ def trial_count(current: Choice) -> int:
     return 4 + len(set(STRATEGIES) - {current.calibration_strategy_for_activation})
 
 
-def choices(current: Choice, loss: Callable[[Choice], float]) -> Iterator[Choice]:
+def choices(current: Choice, loss: Callable[[Choice], float]) -> Iterator[list[Choice]]:
     """The four kinds of scale with the current strategy, then each other strategy with the best of them.
 
     `loss` is asked only about choices that have been given already.
@@ -54,8 +54,10 @@ def choices(current: Choice, loss: Callable[[Choice], float]) -> Iterator[Choice
             (weights.per_channel, not weights.per_channel), (activations, other)
         )
     ]
-    yield from scales
+    yield scales
     best = min(scales, key=loss)
-    for strategy in STRATEGIES:
-        if strategy != current.calibration_strategy_for_activation:
-            yield replace(best, calibration_strategy_for_activation=strategy)
+    yield [
+        replace(best, calibration_strategy_for_activation=strategy)
+        for strategy in STRATEGIES
+        if strategy != current.calibration_strategy_for_activation
+    ]

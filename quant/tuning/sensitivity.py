@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from npubench.models.executor import Executor
 from npubench.models.graph import Tensors
-from npubench.quant.analysis.sites import layer_site
+from npubench.quant.analysis.layerwise import Layerwise
+from npubench.quant.analysis.sites import input_sites, layer_site
 from npubench.quant.analysis.work import float_work
 from npubench.quant.calibration import map_in_order
 from npubench.quant.metrics import distance
@@ -22,30 +22,23 @@ _MOST_PROBES = 3
 def storage_effects(plan: Plan, names: Sequence[str], trials: Trials) -> dict[str, dict[str, float]]:
     """For each tensor, the squared error that its rounding and clipping add to each output."""
     graph = plan.network.graph
-    sites = [layer_site(graph, layer.name, layer.source, layer.outputs) for layer in plan.network.layers]
-    layers = [(site.inputs, Executor(site.graph(graph), 1)) for site in sites]
-
-    def following(clean: Tensors, changed: Tensors) -> Tensors:
-        """`changed`, with all that is computed from it."""
-        for inputs, layer in layers:
-            if not changed.keys().isdisjoint(inputs):
-                changed |= layer.run(
-                    {name: changed[name] if name in changed else clean[name] for name in inputs}
-                )
-        return changed
+    layers = [layer_site(graph, layer.name, layer.source, layer.outputs) for layer in plan.network.layers]
+    sites = [*input_sites(graph), *layers]
+    model = Layerwise(graph, sites, trials.threads)
+    writers = {name: index for index, site in enumerate(sites) for name in site.outputs}
 
     def measure(clean: Tensors, name: str) -> None:
+        if not clean[name].size:
+            return
         stored = plan.formats[name]
-        found = following(clean, {name: stored.dequantize(stored.quantize(clean[name]))})
-        for output in found.keys() & graph.outputs:
-            effects[name][output] += distance(clean[output], found[output]).mse
+        rounded = {name: stored.dequantize(stored.quantize(clean[name]))}
+        for output, found in model.rerun(clean, {writers[name]: lambda _: rounded}).items():
+            effects[name][output] += distance(clean[output], found).mse
 
     probes = int(np.clip(_MOST_WORK / (float_work(graph) * len(names) / 2 + 1), 1, _MOST_PROBES))
     effects = {name: dict.fromkeys(graph.outputs, 0.0) for name in names}
     for done, feeds in enumerate(trials.fitting[:probes]):
-        clean = dict(feeds)
-        for inputs, layer in layers:
-            clean |= layer.run({name: clean[name] for name in inputs})
+        clean = model.run(feeds)
         for index, _ in enumerate(map_in_order(partial(measure, clean), names, trials.threads)):
             trials.report("Ranking the layers", done * len(names) + index, probes * len(names))
             if not trials.budget.allows(trials.trial_seconds):
