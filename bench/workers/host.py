@@ -18,6 +18,7 @@ from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspect
 from npubench.backends.registry import backend_type, parse_options
 from npubench.bench.harness.cache import Compiled, sample_digest
 from npubench.bench.harness.timing import Stopwatch, Turn, timed_run
+from npubench.bench.memory import reuse_freed_memory
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.files import digest_file
 from npubench.models.data.dataset import Dataset, Sample
@@ -75,7 +76,8 @@ class Host:
         )
 
     def compile(self, model: Model, calibration: Dataset) -> Compiled:
-        """The artifact's folder lasts as long as this worker."""
+        """The artifact's folder lasts as long as this worker, which should not be timed afterwards."""
+        reuse_freed_memory()
         watched = _Watched(calibration, self._still_busy, remembers=not self.backend.calibrates)
         start = perf_counter()
         artifact = self.backend.compile(model, watched, Path(tempfile.mkdtemp()))

@@ -9,6 +9,7 @@ put back.
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -20,6 +21,7 @@ from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.serde import to_proto
 from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.precision import Precision
+from npubench.quant.targets.ascend.rounding import COUNT, FP16_OVERFLOW, PEAK, Watch
 
 _LOG_FATAL_ONLY = 4
 _SIDE_FILE = "session.optimized_model_external_initializers"
@@ -38,15 +40,39 @@ class Simulation:
         count_overflows: bool = True,
         threads: int | None = None,
     ) -> None:
-        lowered = lower(graph, precision, taps, count_overflows)
-        self._tensors, self._counters = lowered.tensors, lowered.counters
-        self._executor = load_lowered(to_proto(lowered.graph), threads)
+        self._load = partial(_Loaded, graph, precision, taps, threads)
+        self._loaded = self._load(PEAK if count_overflows else None)
 
     def run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, dict[str, int]]:
         """The outputs and taps, and the overflow count of each layer that had any."""
+        loaded = self._loaded
+        tensors, seen = loaded.run(feeds)
+        if loaded.watch is COUNT:
+            return tensors, {layer: int(count) for layer, count in seen.items() if count}
+        if all(peak < FP16_OVERFLOW for peak in seen.values()):
+            return tensors, {}
+        # Most models never get here, and so never pay for counting.
+        self._loaded = self._load(COUNT)
+        return self.run(feeds)
+
+
+class _Loaded:
+    def __init__(
+        self,
+        graph: Graph,
+        precision: Precision,
+        taps: Sequence[str],
+        threads: int | None,
+        watch: Watch | None,
+    ) -> None:
+        lowered = lower(graph, precision, taps, watch)
+        self.watch, self._tensors, self._counters = watch, lowered.tensors, lowered.counters
+        self._executor = load_lowered(to_proto(lowered.graph), threads)
+
+    def run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, dict[str, float]]:
         results = self._executor.run(feeds)
-        counts = {layer: int(results[name]) for layer, name in self._counters.items() if results[name]}
-        return {name: results[lowered] for name, lowered in self._tensors.items()}, counts
+        seen = {layer: results[name].item() for layer, name in self._counters.items()}
+        return {name: results[lowered] for name, lowered in self._tensors.items()}, seen
 
 
 def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor:

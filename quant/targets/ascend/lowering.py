@@ -17,7 +17,7 @@ from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers
 from npubench.quant.targets.ascend.operators import SETTINGS, selects
 from npubench.quant.targets.ascend.precision import Formats, Precision
-from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW
+from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW, Watch
 
 # A constant at or below this stands for minus infinity in a mask, which -65504 does just as well.
 _MASK_VALUE = -1e6
@@ -26,7 +26,7 @@ _MASK_VALUE = -1e6
 @dataclass(frozen=True)
 class Lowered:
     """`graph` has the source's inputs. `tensors` gives its output for each source output and tap, in that
-    order, and `counters` its output for each layer's overflow count. `clipped_weights` counts, by node, the
+    order, and `counters` its output for each layer's watch. `clipped_weights` counts, by node, the
     constant values that were too large for fp16."""
 
     graph: Graph
@@ -46,7 +46,7 @@ class _Value:
 
 
 def lower(
-    graph: Graph, precision: Precision, taps: Sequence[str] = (), count_overflows: bool = False
+    graph: Graph, precision: Precision, taps: Sequence[str] = (), watch: Watch | None = None
 ) -> Lowered:
     """Taps inside a fused layer are left out, since the chip never stores them."""
     names, floats = subgraphs.survey(graph)
@@ -54,17 +54,13 @@ def lower(
     builder = GraphBuilder(graph.opset, names, sharing=not any(map(subgraphs.bodies, graph.nodes)))
     for spec in graph.input_specs:
         builder.input(spec.name, spec.shape, spec.dtype)
-    lowering = _Lowering(graph, precision, builder, floats, count_overflows)
+    lowering = _Lowering(graph, precision, builder, floats, watch)
     lowering.run({name: _Value(name) for name in graph.inputs})
     stored = [name for name in taps if name in lowering.values]
     tensors = {name: lowering.export(name) for name in dict.fromkeys((*graph.outputs, *stored))}
-    counters = {layer: _total(builder, counts) for layer, counts in lowering.counts.items()}
+    counters = {layer: lowering.total(counts) for layer, counts in lowering.counts.items()}
     finished = builder.finish([*tensors.values(), *counters.values()])
     return Lowered(finished, tensors, counters, dict(lowering.clipped_weights))
-
-
-def _total(builder: GraphBuilder, counts: Sequence[str]) -> str:
-    return reduce(partial(builder.add, "Add"), counts) if counts else builder.add("Identity", np.int32(0))
 
 
 def _carries_masks(node: Node) -> bool:
@@ -83,10 +79,15 @@ def _before_softmax(graph: Graph) -> set[str]:
 
 class _Lowering:
     def __init__(
-        self, source: Graph, precision: Precision, builder: GraphBuilder, floats: set[str], counting: bool
+        self,
+        source: Graph,
+        precision: Precision,
+        builder: GraphBuilder,
+        floats: set[str],
+        watch: Watch | None,
     ) -> None:
         self.source, self.precision, self.builder = source, precision, builder
-        self.floats, self.counting = floats, counting
+        self.floats, self.watch = floats, watch
         self.saturates = precision.overflow == "saturate"
         self.before_softmax = _before_softmax(source)
         self.values: dict[str, _Value] = {}
@@ -108,6 +109,11 @@ class _Lowering:
         is_tapped_input = name in self.source.inputs and name not in self.source.outputs
         value = self.rounded.get(name) if is_tapped_input else None
         return self.builder.add("Identity", (value or self._exact(name)).name)
+
+    def total(self, counts: Sequence[str]) -> str:
+        assert self.watch
+        add = self.builder.add
+        return reduce(partial(add, "Add"), counts) if counts else add("Identity", self.watch.zero)
 
     def _layer(self, layer: Layer, formats: Formats) -> None:
         inner: dict[str, _Value] = {}
@@ -179,15 +185,17 @@ class _Lowering:
             return value
         builder, x = self.builder, value.name
         fits = value.bound < FP16_OVERFLOW
-        if self.counting and not (fits and nan_free):
-            self.counts[layer].append(rounding.emit_overflow_count(builder, x, positive_only=value.is_mask))
+        last = builder.graph.nodes[-1] if builder.graph.nodes else None
+        relu = last if last and (last.op, last.outputs) == ("Relu", [x]) else None
+        if self.watch and not (fits and nan_free):
+            sizes = x if value.is_mask or relu else builder.add("Abs", x)
+            self.counts[layer].append(self.watch.emit(builder, sizes, nan_free))
         if self.saturates and not nan_free:
             x = rounding.emit_nan_to_zero(builder, x)
         if self.saturates and not fits:
-            last = builder.graph.nodes[-1] if builder.graph.nodes else None
-            if last and (last.op, last.outputs) == ("Relu", [x]):
+            if relu and relu is builder.graph.nodes[-1]:
                 # One Clip does the work of both, and ONNX Runtime runs it inside the convolution.
-                x = rounding.emit_clamp(builder, last.inputs[0], low=0)
+                x = rounding.emit_clamp(builder, relu.inputs[0], low=0)
             else:
                 x = rounding.emit_clamp(builder, x)
         bound = float(np.float16(value.bound)) if fits else FP16_MAX if self.saturates else inf
@@ -206,17 +214,17 @@ class _Lowering:
             source = subgraphs.read_body(proto, self.source.opset)
             # One builder keeps names unique across scopes.
             builder.graph = replace(outer, nodes=[], inputs=[], constants={}, specs={})
-            body = _Lowering(source, precision, builder, self.floats, self.counting)
+            body = _Lowering(source, precision, builder, self.floats, self.watch)
             body.run(captured | {name: _Value(name) for name in source.inputs})
             outputs = [body.export(name) for name in source.outputs]
-            if self.counting:
-                outputs.append(_total(builder, [x for counts in body.counts.values() for x in counts]))
+            if self.watch:
+                outputs.append(self.total([x for counts in body.counts.values() for x in counts]))
             attributes[key] = subgraphs.write_body(builder.graph.computing(outputs), proto.input)
             if body.clipped_weights:
                 self.clipped_weights[node.name] += sum(body.clipped_weights.values())
         builder.graph = outer
         outputs = list(node.outputs)
-        if self.counting:
+        if self.watch:
             outputs.append("count")
             for key in {"scan_output_axes", "scan_output_directions"} & attributes.keys():
                 attributes[key] = [*attributes[key], 0]
@@ -224,5 +232,5 @@ class _Lowering:
         lowered = replace(node, outputs=outputs, attributes=attributes, captures=captures)
         results = builder.copy(lowered, operands)
         self.values.update(zip(node.outputs, map(_Value, results), strict=False))
-        if self.counting:
+        if self.watch:
             self.counts[node.name].append(builder.add("ReduceSum", results[-1], keepdims=0))

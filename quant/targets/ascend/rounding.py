@@ -1,5 +1,8 @@
 """Rounding to fp16, on arrays and as ONNX nodes."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from npubench.models.builder import GraphBuilder
@@ -35,7 +38,31 @@ def emit_nan_to_zero(builder: GraphBuilder, x: str) -> str:
     return builder.add("Where", builder.add("IsNaN", x), np.float32(0), x)
 
 
-def emit_overflow_count(builder: GraphBuilder, x: str, positive_only: bool = False) -> str:
-    """How many values of `x` are NaN or too large for fp16."""
-    fits = builder.add("Less", x if positive_only else builder.add("Abs", x), np.float32(FP16_OVERFLOW))
+class Watch(NamedTuple):
+    """A way to look for overflow.
+
+    `emit` takes a tensor of magnitudes, and whether it is free of NaN. It gives a scalar of `zero`'s type.
+    """
+
+    emit: Callable[[GraphBuilder, str, bool], str]
+    zero: np.generic
+
+
+def _emit_count(builder: GraphBuilder, sizes: str, nan_free: bool) -> str:
+    fits = builder.add("Less", sizes, np.float32(FP16_OVERFLOW))
     return builder.add("ReduceSum", builder.cast(builder.add("Not", fits), np.int32), keepdims=0)
+
+
+def _emit_peak(builder: GraphBuilder, sizes: str, nan_free: bool) -> str:
+    peak = builder.add("Relu", builder.add("ReduceMax", sizes, keepdims=0))
+    if nan_free:
+        return peak
+    # A maximum may pass over NaN, and a sum cannot.
+    nan_or_zero = builder.add("Mul", builder.add("ReduceSum", sizes, keepdims=0), np.float32(0))
+    return builder.add("Add", peak, nan_or_zero)
+
+
+#: How many values are NaN or too large for fp16.
+COUNT = Watch(_emit_count, np.int32(0))
+#: Below `FP16_OVERFLOW` only if the count is 0, and several times as quick.
+PEAK = Watch(_emit_peak, np.float32(0))

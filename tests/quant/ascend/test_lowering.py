@@ -239,3 +239,12 @@ def test_every_turn_of_a_loop_is_rounded(counting):
         half(half(half(half(0.1) * half(30.1)) * half(30.1)) * half(30.1)),
     ]
     assert counts == ({"flow": 2} if counting else {})
+
+
+def test_overflow_is_counted_from_the_first_sample_that_has_any():
+    builder = GraphBuilder()
+    y = builder.add("Mul", builder.input("x", (3,)), np.float32(100), name="gain")
+    simulation = Simulation(infer_specs(builder.finish([y])), Precision(), threads=1)
+    samples = [1, 2, 655], [1, -700, 700], [1, 2, 3], [np.nan, 2, 3]
+    counts = [simulation.run({"x": np.float32(x)})[1] for x in samples]
+    assert counts == [{}, {"gain": 2}, {}, {"gain": 1}]
