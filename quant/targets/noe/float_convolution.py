@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from math import prod
+from operator import mul
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,13 +33,13 @@ def for_each(compute: Callable[[_Part], None], pieces: Sequence[_Part], spread: 
 def windows(x: Array, window: Window, kernel: tuple[int, ...], outside: tuple[int, ...]) -> Array:
     """A view of shape (batch, channels, *kernel, *outside)."""
     if any(window.pads):
-        starts, ends = np.reshape(window.pads, (2, -1))
-        padded = np.zeros((*x.shape[:2], *(starts + x.shape[2:] + ends)), x.dtype)
-        padded[:, :, *map(slice, starts.tolist(), (starts + x.shape[2:]).tolist())] = x
+        inner = [slice(start, start + size) for start, size in zip(window.pads, x.shape[2:], strict=False)]
+        sizes = (part.stop + end for part, end in zip(inner, window.pads[len(kernel) :], strict=True))
+        padded = np.zeros((*x.shape[:2], *sizes), x.dtype)
+        padded[:, :, *inner] = x
         x = padded
-    steps = (np.multiply(x.strides[2:], apart) for apart in (window.dilations, window.strides))
-    strides = (*x.strides[:2], *np.concatenate(list(steps)))
-    return as_strided(x, (*x.shape[:2], *kernel, *outside), strides, writeable=False)
+    steps = map(mul, x.strides[2:] * 2, window.dilations + window.strides)
+    return as_strided(x, (*x.shape[:2], *kernel, *outside), (*x.strides[:2], *steps), writeable=False)
 
 
 def convolve(

@@ -24,15 +24,16 @@ class Window:
     ) -> "Window":
         """The window of a node that takes spatial sizes `inside` to `outside`. The ends cover `ceil_mode`."""
         options, rank = node.attributes, len(kernel)
-        strides, dilations = (np.array(options.get(key, [1] * rank)) for key in ("strides", "dilations"))
-        needed = np.maximum(
-            (np.array(outside) - 1) * strides + (np.array(kernel) - 1) * dilations + 1 - inside, 0
-        )
-        starts = {"SAME_UPPER": needed // 2, "SAME_LOWER": needed - needed // 2}.get(
-            options.get("auto_pad", ""), np.array(options.get("pads", [0] * rank)[:rank])
-        )
-        pads = np.append(starts, np.maximum(needed - starts, 0))
-        return cls(strides.tolist(), dilations.tolist(), pads.tolist(), options.get("group", 1))
+        strides, dilations = (list(options.get(key, [1] * rank)) for key in ("strides", "dilations"))
+        needed = [
+            max((outside[axis] - 1) * strides[axis] + (taps - 1) * dilations[axis] + 1 - inside[axis], 0)
+            for axis, taps in enumerate(kernel)
+        ]
+        starts = list(options.get("pads", [0] * rank)[:rank])
+        if (same := options.get("auto_pad", "")).startswith("SAME"):
+            starts = [(total + (same == "SAME_LOWER")) // 2 for total in needed]
+        ends = [max(total - start, 0) for total, start in zip(needed, starts, strict=True)]
+        return cls(strides, dilations, starts + ends, options.get("group", 1))
 
     @classmethod
     def plain(cls, rank: int, group: int = 1) -> "Window":
