@@ -1,7 +1,8 @@
 """The one path from a picture to an input, for files, video frames and uint8 arrays alike."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,11 +13,13 @@ from npubench.errors import InputError
 from npubench.models import limits
 from npubench.models.data.fitting import PICTURE_CHANNELS, layout_of
 from npubench.models.data.settings import Preprocess
+from npubench.models.executor import default_threads
 from npubench.models.graph import Array
 from npubench.models.inputs import InputSpec
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
+_MOST_READERS = 8
 
 
 def read_picture(path: Path | BinaryIO) -> Image.Image:
@@ -42,6 +45,20 @@ def read_picture(path: Path | BinaryIO) -> Image.Image:
             f"{path} has 32-bit pixels, whose range is unknown. Save the input values as an npy."
         )
     return picture
+
+
+def read_together(read: Callable[[int], Array], count: int) -> Iterator[Array]:
+    """`read` of each index, a few at once. None goes on while the caller works, since that may be timed."""
+    # Many callers want just the first.
+    yield read(0)
+    threads = min(default_threads(), _MOST_READERS)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(1, count, threads):
+            # Threads restore each other's warning filters, so this puts the right ones back.
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                reads = [pool.submit(read, index) for index in range(start, min(start + threads, count))]
+                wait(reads)
+            yield from map(Future.result, reads)
 
 
 def from_pixels(pixels: Array) -> Image.Image:

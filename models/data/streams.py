@@ -111,12 +111,13 @@ class PictureStream(Stream):
             self.findings = (Finding("shape-from-picture", message, "note"),)
 
     def __iter__(self) -> Iterator[Array]:
-        from npubench.models.data.pictures import read_picture
+        from npubench.models.data.pictures import read_picture, read_together
 
-        batch = self._preprocess.batch
-        for start in range(0, self.count * batch, batch):
-            files = self._files[start : start + batch]
-            yield self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
+        def read(index: int) -> Array:
+            files = self._files[index * self._preprocess.batch : (index + 1) * self._preprocess.batch]
+            return self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
+
+        return read_together(read, self.count)
 
 
 class VideoStream(Stream):
