@@ -43,14 +43,19 @@ def inner_softmax(step: Step, x: Value) -> Value:
     terms = _by_drop(step, x, np.floor(np.exp2(top + exponents)))
     total = terms.reduce("ReduceSum", [axis]).clip(1, (1 << 31) - 1)
     nearest_power = (total.apply("Log") * (1 / log(2))).round()
-    gain = look_up(nearest_power, np.exp2(step.output.bits - np.arange(32.0)), _without(x.shape, axis))
+    gain = _in_place(nearest_power, np.exp2(step.output.bits - np.arange(32.0)), _without(x.shape, axis))
     return Value.rounding((terms * gain).floor(), step.output, x.shape)
 
 
 def _by_drop(step: Step, x: Value, table: np.ndarray) -> Expr:
     """Look up each value's distance below its row's largest; the table ends at distance 0."""
     largest = x.centred.reduce("ReduceMax", [step.layer.attributes.get("axis", -1)])
-    return look_up(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)
+    return _in_place(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)
+
+
+def _in_place(index: Expr, table: np.ndarray, shape: tuple[int, ...]) -> Expr:
+    """Attention has four axes too, but putting its heads last would slow every sum after it."""
+    return look_up(index, table, (prod(shape),)).reshape(shape)
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
