@@ -1,4 +1,4 @@
-"""Every benchmark, section by section. Without names, all but the long ones run.
+"""Every benchmark, section by section. Without names, all run, in over an hour.
 
 python benchmarks/everything.py FIXTURES [SECTION ...]
 
@@ -22,50 +22,32 @@ SECTIONS = {
     "target-atc": "atc",
     "target-estimate": "estimating",
     "target-report": "reporting",
+    "target-default": "default_run",
     "inference": "inference FIXTURES --unseen --seconds=3",
-    "run-onnxruntime": "features FIXTURES run-onnxruntime",
-    "run-noe": "features FIXTURES run-noe",
-    "run-ascend": "features FIXTURES run-ascend",
-    "run-ncnn": "features FIXTURES run-ncnn-cpu",
-    "python": "features FIXTURES python",
-    "pytest": "features FIXTURES pytest",
-    "quantize": "features FIXTURES quantize",
-    "layers": "features FIXTURES layers --skip chain5000",
-    "effects": "features FIXTURES effects --skip chain5000 1080p",
-    "analyze": "features FIXTURES analyze --skip chain5000 1080p resnet50",
-    "analyze-large": "features FIXTURES analyze --only 1080p resnet50",
-    "analyze-ascend": "features FIXTURES analyze-ascend --skip chain5000 1080p",
-    "compare": "features FIXTURES compare",
-    "estimate": "features FIXTURES estimate",
-    "gate": "features FIXTURES gate report",
-    "ab": "features FIXTURES ab",
-    "atc": "features FIXTURES atc msame",
-    "exec": "features FIXTURES acl libnoe",
-    "nodes": "growth nodes --only run-noe run-ascend run-ncnn-cpu quantize",
-    "nodes-layers": "growth nodes --only layers",
-    "nodes-effects": "growth nodes --only effects",
+    "run": "features FIXTURES run-onnxruntime run-noe run-ascend run-ncnn-cpu python pytest suite ab",
+    "vendor": "features FIXTURES atc msame acl libnoe",
+    "results": "features FIXTURES compare estimate refit gate report",
+    "quantize": "features FIXTURES quantize layers effects analyze analyze-ascend tune",
+    "nodes": "growth nodes",
     "samples": "growth samples",
     "preparing": "preparing",
-}
-LONG_SECTIONS = {
-    "analyze-deep": "features FIXTURES analyze analyze-ascend --only chain5000",
-    "tune": "features FIXTURES tune --skip chain5000",
     "target-tune": "tuning FIXTURES",
     "target-ab": "latency_gate",
 }
 
 
 def main():
-    every = SECTIONS | LONG_SECTIONS
-    arguments = parser(__doc__ + "\n" + "\n".join(f"  {name:18}{line}" for name, line in every.items()))
+    arguments = parser(__doc__ + "\n" + "\n".join(f"  {name:18}{line}" for name, line in SECTIONS.items()))
     arguments.add_argument("sections", nargs="*", metavar="SECTION")
-    options = arguments.parse_args()
-    if unknown := set(options.sections) - set(every):
+    arguments.add_argument("--nncf", metavar="PYTHON", help="an interpreter that has NNCF, for target-tune")
+    options = arguments.parse_intermixed_args()
+    if unknown := set(options.sections) - set(SECTIONS):
         arguments.error(f"no section is called {', '.join(sorted(unknown))}; --help lists them")
     failed = []
     for section in options.sections or SECTIONS:
         print(f"## {section}", flush=True)
-        (name, *words), start = every[section].split(), perf_counter()
+        (name, *words), start = SECTIONS[section].split(), perf_counter()
+        words += ["--nncf", options.nncf] if options.nncf and name == "tuning" else []
         if subprocess.call([*script(name), *(options.fixtures if x == "FIXTURES" else x for x in words)]):
             failed.append(section)
         print(f"({perf_counter() - start:.0f} s)\n", flush=True)

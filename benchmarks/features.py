@@ -8,7 +8,6 @@ cache, run once. The ratio is of the cold time to the baseline's, and MB is the 
 
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -17,16 +16,14 @@ from pathlib import Path
 
 from measuring import BENCH, parser, script, unseen_models, whole_process
 
-_INPUTS = """
-import sys, onnx
-graph = onnx.load(sys.argv[1], load_external_data=False).graph
-weights = {tensor.name for tensor in graph.initializer}
-print(*(port.name for port in graph.input if port.name not in weights), sep="\\n")
-"""
 _API = "import sys, npubench; npubench.run(sys.argv[1], calib=sys.argv[2], backend='noe', out='out')"
 _TEST = """
 def test_model(npu_workload):
     npu_workload({!r}, calib={!r}, backend="noe", out="out")
+"""
+_SUITE = """
+workloads = [{{model = {!r}, calib = {!r}}}]
+backends = ["noe", "ascend"]
 """
 _READ_JSON = "import json; json.load(open('saved/result.json'))"
 
@@ -59,6 +56,10 @@ class Jobs:
         # A model that int8 breaks fails its test, which takes as long as passing.
         return Timing("plain run", [sys.executable, "-m", "pytest", "test_model.py"], exit_codes=(0, 1))
 
+    def suite(self):
+        (self.folder / "suite.toml").write_text(_SUITE.format(str(self.model), str(self.data)))
+        return Timing("plain run", [*BENCH, "run", "suite.toml", "--out=out"])
+
     def quantize(self):
         return Timing(self._quantizer, self._bench("quantize"), again=False)
 
@@ -75,7 +76,13 @@ class Jobs:
         )
 
     def estimate(self):
-        return Timing("plain run", [*BENCH, "estimate", self.model, "--device=CixP1"])
+        return Timing("plain run", [*BENCH, "estimate", self._static, "--device=CixP1"])
+
+    def refit(self):
+        (self.folder / "timings.csv").write_text(f"model,ms\n{self._static},10\n")
+        return Timing(
+            "plain run", [*BENCH, "refit", "timings.csv", "--device=Ascend310P3", "--out=board.json"]
+        )
 
     def gate(self):
         return Timing("json.load", [*BENCH, "gate", self._saved, "--baseline", self._saved])
@@ -88,9 +95,9 @@ class Jobs:
         return Timing("plain run", command, again=False, exit_codes=(0, 1, 3))
 
     def atc(self):
-        return Timing(
-            "plain run", [*BENCH, "atc", f"--model={self.model}", "--framework=5", "--output=model"]
-        )
+        shapes = ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in self._shapes.items())
+        flags = f"--model={self.model}", f"--input_shape={shapes}", "--soc_version=Ascend310P3"
+        return Timing("plain run", [*BENCH, "atc", *flags, "--framework=5", "--output=model"])
 
     def msame(self):
         return Timing("plain run", [*BENCH, "msame", "--model", self._om, "--loop=8", "--output=results"])
@@ -108,7 +115,7 @@ class Jobs:
                 "plain run": [*script("peer_plain_run"), self.model, self.data],
                 "quantize_static": [
                     *script("peer_quantize_static"),
-                    *(self.model, self.data, "int8.onnx", self._inputs[0]),
+                    *(self.model, self.data, "int8.onnx", next(iter(self._shapes))),
                 ],
                 "json.load": [sys.executable, "-c", _READ_JSON],
             }[name]
@@ -125,11 +132,18 @@ class Jobs:
 
     def _program(self, built):
         program = script("vendor_program")[1]
-        return Timing("plain run", [*BENCH, "exec", program, built, self.data, *self._inputs])
+        return Timing("plain run", [*BENCH, "exec", program, built, self.data, *self._shapes])
 
     @cached_property
-    def _inputs(self):
-        return subprocess.check_output([sys.executable, "-c", _INPUTS, self.model], text=True).splitlines()
+    def _shapes(self):
+        return json.loads((self._saved / "result.json").read_text())["workloads"][0]["inputs"]
+
+    @cached_property
+    def _static(self):
+        """A TARGET with its shapes fixed, for the commands that take no data."""
+        shapes = "".join(f"{json.dumps(name)} = {shape}\n" for name, shape in self._shapes.items())
+        (self.folder / "static.toml").write_text(f"model = {str(self.model)!r}\n[shape]\n{shapes}")
+        return "static.toml"
 
     @cached_property
     def _saved(self):
@@ -175,7 +189,7 @@ def measure(feature, name, jobs):
     warm = (
         f"{whole_process(timing.command, jobs.folder, timing.exit_codes)[0]:6.2f} s" if timing.again else ""
     )
-    if job in (Jobs.run, Jobs.python, Jobs.pytest):
+    if job in (Jobs.run, Jobs.python, Jobs.pytest, Jobs.suite):
         check_second_run(jobs.folder / "out")
     print(
         f"{feature:16}{name:14}{cold:6.2f} s{warm:>9}{mb:6.0f} MB{cold / base:7.2f}x  "

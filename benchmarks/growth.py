@@ -19,20 +19,22 @@ COMMANDS = {
     "run-ncnn-cpu": ("run", "--backend=ncnn-cpu", "--time-budget=0.1"),
     "quantize": ("quantize",),
     "layers": ("analyze", "--no-effects", "--no-sweep"),
-    "effects": ("analyze", "--no-sweep"),
+    "analyze": ("analyze",),
+    "analyze-ascend": ("analyze", "--backend=ascend"),
+    "tune": ("tune",),
 }
 
 
 def compare(only, workloads):
     """`workloads` maps a heading to a model and its data."""
-    print(f"{'':14}" + "".join(f"{heading:>19}" for heading in workloads) + f"{'time':>8}{'memory':>8}")
+    print(f"{'':16}" + "".join(f"{heading:>19}" for heading in workloads) + f"{'time':>8}{'memory':>8}")
     for name in only:
         small, large = (
             whole_process([*BENCH, *COMMANDS[name], model, "--input", data])
             for model, data in workloads.values()
         )
         figures = "".join(f"{seconds:9.2f} s {mb:4.0f} MB" for seconds, mb in (small, large))
-        print(f"{name:14}{figures}{large[0] / small[0]:7.2f}x{large[1] / small[1]:7.2f}x", flush=True)
+        print(f"{name:16}{figures}{large[0] / small[0]:7.2f}x{large[1] / small[1]:7.2f}x", flush=True)
 
 
 def nodes(only):

@@ -11,6 +11,8 @@ from pathlib import Path
 from time import perf_counter
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# An installed package has its bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 CLASSIFIERS = ("resnet18", "mobilenetv2", "mobilenetv3")
 LARGE = ("resnet50", "chain5000", "1080p")
