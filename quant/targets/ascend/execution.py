@@ -77,7 +77,9 @@ class _Loaded:
 
 def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor:
     """This edits `model`."""
-    if not any(node.op_type == "Conv" for node in model.graph.node):
+    operators = {node.op_type for node in model.graph.node}
+    # An optimised body can repeat the names of its parent, and then cannot be loaded again.
+    if "Conv" not in operators or operators & {"If", "Loop", "Scan"}:
         return Executor(model.SerializeToString(), threads)
     roundings, limits = _hide_roundings(model.graph)
     with tempfile.TemporaryDirectory(prefix="npubench-") as folder:

@@ -248,3 +248,16 @@ def test_overflow_is_counted_from_the_first_sample_that_has_any():
     samples = [1, 2, 655], [1, -700, 700], [1, 2, 3], [np.nan, 2, 3]
     counts = [simulation.run({"x": np.float32(x)})[1] for x in samples]
     assert counts == [{}, {"gain": 2}, {}, {"gain": 1}]
+
+
+def test_a_convolution_inside_a_loop_and_another_before_it():
+    shape, twice = [1, 4, 2, 2], 2 * np.eye(4, dtype=F32).reshape(4, 4, 1, 1)
+    nodes = [helper.make_node("Conv", ["v", "w"], ["next"]), helper.make_node("Identity", ["c"], ["again"])]
+    inputs = [("i", TensorProto.INT64, []), ("c", TensorProto.BOOL, []), ("v", TensorProto.FLOAT, shape)]
+    body = _body(
+        nodes, inputs, [("again", TensorProto.BOOL, []), ("next", TensorProto.FLOAT, shape)], w=twice
+    )
+    builder = GraphBuilder()
+    start = builder.add("Conv", builder.input("x", shape), twice)
+    graph = builder.finish([builder.add("Loop", np.int64(3), np.array(True), start, body=body, output="y")])
+    np.testing.assert_array_equal(simulate(graph, {"x": np.ones(shape, F32)})[0]["y"], np.full(shape, 16))
