@@ -119,7 +119,8 @@ def _reducing_stream(
             tensors[name] = values
         elif name in reduced:
             row = as_row(values)
-            extremes[name] = 0 if reduced[name].floor else row.min(), row.max()
+            # Passing over NaN, as the graph's reductions do.
+            extremes[name] = 0 if reduced[name].floor else np.fmin.reduce(row[0]), np.fmax.reduce(row[0])
     return tensors, np.array([extremes[name] for name in reduced], np.float32)
 
 

@@ -7,6 +7,8 @@ from npubench.models.serde import infer_specs
 from npubench.quant.targets.noe import float_convolution, float_pass
 from npubench.quant.targets.noe.network import parse
 
+from support.noe import plan_for
+
 
 def whole_numbers(random, shape):
     """Float32 sums of these are exact, in any order."""
@@ -55,3 +57,10 @@ def test_a_sum_that_float32_would_lose_is_kept_from_one_convolution_to_the_next(
     run = float_pass.FloatPass(parse(infer_specs(builder.finish([y]))))
     found = dict(run({"x": np.float32([2**25, 1]).reshape(1, 2, 1, 1)}, 1))
     assert (found[total].item(), found[y].item()) == (2**25, 1)
+
+
+def test_a_nan_in_calibration_leaves_the_range_of_the_other_values():
+    builder = GraphBuilder()
+    graph = builder.finish([builder.add("Sqrt", builder.input("x", (1, 3)), output="y")])
+    plan = plan_for(graph, [{"x": np.float32([[4, -1, 9]])}])
+    assert (plan.ranges["y"].high, plan.float_types) == (3, {})
