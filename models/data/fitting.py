@@ -55,7 +55,7 @@ def fit_array(array: AnyArray, spec: InputSpec, source: Source, model_layout: La
     turned_spec = replace(spec, shape=tuple(spec.shape[axis] for axis in _AXES_TO[other]))
     turned = _divide(array.shape, turned_spec, source.sample_axis)
     turned = turned and replace(turned, layout=layout)
-    if source.layout == other:
+    if source.layout:
         return turned
     if turned is None:
         return direct

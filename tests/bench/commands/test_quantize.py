@@ -7,8 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from npubench.bench.cli import main
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 
+from support.graphs import save
 from support.noe import GOLDEN
 from support.shared import SHARED_DATA, needs_shared
 
@@ -117,3 +120,15 @@ def test_rvm_has_the_vendors_scales_and_accuracy(tmp_path):
     for name, wanted in vendor["outputs"].items():
         assert found[name]["cosine"] == pytest.approx(wanted["cosine"], abs=5e-4)
         assert found[name]["mse"] == pytest.approx(wanted["mse"], rel=0.03)
+
+
+def test_a_cfgs_data_is_transposed_where_only_that_fits(tmp_path):
+    builder = GraphBuilder()
+    builder.add("Neg", builder.input("x", (1, 16, 7, 5)), output="y")
+    save(builder.finish(["y"]), tmp_path / "net.onnx")
+    data = np.random.default_rng(0).normal(size=(2, 7, 5, 16)).astype(np.float32)
+    np.save(tmp_path / "calib.npy", data)
+    cfg = tmp_path / "build.cfg"
+    cfg.write_text("[Parser]\ninput_model = net.onnx\n[Optimizer]\ncalibration_data = calib.npy\n")
+    first = next(iter(prepare(resolve_workload(cfg, data_layout="nhwc")).calibration))
+    np.testing.assert_array_equal(first.feeds["x"], data[:1].transpose(0, 3, 1, 2))
