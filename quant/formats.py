@@ -109,6 +109,6 @@ class Format:
         return scaled.astype(self.dtype).reshape(np.shape(values))
 
     def dequantize(self, stored: ArrayLike) -> Array:
-        values: Array = np.add(stored, self.zero, dtype=np.float32)
+        values = np.asarray(np.add(stored, self.zero, dtype=np.float32))
         values *= np.float32(1) / self.scale
         return values

@@ -1,9 +1,10 @@
 """An analysis as tables that fit 80 columns."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from textwrap import TextWrapper
 
-from rich.console import Console, RenderableType
-from rich.padding import Padding
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.text import Text
 
 from npubench.findings import Finding
@@ -28,7 +29,7 @@ def print_analysis(analysis: Analysis, top: int, console: Console | None = None)
 
 def print_sections(sections: Iterable[Iterable[RenderableType]], console: Console) -> None:
     for index, parts in enumerate(filter(None, map(list, sections))):
-        console.print(*[""] * bool(index), *parts, sep="\n")
+        console.print(*[""] * bool(index), *parts, sep="\n", crop=False)
 
 
 def describe_subject(workload: Workload, samples: int, backend: str, kind: str) -> dict[str, str]:
@@ -116,7 +117,19 @@ def _causes(analysis: Analysis) -> Iterator[RenderableType]:
 
 def explained(subject: Text, cause: Cause) -> Iterator[RenderableType]:
     yield Text.assemble(subject, f": {cause.code}")
-    yield Padding(plain(f"{cause.message}\nNext: {cause.next_step}"), (0, 0, 0, 3), expand=False)
+    yield _Indented(f"{cause.message}\nNext: {cause.next_step}")
+
+
+class _Indented:
+    """Breaks lines only between words, since a long one may be a setting to paste."""
+
+    def __init__(self, text: str) -> None:
+        self._text = plain(text).plain
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        wrapper = TextWrapper(options.max_width, "   ", "   ", break_long_words=False, break_on_hyphens=False)
+        for paragraph in self._text.splitlines():
+            yield Segment(wrapper.fill(paragraph) + "\n")
 
 
 def _sweep(analysis: Analysis) -> Iterator[RenderableType]:

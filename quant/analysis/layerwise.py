@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.sites import Site, last_readers, layer_site
@@ -25,7 +27,8 @@ class FloatLayer:
         self._executor = Executor(site.graph(graph), threads=1, pooled=False) if site.nodes else None
 
     def run(self, tensors: Mapping[str, Array]) -> Tensors:
-        feeds = {name: tensors[name] for name in self.site.inputs}
+        # numpy's arithmetic turns a tensor with no axes into a plain number.
+        feeds = {name: np.asarray(tensors[name]) for name in self.site.inputs}
         return self._executor.run(feeds) if self._executor else feeds
 
 

@@ -3,12 +3,15 @@ import json
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from rich.console import Console
+from rich.text import Text
 
 import npubench
 from npubench.bench.analysis.analyze import analyze
 from npubench.bench.cli import main
 from npubench.models.builder import GraphBuilder
-from npubench.reports.analysis import Analysis
+from npubench.reports.analysis import Analysis, Cause
+from npubench.reports.analysis_terminal import explained, print_sections
 
 from support import faults
 from support.ascend import sqrt_of_square
@@ -180,3 +183,23 @@ def test_layers_after_a_shape_that_follows_the_data_are_run_but_not_listed(tmp_p
     assert set(by_name(analysis)) == {"x", "scale"}
     assert "unmeasured-layers" in codes(analysis)
     assert 40 < by_name(analysis)["scale"].effect.sqnr_db < 200
+
+
+def test_tensors_with_no_axes_are_layers_too(tmp_path):
+    builder = GraphBuilder()
+    mean = builder.add("ReduceMean", builder.input("x", (1, 8)), keepdims=0, name="mean")
+    y = builder.add("Tanh", builder.add("Sigmoid", mean, name="gate"), name="last")
+    model, data = saved(tmp_path, builder.finish([y]), np.random.default_rng(0).normal(size=(6, 8)))
+    layers = by_name(analyze(model, calib=data, threads=1)[0])
+    assert set(layers) == {"x", "mean", "gate", "last"}
+    assert layers["last"].effect.sqnr_db == pytest.approx(layers["last"].own.sqnr_db)
+
+
+def test_a_setting_to_paste_is_never_broken_across_lines():
+    setting = "<{" + "/stage" * 20 + "}:float16_preferred>"
+    console = Console(width=80)
+    with console.capture() as captured:
+        print_sections(
+            [explained(Text("x"), Cause(code="c", message="m", next_step=f"Set {setting}"))], console
+        )
+    assert captured.get().splitlines()[-2:] == ["   Next: Set", f"   {setting}"]
