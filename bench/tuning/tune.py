@@ -20,6 +20,7 @@ from npubench.models.executor import default_threads
 from npubench.quant.metrics import is_score_vector
 from npubench.quant.tuning.scoring import Goal, Score
 from npubench.quant.tuning.trials import Budget
+from npubench.quant.verdicts import BROKEN_DB
 from npubench.reports import tuning as records
 
 _TUNERS = {"noe": tune_noe, "ascend": tune_ascend}
@@ -92,6 +93,7 @@ def tune(
                 *findings,
                 *(_in_users_names(each, tuned) for each in tuned.findings),
                 *_caveats(tuned, budget),
+                *_still_broken(tuned, goal, backend),
             ],
         )
         record.save(folder / "tune.json")
@@ -120,6 +122,16 @@ def _figures(score: Score, name: str) -> records.Figures:
 
 def _in_users_names(finding: Finding, tuned: Tuned) -> Finding:
     return replace(finding, layers=tuple(dict.fromkeys(tuned.names.get(x, x) for x in finding.layers)))
+
+
+def _still_broken(tuned: Tuned, goal: Goal, backend: str) -> Iterator[Finding]:
+    broken = [name for name, own in tuned.after.distances.items() if own.sqnr_db < BROKEN_DB]
+    if broken and backend == "noe" and not goal:
+        yield Finding(
+            "still-broken",
+            f"{name_some(broken)} is still under {BROKEN_DB:g} dB. Give a goal such as --min-cosine 0.99, to "
+            "raise the layers that need more than int8.",
+        )
 
 
 def _caveats(tuned: Tuned, budget: Budget) -> Iterator[Finding]:

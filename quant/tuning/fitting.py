@@ -43,7 +43,7 @@ def fit_weights(
         # Rounding takes one core, so the float model goes on ahead meanwhile.
         ahead = map_in_order(lambda step: _advance_float(floats, step) if running else None, plan.steps, 1)
         for done, (step, sampler) in enumerate(zip(plan.steps, ahead, strict=True)):
-            running = running and go_on(done)
+            running = go_on(done) and running
             if _is_fitted(step):
                 if sampler and running:
                     _sample_inputs(integers, plan, step, sampler)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npubench.errors import InputError
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.calibration import map_in_order
@@ -80,7 +81,14 @@ class Trials:
             # Calibration leaves out a stream's first frame, whose empty state can cause most of the error.
             self.fitting = [*self.fitting, *(_cold(feeds, states) for feeds in self.fitting[::_ONE_IN])]
             self.judging = [*self.judging, _cold(self.judging[-1], states)]
-        self._wanted = list(map_in_order(Executor(reference, 1).run, self.judging, threads))
+        run = Executor(reference, 1).run
+        for index, outputs in enumerate(map_in_order(run, samples, threads)):
+            if spoilt := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
+                raise InputError(
+                    f"The float model's {spoilt[0]} has NaN or infinity on sample {index} (counting from 0) "
+                    f"of the {count} that tuning uses. Leave that sample out, or repair the model."
+                )
+        self._wanted = list(map_in_order(run, self.judging, threads))
         #: The seconds that calibrating and judging one candidate have taken.
         self.trial_seconds = 0.0
 

@@ -246,3 +246,24 @@ def test_a_dead_channel_keeps_its_large_bias(tmp_path):
     model = save(builder.finish(["y"]), tmp_path / "net.onnx")
     record = tune(model, "--calib", tmp_path / "x.npy", out=tmp_path)
     assert mse(record, "after") < 4
+
+
+def test_a_sample_that_the_float_model_cannot_take_is_named(tmp_path):
+    builder = GraphBuilder()
+    builder.add("Log", builder.input("x", (1, 2)), output="y")
+    np.save(tmp_path / "x.npy", np.float32([[1, 2], [2, -1], [3, 4]]))
+    model = save(builder.finish(["y"]), tmp_path / "net.onnx")
+    said = tune(model, "--calib", tmp_path / "x.npy", out=tmp_path / "out", code=2)
+    assert "y has NaN or infinity on sample 1" in said
+
+
+def test_a_model_that_int8_cannot_hold_is_called_broken_and_a_good_one_is_not(record, tmp_path):
+    builder = GraphBuilder()
+    x = builder.input("x", (1, 4))
+    builder.add(
+        "Sub", builder.add("Add", x, np.float32([1e4 + 0.5] * 4)), np.float32([1e4 + 0.25] * 4), output="y"
+    )
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(10, 4)).astype(np.float32))
+    model = save(builder.finish(["y"]), tmp_path / "net.onnx")
+    assert "still-broken" in codes(tune(model, "--calib", tmp_path / "x.npy", out=tmp_path / "out"))
+    assert "still-broken" not in codes(record)
