@@ -53,10 +53,10 @@ def doubts(
     unlike = []
     if noticeable(new):
         names = sorted({op for op, is_new in zip(operators, new, strict=True) if is_new})
-        unlike.append(f"its time in {name_some(names)}")
+        unlike.append(f"they spend little time in {name_some(names)}")
     macs, (fewest, most) = sum(kernel.work.macs for kernel in kernels), known.macs
     if not fewest / 2 <= macs <= most * 2:
-        unlike.append(f"its {macs / 1e9:.3g} G MACs, against {fewest / 1e9:.3g} to {most / 1e9:.3g} G")
+        unlike.append(f"they have {fewest / 1e9:.3g} to {most / 1e9:.3g} G MACs, and it {macs / 1e9:.3g} G")
     if unlike:
         yield Doubt(f"This model is unlike those fitted: {'; '.join(unlike)}.")
     if not known.batches[0] <= batch <= known.batches[1]:

@@ -150,7 +150,9 @@ def test_an_unfamiliar_model_says_so(graph, words):
 def test_a_model_that_is_unfamiliar_in_two_ways_says_so_once():
     graph = network(lambda net, x: net.add("Softmax", x), (1024, 4096))
     (caveat,) = estimate(graph, P3).caveats
-    assert caveat.startswith("This model is unlike those fitted: its time in Softmax; its 0 G MACs, against")
+    assert caveat.startswith(
+        "This model is unlike those fitted: they spend little time in Softmax; they have"
+    )
 
 
 def test_instance_norm_is_suspect_on_the_310_alone():
