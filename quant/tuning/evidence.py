@@ -44,16 +44,7 @@ class Sampler:
             np.add(self._picked(stored, index), zero, out=self._inputs[:, index], dtype=np.float32)
             return
         batch, *place = np.unravel_index(self._chosen[index], (step.shape[0], *step.shape[2:]))
-        offsets = np.indices(kernel).reshape(len(kernel), -1, 1)
-        places = np.stack(
-            [
-                place[axis] * window.strides[axis]
-                - window.pads[axis]
-                + offsets[axis] * window.dilations[axis]
-                for axis in range(len(kernel))
-            ]
-        )
-        inside = ((places >= 0) & (places < np.reshape(stored.shape[2:], (-1, 1, 1)))).all(axis=0)
+        places, inside = window.places(kernel, stored.shape[2:], place)
         flat = np.ravel_multi_index((batch, *places), (len(stored), *stored.shape[2:]), mode="clip")
         taps = np.add(as_channels(stored, 1).take(flat, axis=1), zero, dtype=np.float32)
         taps *= inside

@@ -9,6 +9,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.quant.formats import Format
 from npubench.quant.targets.noe.compiler import build_program
+from npubench.quant.targets.noe.kernels import sums as sum_kernels
 from npubench.quant.targets.noe.requantize import float32_factors
 from npubench.quant.targets.noe.rescale import Rescale
 
@@ -90,6 +91,22 @@ def test_convolution(seed):
     check_single_input(
         plan, lambda step, x: linear_result(step, rules.convolve(x, step.weights.values, **window)), seed
     )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_gathered_windows_give_the_sums_of_a_convolution_at_any_rank(monkeypatch, seed):
+    choose, rank = random.Random(seed).choice, 1 + seed % 3
+    window = {key: [choose([1, 2]) for _ in range(rank)] for key in ("strides", "dilations")}
+    window["pads"] = [choose([0, 1, 2]) for _ in range(2 * rank)]
+    builder = GraphBuilder()
+    weight = normal(seed, 5, 4, *(choose([1, 2, 3]) for _ in range(rank)))
+    y = builder.add("Conv", builder.input("x", (2, 4, *(7, 5, 6)[:rank])), weight, **window)
+    plan = plan_for(builder.finish([y]), **choose(WIDTHS))
+    feeds = {"x": normal(seed, *plan.network.graph.specs["x"].shape)}
+    wanted = simulator_for(plan).run(feeds)[y]
+    monkeypatch.setattr(sum_kernels, "_FEWEST_GATHERED_CHANNELS", 1)
+    assert b"ConvInteger" not in build_program(plan).graph
+    np.testing.assert_array_equal(simulator_for(plan).run(feeds)[y], wanted)
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -3,7 +3,6 @@
 All integer kernels get uint8 on both sides: with int8 weights they saturate where the CPU lacks VNNI.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -11,9 +10,9 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array
-from npubench.quant.expression import Expr
 from npubench.quant.targets.noe.kernels.activations import activate
 from npubench.quant.targets.noe.kernels.filters import Filter, accumulator_limits
+from npubench.quant.targets.noe.kernels.sums import goes_as_rows, partial_sums
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, float32_factors, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step
@@ -104,11 +103,11 @@ def _unfused(
     """`factors` are proved float32 factors, without which the product is taken in float64."""
     (lowest, highest), bound = limits, float(np.abs(limits).max())
     activation, out, rescale = step.layer.activation, step.output, kernel.rescale
-    rank, pointwise = len(shape) - 2, kernel.is_pointwise
+    rank, as_rows = len(shape) - 2, goes_as_rows(x, kernel, shape)
 
     def per_channel(values: Array) -> Array:
         # Whole rows, because broadcasting along a short last axis is slow.
-        return np.tile(values, (shape[-1], 1)) if pointwise else values.reshape(-1, *[1] * rank)
+        return np.tile(values, (shape[-1], 1)) if as_rows else values.reshape(-1, *[1] * rank)
 
     if kernel.window.group > 1 and (highest - lowest).max() <= FLOAT32_WHOLE:
         # ConvInteger takes groups one by one. Float32 is exact here, since no partial sum can pass 2^24.
@@ -116,7 +115,11 @@ def _unfused(
             wide_enough(max(bound, abs(kernel.bias).max()))
         )
     else:
-        (first, _), *others = _partial_sums(step, x, kernel, pointwise)
+        if prod(kernel.weight.shape[1:]) * 255 * 128 > _INT32_LARGEST:
+            raise UnsupportedError(
+                f"{step.layer.name} sums more values for each output than noe can simulate (65,793)."
+            )
+        (first, _), *others = partial_sums(x, kernel, shape)
         total = first.cast(np.int32 if _sums_in_int32(x, kernel, limits) else np.float64)
         for term, worth in others:
             total += term.cast(np.float64) * worth
@@ -128,7 +131,7 @@ def _unfused(
         result = Value.rounding(
             total.cast(np.float32) * per_channel(factors), out, shape, activation is not None
         )
-    undo = channels_last(len(shape) if pointwise else 0)[1]
+    undo = channels_last(len(shape) if as_rows else 0)[1]
     return result.rearranged(lambda data: data.transpose(undo), shape)
 
 
@@ -152,49 +155,3 @@ def _fused(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], factors
     name = pixels.builder.add("QLinearConv", *operands, kernel.bias.astype(np.int32), **options)
     result = pixels.named(name).transpose(undo)
     return Value.saturating(result, out, shape, floor=step.layer.activation is not None)
-
-
-def _partial_sums(step: Step, x: Value, kernel: Filter, pointwise: bool) -> Iterator[tuple[Expr, int]]:
-    """The int32 sums for each byte of the input with each byte of the weights, and what each is worth."""
-    if prod(kernel.weight.shape[1:]) * 255 * 128 > _INT32_LARGEST:
-        raise UnsupportedError(
-            f"{step.layer.name} sums more values for each output than noe can simulate (65,793)."
-        )
-    builder = x.centred.builder
-    for data, zero, input_worth in _input_bytes(x):
-        for weight, weight_worth in _weight_bytes(kernel.weight):
-            if pointwise:
-                rows = data.transpose(channels_last(len(x.shape))[0]).name
-                name = builder.add(
-                    "MatMulInteger", rows, weight.reshape(len(weight), -1).T, zero, np.uint8(128)
-                )
-            else:
-                name = builder.add(
-                    "ConvInteger", data.name, weight, zero, np.uint8(128), **vars(kernel.window)
-                )
-            yield data.named(name, np.int32), input_worth * weight_worth
-
-
-def _input_bytes(x: Value) -> Iterator[tuple[Expr, np.uint8, int]]:
-    """q + zero as base-256 digits, each with its zero point and its worth."""
-    zero = byte_zero(x.format)
-    if x.bytes and zero is not None:
-        yield x.bytes, zero, 1
-        return
-    (low, high), rest, worth = x.format.centred_limits, x.centred, 1
-    while max(high, 0) - min(low, 0) > 255:
-        upper = (rest * (1 / 256)).floor()
-        yield (rest - upper * 256).cast(np.uint8), np.uint8(0), worth
-        low, high, rest, worth = low >> 8, high >> 8, upper, worth << 8
-    yield (rest - min(low, 0)).cast(np.uint8), np.uint8(-min(low, 0)), worth
-
-
-def _weight_bytes(weight: Array) -> Iterator[tuple[Array, int]]:
-    """The weights as base-256 digits from -128 to 127, each stored 128 higher, with their worth."""
-    worth = 1
-    while True:
-        digit = weight.astype(np.int8)
-        yield digit.view(np.uint8) ^ 128, worth
-        if weight.dtype == np.int8 or not (weight := (weight - digit) >> 8).any():
-            return
-        worth <<= 8

@@ -1,8 +1,10 @@
 """What describes an integer convolution."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npubench.models.graph import Array, Node
 from npubench.quant.targets.noe.rescale import Rescale
@@ -38,6 +40,16 @@ class Window:
     @classmethod
     def plain(cls, rank: int, group: int = 1) -> "Window":
         return cls([1] * rank, [1] * rank, [0] * 2 * rank, group)
+
+    def places(self, kernel: Sequence[int], inside: Sequence[int], outputs: ArrayLike) -> tuple[Array, Array]:
+        """Where the taps of some outputs fall, as (axes, taps, outputs), and whether that is inside."""
+        strides, dilations, starts, sizes = (
+            np.reshape(each[: len(kernel)], (-1, 1, 1))
+            for each in (self.strides, self.dilations, self.pads, inside)
+        )
+        taps = np.indices(kernel).reshape(len(kernel), -1, 1)
+        places = np.asarray(outputs)[:, None] * strides - starts + taps * dilations
+        return places, np.asarray(((places >= 0) & (places < sizes)).all(axis=0))
 
 
 @dataclass(frozen=True)
