@@ -80,7 +80,7 @@ class Survey:
         workload, view, state = self._workload, self._view, Tensors()
         each = threads_for_each(workload.model.graph, threads)
         with ThreadPoolExecutor(1) as pool:
-            checking = pool.submit(view.untapped, next(iter(workload.evaluation)))
+            checking = pool.submit(view.start, next(iter(workload.evaluation)))
             floats = FloatRun(workload, with_taps(view), each)
         untapped = checking.result()
         is_own_reference = workload.reference.digest == workload.model.digest

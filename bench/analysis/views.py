@@ -24,11 +24,11 @@ from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
 from npubench.quant.analysis.target import Target
 from npubench.quant.input_ranges import Bounds
 from npubench.quant.statistics import Detail, Statistics
-from npubench.quant.targets.noe.compiler import build_both, calibrate
+from npubench.quant.targets.noe.compiler import build_both, calibrate, port
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.network import parse
 from npubench.quant.targets.noe.plan import make_plan
-from npubench.quant.targets.noe.program import Program, Simulator
+from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.targets.noe.ranges import choose_ranges, observe
 from npubench.quant.verdicts import CLOSE_DB, MATCH_DB
 
@@ -57,18 +57,18 @@ class View(ABC):
     diverged_db: float = MATCH_DB
 
     @abstractmethod
-    def tapped(self, sample: Sample, state: Tensors) -> Inspection: ...
+    def start(self, sample: Sample) -> Tensors:
+        """Get ready for `tapped`, and give the sample's outputs without any taps."""
 
     @abstractmethod
-    def untapped(self, sample: Sample) -> Tensors:
-        """Asked once."""
+    def tapped(self, sample: Sample, state: Tensors) -> Inspection: ...
 
     def real(self, name: str, tapped: Array) -> Array:
         """A tap may come as the backend stores it, which takes less memory. Inputs and outputs never do."""
         return tapped
 
     def release(self) -> None:  # noqa: B027 - a worker's memory goes with the worker
-        """Free what only `tapped` and `untapped` need."""
+        """Free what only `tapped` needs."""
 
 
 @contextmanager
@@ -122,30 +122,27 @@ class NoeView(View):
             if name in graph.inputs
         }
         self._simulator: Simulator | None = None
-        self._plain: Program | None
-        self._program: Program | None
-        self._plain, self._program = build_both(plan, [site.tensor for site in self.sites if site.nodes])
-        self._inner = {port.name: port for port in self._program.outputs if port.name not in graph.outputs}
+        self._taps = [site.tensor for site in self.sites if site.nodes]
+        self._inner = {name: port(plan, name) for name in self._taps if name not in graph.outputs}
+
+    def start(self, sample: Sample) -> Tensors:
+        plain, tapped = build_both(self.target.plan, self._taps)
+        self._simulator = Simulator(tapped, self._threads)
+        return Simulator(plain, self._threads).run(sample.feeds)
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
-        assert self._program
-        self._simulator = self._simulator or Simulator(self._program, self._threads)
-        feeds, ports = sample.feeds | state, self._program.inputs
-        buffers = {port.name: port.encode(feeds[port.name]) for port in ports}
+        assert self._simulator
+        feeds, ports = sample.feeds | state, self._simulator.inputs
+        buffers = {end.name: end.encode(feeds[end.name]) for end in ports}
         seen = buffers | self._simulator.execute(buffers)
-        ends = (port for port in (*ports, *self._program.outputs) if port.name not in self._inner)
-        return Inspection(seen | {port.name: port.decode(seen[port.name]) for port in ends})
+        ends = (end for end in (*ports, *self._simulator.outputs) if end.name not in self._inner)
+        return Inspection(seen | {end.name: end.decode(seen[end.name]) for end in ends})
 
     def real(self, name: str, tapped: Array) -> Array:
         return self._inner[name].decode(tapped) if name in self._inner else tapped
 
-    def untapped(self, sample: Sample) -> Tensors:
-        assert self._plain
-        program, self._plain = self._plain, None
-        return Simulator(program, self._threads).run(sample.feeds)
-
     def release(self) -> None:
-        self._simulator = self._program = None
+        self._simulator = None
 
 
 class _WorkerView(View):
@@ -180,5 +177,5 @@ class _WorkerView(View):
             )
         return seen
 
-    def untapped(self, sample: Sample) -> Tensors:
+    def start(self, sample: Sample) -> Tensors:
         return self._lane.run(self._lane.feeds(sample))

@@ -41,13 +41,14 @@ def measure_own_errors(
             report("Running each layer alone", index, len(target.sites))
             site = target.sites[index]
             each: Any = pool.map if _is_worth_threads(target.graph, site) else map
-            list(each(trial.advance, live))
             if layer := figures.get(site.tensor):
                 outputs, own, weight = zip(*each(partial(trial.measure, layer), live, probes), strict=True)
                 layer.own = sum(map(repeated, own, counts), Distance())
                 layer.weight = sum(map(repeated, weight, counts), Distance()) if weight[0] else None
                 for tensors, found in zip(alone, outputs, strict=False):
                     tensors |= found
+            else:
+                list(each(trial.advance, live))
             for name in (name for name in (*site.inputs, *site.outputs) if last.get(name, -1) <= index):
                 for clean in live:
                     clean.pop(name, None)
@@ -75,6 +76,7 @@ class _Trial:
     def measure(
         self, figures: LayerFigures, clean: Tensors, probe: Probe
     ) -> tuple[Tensors, Distance, Distance | None]:
+        self.advance(clean)
         tensor = self._site.tensor
         figures.profile.add(clean[tensor])
         baseline = Baseline(clean[tensor])
