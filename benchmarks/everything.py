@@ -27,7 +27,8 @@ SECTIONS = {
     "run": "features FIXTURES run-onnxruntime run-noe run-ascend run-ncnn-cpu python pytest suite ab",
     "vendor": "features FIXTURES atc msame acl libnoe",
     "results": "features FIXTURES compare estimate refit gate report",
-    "quantize": "features FIXTURES quantize layers effects analyze analyze-ascend tune",
+    # The time of quantize_static grows with the square of the nodes, to minutes. "nodes" has that graph.
+    "quantize": "features FIXTURES quantize layers effects analyze analyze-ascend tune --skip chain5000",
     "nodes": "growth nodes",
     "samples": "growth samples",
     "preparing": "preparing",

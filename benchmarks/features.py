@@ -61,13 +61,13 @@ class Jobs:
         return Timing("plain run", [*BENCH, "run", "suite.toml", "--out=out"])
 
     def quantize(self):
-        return Timing(self._quantizer, self._bench("quantize"), again=False)
+        return Timing("quantize_static", self._bench("quantize"), again=False)
 
     def analyze(self, *flags):
-        return Timing(self._quantizer, self._bench("analyze", *flags), again=False)
+        return Timing("quantize_static", self._bench("analyze", *flags), again=False)
 
     def tune(self):
-        return Timing(self._quantizer, self._bench("tune"), again=False)
+        return Timing("quantize_static", self._bench("tune"), again=False)
 
     def compare(self):
         outputs = self._saved / "outputs" / "noe.npz"
@@ -121,11 +121,6 @@ class Jobs:
             }[name]
             self._baselines[name] = whole_process(command, self.folder)
         return self._baselines[name]
-
-    @property
-    def _quantizer(self):
-        # The time of quantize_static grows with the square of the nodes, to minutes.
-        return "plain run" if self.model.stem == "chain5000" else "quantize_static"
 
     def _bench(self, command, *arguments):
         return [*BENCH, command, self.model, *arguments, "--calib", self.data]
