@@ -192,11 +192,8 @@ def _unmatched(plan: Plan) -> Iterator[Finding]:
     layers = [(layer.name, rule.types) for layer, rule in zip(network.layers, network.rules, strict=True)]
     layers += [(name, ("Input",)) for name in network.graph.inputs]
     layers += [(name, ("Constant",)) for name in network.graph.constants]
-    unused = [
-        f"{override.key}'s {override.selector}"
-        for override in plan.settings.overrides
-        if not any(override.picks(*layer) for layer in layers)
-    ]
+    used = {override for layer in layers for override in plan.settings.picking(*layer)}
+    unused = [f"{each.key}'s {each.selector}" for each in plan.settings.overrides if each not in used]
     unused += sorted(f"opt_config's {name}" for name in plan.settings.by_layer.keys() - dict(layers).keys())
     if unused:
         yield Finding(

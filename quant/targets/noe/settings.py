@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, get_args
 
 from npubench.errors import InputError
@@ -178,12 +179,30 @@ class Settings:
         defaults = {key: str(value) for key, value in vars(self.base).items() if value not in (None, "")}
         return defaults | {"calibration_batch_size": str(self.calibration_batch_size)} | dict(self.text)
 
+    @cached_property
+    def _by_prefix(self) -> dict[int, dict[str, list[int]]]:
+        """The overrides' positions, by the length and text of what a name must start with to be picked.
+
+        A tuned cfg has a plain selector for each layer, and trying each on every layer would be quadratic.
+        """
+        found: dict[int, dict[str, list[int]]] = {}
+        for position, override in enumerate(self.overrides):
+            text = override.pattern.pattern if override.pattern else ""
+            prefix = text if re.escape(text) == text else ""
+            found.setdefault(len(prefix), {}).setdefault(prefix, []).append(position)
+        return found
+
+    def picking(self, name: str, types: Iterable[str]) -> list[Override]:
+        """The overrides that pick a layer, in order."""
+        likely = (at for length, known in self._by_prefix.items() for at in known.get(name[:length], ()))
+        return [self.overrides[at] for at in sorted(likely) if self.overrides[at].picks(name, types)]
+
     def for_layer(self, name: str, *types: str) -> LayerSettings:
         """`types` is the vendor's layer type, then for an Activation its function.
 
         The type beats the function, which beats the first matching name; `opt_config` beats them all.
         """
-        picked = [override for override in self.overrides if override.picks(name, types)]
+        picked = self.picking(name, types)
         chosen = {override.key: override.value for override in reversed(picked) if override.pattern}
         for kind in reversed(types):
             chosen |= {override.key: override.value for override in picked if kind.lower() in override.types}
