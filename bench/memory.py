@@ -16,16 +16,7 @@ def collect_less_often() -> None:
 
 def reuse_freed_memory() -> None:
     """glibc would keep small blocks for one thread alone, and fetch large ones anew, page by page."""
-    for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30)):
-        _glibc("mallopt", setting, value)
-
-
-def return_freed_memory() -> None:
-    """Keeps one stage's freed memory from adding to the next one's peak."""
-    _glibc("malloc_trim", 0)
-
-
-def _glibc(function: str, *arguments: int) -> None:
-    """Other allocators have no such calls."""
-    if call := getattr(ctypes.CDLL(None), function, None):
-        call(*arguments)
+    # Other allocators have no such call.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30)):
+            mallopt(setting, value)

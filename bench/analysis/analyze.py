@@ -12,7 +12,6 @@ from npubench.bench.analysis.sweeping import sweep_settings
 from npubench.bench.analysis.views import NoeView, View, open_view
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.rows import describe_workload
-from npubench.bench.memory import return_freed_memory
 from npubench.bench.output_folder import output_folder
 from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress, shown_progress
@@ -61,14 +60,11 @@ def analyze(
         with output_folder(out, workload.name) as folder:
             steps.step(f"Building for {backend}")
             with open_view(backend, workload, settings, threads, timeout, sweep) as view:
-                return_freed_memory()
                 survey = Survey(workload, view, samples, probes or _PROBES)
                 survey.run(threads, steps)
-            return_freed_memory()
             ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
             trials = []
             if sweep and isinstance(view, NoeView) and view.statistics:
-                return_freed_memory()
                 trials = sweep_settings(workload, view, samples, threads, steps)
 
             observed = survey.observed_findings()
@@ -128,7 +124,6 @@ def _rank(
     used = probes[: None if every_probe else affordable_probes(view.target)] if effects else []
     alone = measure_own_errors(view.target, layers, probes, samples, len(used), threads, progress.step)
     if effects:
-        return_freed_memory()
         measure_effects(view.target, layers, used, alone, samples, states, threads, progress.step)
     ranked = by_effect(layers)
     explain_worst(view.target, ranked, survey.card.overflows(), view.decodes)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from math import inf
 from typing import Any
 
@@ -79,10 +79,6 @@ class Survey:
     def run(self, threads: int, progress: Progress) -> None:
         workload, view, state = self._workload, self._view, Tensors()
         each = threads_for_each(workload.model.graph, threads)
-        with ThreadPoolExecutor(1) as pool:
-            checking = pool.submit(view.start, next(iter(workload.evaluation)))
-            floats = FloatRun(workload, with_taps(view), each)
-        untapped = checking.result()
         is_own_reference = workload.reference.digest == workload.model.digest
         reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
 
@@ -94,7 +90,11 @@ class Survey:
         # Side by side, each model runs ahead in a thread of its own while this one measures.
         run: Any = partial(map_in_order, workers=1) if each < threads else map
         first, second = (islice(workload.evaluation, self._samples) for _ in range(2))
-        in_float, tapped = run(floats.run, first), run(on_backend, second)
+        with ThreadPoolExecutor(1) as pool:
+            checking = pool.submit(view.start, next(iter(workload.evaluation)))
+            in_float = run(FloatRun(workload, with_taps(view), each).run, first)
+            in_float = chain([next(in_float)], in_float)
+        untapped, tapped = checking.result(), run(on_backend, second)
         for index in range(self._samples):
             clean, (sample, seen) = next(in_float), next(tapped)
             progress.step("Comparing layers", index, self._samples)
