@@ -13,7 +13,7 @@ from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.rules import Output, Rule
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
 
-# In multiply-accumulates: about two seconds on two cores.
+# In multiply-accumulates: about a second on two cores.
 _MOST_WORK_FOR_EXACT_RANGES = 2e10
 
 
