@@ -45,7 +45,7 @@ class Layerwise:
     """`sites` are in execution order, and together compute all of `graph`."""
 
     def __init__(self, graph: Graph, sites: Sequence[Site], threads: int) -> None:
-        self._graph, self._sites, self._last_reader = graph, sites, last_readers(sites)
+        self._graph, self._last_reader = graph, last_readers(sites)
         self._layers = list(map_in_order(partial(FloatLayer, graph), sites, threads))
         stretches = map_in_order(self._stretch, _small_neighbours(graph, sites), threads)
         self._stretches = {stretch.indices.start: stretch for stretch in stretches}
@@ -82,7 +82,7 @@ class Layerwise:
         return {name: changed[name] for name in self._graph.outputs if name in changed}
 
     def _stretch(self, indices: range) -> _Stretch:
-        sites, sources = [self._sites[index] for index in indices], dict[str, set[str]]()
+        sites, sources = [self._layers[index].site for index in indices], dict[str, set[str]]()
         for site in sites:
             read = {source for name in site.inputs for source in sources.get(name, (name,))}
             sources |= dict.fromkeys(site.outputs, read)

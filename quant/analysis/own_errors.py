@@ -64,7 +64,7 @@ class _Trial:
     """One layer in float, on the chip, and in float with the chip's weights."""
 
     def __init__(self, target: Target, site: Site) -> None:
-        self._target, self._site, self._layer = target, site, FloatLayer(target.graph, site)
+        self._target, self._layer = target, FloatLayer(target.graph, site)
         measured = bool(site.nodes and site.tensor)
         self._lowered = target.lowered(site) if measured else None
         rounded = target.with_stored_weights(site) if measured else None
@@ -77,10 +77,10 @@ class _Trial:
         self, figures: LayerFigures, clean: Tensors, probe: Probe
     ) -> tuple[Tensors, Distance, Distance | None]:
         self.advance(clean)
-        tensor = self._site.tensor
+        tensor = self._layer.site.tensor
         figures.profile.add(clean[tensor])
         baseline = Baseline(clean[tensor])
         outputs = with_own_error(self._target, self._layer, self._lowered, clean, probe)
-        feeds = {name: clean[name] for name in self._site.inputs}
+        feeds = {name: clean[name] for name in self._layer.site.inputs}
         weight = baseline.distance(self._rounded.run(feeds)[tensor]) if self._rounded else None
         return outputs, baseline.distance(outputs[tensor]), weight
