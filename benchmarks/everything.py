@@ -3,7 +3,7 @@
 python benchmarks/everything.py FIXTURES [SECTION ...]
 
 FIXTURES holds the classifiers and data that have targets. Each other NAME.onnx there with a NAME.npy or
-NAME.npz joins ResNet-50, a graph of 5,000 nodes and a 1080p filter as a model that nothing was tuned to.
+NAME.npz joins ResNet-50, a graph of 5,000 nodes and a 1080p filter as a model that has no target.
 """
 
 import subprocess

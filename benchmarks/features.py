@@ -1,4 +1,4 @@
-"""Each feature beside a baseline, whole process, on the models that nothing was tuned to.
+"""Each feature beside a baseline, whole process, on the models that have no target.
 
 python benchmarks/features.py FIXTURES FEATURE ... [--only MODEL ...] [--skip MODEL ...]
 

@@ -59,7 +59,7 @@ def made_models(names):
 
 @contextmanager
 def unseen_models(fixtures, only=None, skip=()):
-    """The models that nothing was tuned to."""
+    """The models that have no target."""
 
     def is_wanted(name):
         return name not in skip and (not only or name in only)
