@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 
 from npubench.backends.ncnn.binding import PARAM, SOURCE, Binding
-from npubench.backends.ncnn.param import parse_layers
 from npubench.backends.ncnn.parity import random_feeds
 from npubench.backends.ncnn.session import Engine, NcnnSession, extract
 from npubench.errors import BackendError
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
 from npubench.models.serde import from_proto
+from npubench.quant.targets.ncnn.param import parse_layers
 
 _SKETCH_SIZE = 512
 # Wide enough for fp16 weights.

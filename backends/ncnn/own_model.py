@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
-from npubench.backends.ncnn.param import Layer, missing_types, parse_layers
 from npubench.backends.ncnn.parity import find_difference
+from npubench.backends.ncnn.session import missing_types
 from npubench.backends.ncnn.source import write_source
 from npubench.errors import BackendError, InputError, UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph, Tensors
+from npubench.quant.targets.ncnn.param import Layer, parse_layers
 
 # Of an output's norm. The weights may be stored in fp16.
 _TOLERANCE = 5e-2

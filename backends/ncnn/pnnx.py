@@ -10,8 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from npubench.backends.ncnn.binding import PARAM, SOURCE, WEIGHTS
-from npubench.backends.ncnn.param import missing_types, parse_layers
+from npubench.backends.ncnn.session import missing_types
 from npubench.errors import UnavailableError
+from npubench.quant.targets.ncnn.param import parse_layers
 
 _NO_BATCH_AXIS = 233
 # The example script that pnnx writes is its only record of the axis that it took for the batch.

@@ -15,6 +15,7 @@ from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
 from npubench.backends.ncnn.options import NcnnOptions
 from npubench.errors import BackendError
 from npubench.models.graph import Array, Tensors
+from npubench.quant.targets.ncnn.param import Layer
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class NcnnSession(Session):
 
     def close(self) -> None:
         self._release()
+
+
+def missing_types(layers: list[Layer]) -> list[str]:
+    """The layer types that this build of ncnn lacks."""
+    return [kind for kind in dict.fromkeys(layer.type for layer in layers) if ncnn.create_layer(kind) is None]
 
 
 def extract(extractor: Any, blob: str, batch_axis: int | None = None) -> Array:

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-import ncnn
-
 _MAGIC = "7767517"
+# An array's key is this, less its id.
+_ARRAY_KEYS = -23300
 # The layers that ncnn2int8 quantizes, each with the number of its `int8_scale_term`.
 _INT8_TERMS = {"Convolution": "8", "ConvolutionDepthWise": "8", "InnerProduct": "8", "Gemm": "18"}
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One line of a .param. `settings` are keyed by the ids of ncnn's operator table."""
+
     type: str
     name: str
     bottoms: list[str]
@@ -20,6 +22,18 @@ class Layer:
     @property
     def is_int8(self) -> bool:
         return self.settings.get(_INT8_TERMS.get(self.type, ""), "0") != "0"
+
+    def integer(self, key: int, default: int = 0) -> int:
+        return int(self.number(key, default))
+
+    def number(self, key: int, default: float = 0.0) -> float:
+        return float(self.settings.get(str(key), default))
+
+    def numbers(self, key: int) -> list[float]:
+        """An array, in the spelling that starts with its length or in the one without."""
+        if counted := self.settings.get(str(_ARRAY_KEYS - key)):
+            return [float(value) for value in counted.split(",")[1:]]
+        return [float(value) for value in self.settings.get(str(key), "").split(",") if value]
 
 
 def parse_layers(text: str) -> list[Layer]:
@@ -35,8 +49,3 @@ def parse_layers(text: str) -> list[Layer]:
         settings = dict(setting.partition("=")[::2] for setting in rest[blobs:])
         layers.append(Layer(kind, name, rest[:reads], rest[reads:blobs], settings))
     return layers
-
-
-def missing_types(layers: list[Layer]) -> list[str]:
-    """The layer types that this build of ncnn lacks."""
-    return [kind for kind in dict.fromkeys(layer.type for layer in layers) if ncnn.create_layer(kind) is None]

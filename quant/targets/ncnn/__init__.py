@@ -1,0 +1,1 @@
+"""The ncnn model format, and the arithmetic of its Arm build."""
