@@ -6,9 +6,19 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import psutil
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from npubench.models.graph import Array, Graph, Tensors
 
+#: What ONNX Runtime raises for a graph, or for values, that it does not take.
+REFUSALS = (
+    runtime_errors.Fail,
+    runtime_errors.InvalidArgument,
+    runtime_errors.InvalidGraph,
+    runtime_errors.InvalidProtobuf,
+    runtime_errors.NotImplemented,
+    runtime_errors.RuntimeException,
+)
 _LOG_FATAL_ONLY = 4
 _FEWEST_LENT_BYTES = 1 << 16
 

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import inliner
-from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.data.dataset import Sample
 from npubench.models.data.fitting import convert
 from npubench.models.data.synthetic import RandomDataset
-from npubench.models.executor import Executor
+from npubench.models.executor import REFUSALS, Executor
 from npubench.models.folding import RANDOM_OPS
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
@@ -32,14 +31,6 @@ from npubench.models.serde import from_proto, to_proto, without_weights
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
 _FUNCTION_OVERLOADS_IR_VERSION = 10
-_RUNTIME_REFUSALS = (
-    runtime_errors.Fail,
-    runtime_errors.InvalidArgument,
-    runtime_errors.InvalidGraph,
-    runtime_errors.InvalidProtobuf,
-    runtime_errors.NotImplemented,
-    runtime_errors.RuntimeException,
-)
 _ONNX_REFUSALS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
@@ -184,7 +175,7 @@ class ModelFile:
     def _refusing(self, shapes: Mapping[str, Shape] | None = None) -> Iterator[None]:
         try:
             yield
-        except _RUNTIME_REFUSALS as error:
+        except REFUSALS as error:
             raise InputError(self._explain(str(error), shapes or {})) from error
         except _ONNX_REFUSALS as error:
             raise InputError(
