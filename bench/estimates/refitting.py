@@ -58,7 +58,7 @@ def _timing(stated: BoardTiming, device: str, options: BackendOptions) -> Timing
     return Timing(name, stated.family or str(workload.model), ms, model.demand, works, model.batch)
 
 
-def _print_fit(base: Device, fitted: Fitted, timings: Sequence[Timing], out: Path) -> None:
+def _print_fit(base: Device, fitted: Fitted[Device], timings: Sequence[Timing], out: Path) -> None:
     columns = {
         "measured": [timing.ms for timing in timings],
         "before": [timing.demand.ms(base.parameters).sum() for timing in timings],

@@ -1,15 +1,15 @@
 """The estimate for one model on one device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from npubench.models.graph import Graph
-from npubench.quant.cost.caveats import doubts
-from npubench.quant.cost.device import BYTES, Device, load_device
+from npubench.quant.cost.caveats import Doubt, doubts
+from npubench.quant.cost.device import BYTES, Device, DeviceFile, load_device
 from npubench.quant.cost.layers import Work, kernels
 from npubench.quant.cost.timing import BOUNDS, demand
 
@@ -32,7 +32,7 @@ class LayerEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The time of one inference on the NPU, without copies to and from it. `layers` are in running order."""
+    """The time of one inference, on an NPU without copies to and from it. `layers` are in running order."""
 
     device: str
     ms: float
@@ -44,10 +44,51 @@ class Estimate:
     peak_activation_bytes: int
     ddr_bytes: int
     layers: list[LayerEstimate]
+    #: For a CPU.
+    threads: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        device: DeviceFile,
+        layers: list[LayerEstimate],
+        doubted: Iterable[Doubt],
+        peak_activation_bytes: int,
+        threads: int | None = None,
+    ) -> Self:
+        total, found = sum(layer.ms for layer in layers), list(doubted)
+        return cls(
+            device=device.name,
+            ms=total,
+            low_ms=total * device.evidence.low / max((doubt.lower for doubt in found), default=1),
+            high_ms=total * device.evidence.high * max((doubt.higher for doubt in found), default=1),
+            caveats=[doubt.message for doubt in found],
+            macs=sum(layer.macs for layer in layers),
+            weight_bytes=sum(layer.weight_bytes for layer in layers),
+            peak_activation_bytes=peak_activation_bytes,
+            ddr_bytes=sum(layer.ddr_bytes for layer in layers),
+            layers=layers,
+            threads=threads,
+        )
 
     def summary(self) -> dict[str, Any]:
         """What a backend's row carries."""
         return {key: getattr(self, key) for key in ("device", "ms", "low_ms", "high_ms", "caveats")}
+
+
+def peak_bytes(steps: Sequence[tuple[Sequence[str], Mapping[str, int]]]) -> int:
+    """The most that is alive at once, when each tensor is freed after its last reader.
+
+    Each step has the tensors that it reads, and the bytes of each that it writes.
+    """
+    last_use = {name: index for index, (reads, _) in enumerate(steps) for name in reads}
+    alive: dict[str, int] = {}
+    peak = 0
+    for index, (_, writes) in enumerate(steps):
+        alive |= writes
+        peak = max(peak, sum(alive.values()))
+        alive = {name: size for name, size in alive.items() if last_use.get(name, 0) > index}
+    return peak
 
 
 def estimate(
@@ -89,19 +130,12 @@ class CostModel:
                 self.kernels, factors, ms.tolist(), parts.T.tolist(), asked.ddr_bytes.tolist(), strict=True
             )
         ]
-        total, found = float(ms.sum()), list(doubts(device, self.kernels, ms, factors, self.batch))
-        return Estimate(
-            device=device.name,
-            ms=total,
-            low_ms=total * device.evidence.low / max((doubt.lower for doubt in found), default=1),
-            high_ms=total * device.evidence.high * max((doubt.higher for doubt in found), default=1),
-            caveats=[doubt.message for doubt in found],
-            macs=sum(layer.macs for layer in layers),
-            weight_bytes=sum(layer.weight_bytes for layer in layers),
-            peak_activation_bytes=self._peak_bytes(),
-            ddr_bytes=sum(layer.ddr_bytes for layer in layers),
-            layers=layers,
-        )
+        steps = [
+            (kernel.inputs, {name: self._size(name) * BYTES[precision] for name in kernel.outputs})
+            for kernel, precision in zip(self.kernels, self._results, strict=True)
+        ]
+        doubted = doubts(device, self.kernels, ms, factors, self.batch)
+        return Estimate.of(device, layers, doubted, peak_bytes(steps))
 
     def _precisions(self, chosen: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """That of each kernel's first node, and the widest of all its nodes."""
@@ -125,17 +159,6 @@ class CostModel:
             works.append(work)
             stored |= dict.fromkeys(kernel.outputs, writes_as)
         return works
-
-    def _peak_bytes(self) -> int:
-        """The most that is alive at once, when each tensor is freed after its last reader."""
-        last_use = {name: index for index, kernel in enumerate(self.kernels) for name in kernel.inputs}
-        alive: dict[str, int] = {}
-        peak = 0
-        for index, (kernel, precision) in enumerate(zip(self.kernels, self._results, strict=True)):
-            alive |= {name: self._size(name) * BYTES[precision] for name in kernel.outputs}
-            peak = max(peak, sum(alive.values()))
-            alive = {name: size for name, size in alive.items() if last_use.get(name, 0) > index}
-        return peak
 
     def _size(self, name: str) -> int:
         return self._graph.specs[name].size if name in self._graph.specs else 0

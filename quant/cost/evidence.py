@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from math import ceil, sqrt
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.cost.caveats import NOTICEABLE
-from npubench.quant.cost.device import WIDENING, Device, Evidence, Parameters
+from npubench.quant.cost.device import WIDENING, Device, Evidence, Table
 from npubench.quant.cost.fitting import Timing, fit, left_out_ms
+from npubench.quant.cost.ncnn.device import NcnnDevice
 
 _COVERAGE = 0.8
 # One ResNet-50 on one chip is published at 0.73 ms and at 1.20 ms, so no range is narrower than this.
@@ -19,16 +20,18 @@ _FEW_TIMINGS = 15
 # A timing this many times its estimate is taken to show a slow operator.
 _OUTLIER = 3
 
+DeviceT = TypeVar("DeviceT", Device, NcnnDevice)
 
-class Fitted(NamedTuple):
+
+class Fitted(NamedTuple, Generic[DeviceT]):
     """`left_out_ms` is None if there are too few families to leave one out."""
 
-    device: Device
+    device: DeviceT
     fitted_ms: Array
     left_out_ms: Array | None
 
 
-def fit_device(base: Device, timings: Sequence[Timing]) -> Fitted:
+def fit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
     """Starts from the parameters of `base`, and keeps its range unless the timings can give their own."""
     parameters, measured = fit(timings, base.parameters), np.array([timing.ms for timing in timings])
     fitted = np.array([timing.demand.ms(parameters).sum() for timing in timings])
@@ -60,7 +63,7 @@ def fit_device(base: Device, timings: Sequence[Timing]) -> Fitted:
     return Fitted(base.model_copy(update={"parameters": parameters, "evidence": evidence}), fitted, left_out)
 
 
-def refit_device(base: Device, timings: Sequence[Timing]) -> Fitted:
+def refit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
     """As `fit_device`, for a `base` that was fitted itself: the models behind it stay familiar."""
     result = fit_device(base, timings)
     old, new = base.evidence, result.device.evidence
@@ -83,7 +86,7 @@ def error_range(ratios: Array) -> tuple[float, float]:
     return float(low / slack), float(high * slack)
 
 
-def _noticeable_operators(timing: Timing, parameters: Parameters) -> set[str]:
+def _noticeable_operators(timing: Timing, parameters: Table) -> set[str]:
     """Half of what an estimate calls noticeable, so that a fitted model is seldom unlike itself."""
     ms, ops = timing.demand.ms(parameters), np.array([work.op for work in timing.works])
     return {op for op in set(ops.tolist()) if ms[ops == op].sum() > NOTICEABLE / 2 * ms.sum()}

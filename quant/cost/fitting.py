@@ -1,21 +1,37 @@
 """Fitting a device's parameters to timings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from npubench.models.graph import Array
-from npubench.quant.cost.device import Parameters
-from npubench.quant.cost.layers import Work
-from npubench.quant.cost.timing import Demand
+from npubench.quant.cost.device import Table
 
-_NAMES = tuple(Parameters.model_fields)
 # Timings of one model differ by about this much between toolchain versions, in log units.
 _NOISE = 0.15
 # How far a parameter is expected to lie from its starting value, in log units.
 _PRIOR_SPREAD = 1.0
+
+ParametersT = TypeVar("ParametersT", bound=Table)
+
+
+class AnyDemand(Protocol):
+    """A named tuple of arrays, each with one row for each work."""
+
+    def __iter__(self) -> Iterator[Array]: ...
+
+    def ms(self, fitted: Any) -> Array: ...
+
+
+class AnyWork(Protocol):
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def macs(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -25,8 +41,8 @@ class Timing:
     name: str
     family: str
     ms: float
-    demand: Demand
-    works: Sequence[Work]
+    demand: AnyDemand
+    works: Sequence[AnyWork]
     batch: int = 1
 
     @property
@@ -34,16 +50,18 @@ class Timing:
         return sum(work.macs for work in self.works)
 
 
-def fit(timings: Sequence[Timing], start: Parameters) -> Parameters:
+def fit(timings: Sequence[Timing], start: ParametersT) -> ParametersT:
     """Least squares in log time. An outlier pulls no harder than a timing `_NOISE` off, and what the timings
     leave open stays near `start`."""
-    origin = np.log([getattr(start, name) for name in _NAMES])
+    kind, names = type(start), list(type(start).model_fields)
+    origin = np.log([getattr(start, name) for name in names])
     measured = np.log([timing.ms for timing in timings])
-    joined = Demand(*map(np.concatenate, zip(*(timing.demand for timing in timings), strict=True)))
+    demands = [timing.demand for timing in timings]
+    joined = type(demands[0])(*map(np.concatenate, zip(*demands, strict=True)))
     firsts = np.cumsum([0, *(len(timing.works) for timing in timings[:-1])])
 
-    def parameters(logs: Array) -> Parameters:
-        return Parameters.model_construct(None, **dict(zip(_NAMES, np.exp(logs).tolist(), strict=True)))
+    def parameters(logs: Array) -> ParametersT:
+        return kind.model_construct(None, **dict(zip(names, np.exp(logs).tolist(), strict=True)))
 
     def residuals(logs: Array) -> Array:
         errors = (np.log(np.add.reduceat(joined.ms(parameters(logs)), firsts)) - measured) / _NOISE
@@ -52,12 +70,12 @@ def fit(timings: Sequence[Timing], start: Parameters) -> Parameters:
         return np.concatenate([softened, (logs - origin) / _PRIOR_SPREAD])
 
     # No kernel beats the hardware's peak.
-    upper = np.array([0 if name.endswith("efficiency") else np.inf for name in _NAMES])
+    upper = np.array([0 if name.endswith("efficiency") else np.inf for name in names])
     found = least_squares(residuals, np.minimum(origin, upper), bounds=(-np.inf, upper), ftol=1e-6)
-    return Parameters(**{name: float(f"{value:.4g}") for name, value in parameters(found.x)})
+    return kind(**{name: float(f"{value:.4g}") for name, value in parameters(found.x)})
 
 
-def left_out_ms(timings: Sequence[Timing], start: Parameters) -> Array:
+def left_out_ms(timings: Sequence[Timing], start: Table) -> Array:
     """Each timing's estimate from a fit to the other families."""
     fits = {
         family: fit([timing for timing in timings if timing.family != family], start)

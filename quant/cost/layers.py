@@ -5,7 +5,15 @@ from math import prod
 from typing import NamedTuple
 
 from npubench.models.graph import Graph, Node
-from npubench.quant.cost.operators import COPYING, ELEMENTWISE, POOLING, REDUCING, REORDERING, RESHAPING
+from npubench.quant.cost.operators import (
+    COPYING,
+    ELEMENTWISE,
+    POOLING,
+    PRODUCTS,
+    REDUCING,
+    REORDERING,
+    RESHAPING,
+)
 from npubench.quant.fusion import Layer, fuse
 from npubench.quant.targets.noe.patterns import recognise
 from npubench.quant.work import Product, matrix_product
@@ -43,7 +51,7 @@ class Work(NamedTuple):
 @dataclass(frozen=True)
 class Kernel:
     """`nodes` are the ONNX nodes that it stands for, and `inputs` leave out the weights. A lookup reads fewer
-    weights than it stores."""
+    weights than it stores. It is `sized` unless the shape of one of its tensors depends on the data."""
 
     name: str
     nodes: tuple[str, ...]
@@ -52,6 +60,7 @@ class Kernel:
     work: Work
     stored_weights: int = 0
     modelled: bool = True
+    sized: bool = True
 
 
 def kernels(graph: Graph) -> list[Kernel]:
@@ -111,8 +120,9 @@ class _Describer:
         if head.op in RESHAPING or (head.op == "Concat" and not reorders):
             work = work._replace(reads=0, writes=0, weights=0)
         nodes = tuple(name for node in layer.nodes for name in self._sources[node.name])
-        modelled = _is_modelled(head, product) and all(name in self._graph.specs for name in layer.outputs)
-        return Kernel(layer.name, nodes, tuple(inputs), tuple(layer.outputs), work, weights, modelled)
+        sized = all(name in self._graph.specs for name in (*inputs, *layer.outputs) if name)
+        modelled = _is_modelled(head, product) or (not sized and head.op in PRODUCTS)
+        return Kernel(layer.name, nodes, tuple(inputs), tuple(layer.outputs), work, weights, modelled, sized)
 
     def _vector(self, node: Node) -> int:
         written = self._stored(node.outputs[0])

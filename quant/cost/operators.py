@@ -1,31 +1,33 @@
 """What each operator asks of an NPU. One that is in no table is not modelled."""
 
 
-def _each(value: int, names: str) -> dict[str, int]:
+def each(value: int, names: str) -> dict[str, int]:
     return dict.fromkeys(names.split(), value)
 
 
 #: Vector instructions for each element, counted from the formula, with 4 for a transcendental function.
 ELEMENTWISE = {
-    **_each(0, "Identity Dropout"),
-    **_each(1, "Abs Add And Cast Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Max Min Mul Neg"),
-    **_each(1, "Not Or Relu Round Sign Square Sub Sum Where Xor"),
-    **_each(2, "BatchNormalization Clip DequantizeLinear LeakyRelu Mean PRelu QuantizeLinear"),
-    **_each(4, "Cos Div Erf Exp HardSigmoid Log Mod Pow Reciprocal Sigmoid Sin Softsign Sqrt Tanh"),
-    **_each(5, "HardSwish SiLU Swish"),
-    **_each(8, "Celu Elu Gelu Selu Softplus"),
-    **_each(13, "Mish"),
+    **each(0, "Identity Dropout"),
+    **each(1, "Abs Add And Cast Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Max Min Mul Neg"),
+    **each(1, "Not Or Relu Round Sign Square Sub Sum Where Xor"),
+    **each(2, "BatchNormalization Clip DequantizeLinear LeakyRelu Mean PRelu QuantizeLinear"),
+    **each(4, "Cos Div Erf Exp HardSigmoid Log Mod Pow Reciprocal Sigmoid Sin Softsign Sqrt Tanh"),
+    **each(5, "HardSwish SiLU Swish"),
+    **each(8, "Celu Elu Gelu Selu Softplus"),
+    **each(13, "Mish"),
 }
 
 #: The same for operators that look at several elements, for each element that they read.
 REDUCING = {
-    **_each(1, "ArgMax ArgMin CumSum GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean ReduceMin"),
-    **_each(1, "ReduceProd ReduceSum"),
-    **_each(2, "ReduceL1 ReduceL2 ReduceSumSquare"),
-    **_each(6, "GroupNormalization InstanceNormalization LayerNormalization LpNormalization"),
-    **_each(6, "RMSNormalization"),
-    **_each(8, "LogSoftmax LRN Softmax"),
+    **each(1, "ArgMax ArgMin CumSum GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean ReduceMin"),
+    **each(1, "ReduceProd ReduceSum"),
+    **each(2, "ReduceL1 ReduceL2 ReduceSumSquare"),
+    **each(6, "GroupNormalization InstanceNormalization LayerNormalization LpNormalization"),
+    **each(6, "RMSNormalization"),
+    **each(8, "LogSoftmax LRN Softmax"),
 }
+
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 
 POOLING = frozenset({"AveragePool", "LpPool", "MaxPool"})
 

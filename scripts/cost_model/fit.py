@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from timings import ascend_timings, cix_timings, unseen_timings
 
-from npubench.quant.cost.device import CIX, FOLDER, Device, Parameters, load_device
+from npubench.quant.cost.device import CIX, FOLDER, Device, Parameters, Table, load_device
 from npubench.quant.cost.evidence import Fitted, error_range, fit_device
 from npubench.quant.cost.fitting import Timing, left_out_ms
 
@@ -26,6 +26,9 @@ START = Parameters(
     reorder_bytes=16,
 )
 TIMED = ("Ascend310", "Ascend310P3", "Ascend310B1", CIX)
+SUMMARY = (
+    "Device | Rows | Families | Median error | a + b*MACs | Range | Top / bottom | In the range | Nested"
+)
 #: Each device with no published timing, and its nearest relative.
 BORROWING = {"Ascend310B4": "Ascend310B1", "SS928": "Ascend310"}
 
@@ -64,12 +67,12 @@ def held(timings: Sequence[Timing], estimates: np.ndarray, low, high) -> int:
     return int(np.sum((low <= ratios) & (ratios <= high)))
 
 
-def _held_by_the_others_range(timings: Sequence[Timing], estimates: np.ndarray) -> int:
+def _held_by_the_others_range(timings: Sequence[Timing], estimates: np.ndarray, start: Table) -> int:
     """The family is left out of the making of the range too."""
     ranges = {}
     for family in {timing.family for timing in timings}:
         others = _without(timings, family)
-        ranges[family] = error_range(_measured(others) / left_out_ms(others, START))
+        ranges[family] = error_range(_measured(others) / left_out_ms(others, start))
     return held(timings, estimates, *np.array([ranges[timing.family] for timing in timings]).T)
 
 
@@ -81,17 +84,17 @@ def _measured(timings: Sequence[Timing]) -> np.ndarray:
     return np.array([timing.ms for timing in timings])
 
 
-def _print_table(header: str, rows: Iterable[Iterable[object]]) -> None:
+def print_table(header: str, rows: Iterable[Iterable[object]]) -> None:
     print(f"\n| {header} |\n" + "|---" * (header.count("|") + 1) + "|")
     for row in rows:
         print("|", " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row), "|")
 
 
-def _share(count: int, timings: Sequence[Timing]) -> str:
+def share(count: int, timings: Sequence[Timing]) -> str:
     return f"{count} ({100 * count / len(timings):.0f} %)"
 
 
-def _summary(result: Fitted, timings: list[Timing]) -> list[object]:
+def summary(result: Fitted, timings: list[Timing], start: Table = START) -> list[object]:
     low, high, estimates = result.device.evidence.low, result.device.evidence.high, result.left_out_ms
     return [
         result.device.name,
@@ -100,8 +103,8 @@ def _summary(result: Fitted, timings: list[Timing]) -> list[object]:
         *(f"{100 * median_error(timings, ms):.1f} %" for ms in (estimates, linear_left_out_ms(timings))),
         f"{low:.2f} to {high:.2f}",
         f"{high / low:.2f}",
-        _share(held(timings, estimates, low, high), timings),
-        _share(_held_by_the_others_range(timings, estimates), timings),
+        share(held(timings, estimates, low, high), timings),
+        share(_held_by_the_others_range(timings, estimates, start), timings),
     ]
 
 
@@ -110,7 +113,7 @@ def _print_families(result: Fitted, timings: list[Timing]) -> None:
     for timing, ms in zip(timings, result.left_out_ms, strict=True):
         families.setdefault(timing.family, []).append(f"{timing.name} {timing.ms:.2f} / {ms:.2f}")
     rows = ((family, ", ".join(cells)) for family, cells in families.items())
-    _print_table(f"{result.device.name} | Published / left-out estimate, ms", rows)
+    print_table(f"{result.device.name} | Published / left-out estimate, ms", rows)
 
 
 def _print_unseen(device: Device, timings: list[Timing]) -> None:
@@ -119,8 +122,8 @@ def _print_unseen(device: Device, timings: list[Timing]) -> None:
         linear, known = linear_ms(timings, unseen), device.evidence
         rows = [[x.name, x.ms, *estimates] for x, *estimates in zip(unseen, ms, linear, strict=True)]
         rows.append(["Median error", "", *(f"{100 * median_error(unseen, x):.1f} %" for x in (ms, linear))])
-        rows.append(["In the range", "", _share(held(unseen, ms, known.low, known.high), unseen), ""])
-        _print_table(f"{device.name}, never fitted | Published, ms | Estimate | a + b*MACs", rows)
+        rows.append(["In the range", "", share(held(unseen, ms, known.low, known.high), unseen), ""])
+        print_table(f"{device.name}, never fitted | Published, ms | Estimate | a + b*MACs", rows)
 
 
 def main(table: Path) -> None:
@@ -128,11 +131,11 @@ def main(table: Path) -> None:
     devices = {name: result.device for name, (result, _) in results.items()}
     for device in (*devices.values(), *(borrowing(x, devices[lender]) for x, lender in BORROWING.items())):
         device.write(FOLDER / f"{device.name}.json")
-    _print_table(
-        "Device | Rows | Families | Median error | a + b*MACs | Range | Top / bottom | In the range | Nested",
-        (_summary(*each) for each in results.values()),
+    print_table(
+        SUMMARY,
+        (summary(*each) for each in results.values()),
     )
-    _print_table(
+    print_table(
         " | ".join(["Parameter", *devices]),
         ([f"`{key}`", *(f"{getattr(x.parameters, key):g}" for x in devices.values())] for key, _ in START),
     )

@@ -1,0 +1,146 @@
+"""The estimate for one .param on one CPU or GPU."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+
+import numpy as np
+
+from npubench.findings import name_some
+from npubench.quant.cost.caveats import (
+    NOTICEABLE,
+    UNMODELLED,
+    Doubt,
+    unfitted_precisions,
+    unlike_the_fitted,
+)
+from npubench.quant.cost.estimate import Estimate, LayerEstimate, peak_bytes
+from npubench.quant.cost.ncnn.device import NcnnDevice
+from npubench.quant.cost.ncnn.layers import Shapes, Work, layer_work
+from npubench.quant.cost.ncnn.operators import ALIKE, FREE
+from npubench.quant.cost.ncnn.timing import (
+    BOUNDS,
+    Flags,
+    allows_winograd,
+    demand,
+    element_bytes,
+    on_gpu,
+    precision,
+    weight_bytes,
+)
+from npubench.quant.targets.ncnn.param import Layer
+
+# Another thread count is worth a word if it is this many times as fast.
+_MUCH_FASTER = 1.3
+
+
+class NcnnCostModel:
+    """One .param as ncnn would run it on one device. `threads` defaults to ncnn's own count."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        shapes: Shapes,
+        device: NcnnDevice,
+        threads: int | None = None,
+        flags: Flags | None = None,
+    ) -> None:
+        self._all_layers, self._shapes, self._device, self._flags = layers, shapes, device, flags or Flags()
+        self._threads = threads or device.big_cores
+        # A net that only passes its input on still has to be run.
+        self._layers = [layer for layer in layers if layer.type not in FREE] or list(layers[-1:])
+        self._works = [layer_work(layer, shapes) for layer in self._layers]
+        self._precisions = [precision(work, device, self._flags) for work in self._works]
+        self._demand = demand(self._works, device, self._threads, self._flags)
+        self._ms = self._demand.ms(device.parameters)
+
+    def estimate(self, nodes: Mapping[str, Sequence[str]] | None = None) -> Estimate:
+        """`nodes` has the ONNX nodes that each layer stands for, where they are known."""
+        device, flags, layers = self._device, self._flags, []
+        parts = np.array(self._demand.parts_ms(device.parameters)).T.tolist()
+        for index, (layer, work, own) in enumerate(zip(self._layers, self._works, parts, strict=True)):
+            sources = tuple((nodes or {}).get(layer.name, ()))
+            layers.append(
+                LayerEstimate(
+                    name=sources[0] if sources else layer.name,
+                    op=layer.type,
+                    nodes=sources,
+                    precision=self._precisions[index],
+                    ms=sum(own),
+                    bound=BOUNDS[own.index(max(own))],
+                    parts_ms=dict(zip(BOUNDS, own, strict=True)),
+                    macs=work.macs,
+                    weight_bytes=weight_bytes(work, device, flags),
+                    ddr_bytes=round(self._demand.ddr_bytes[index]),
+                )
+            )
+        doubts = self._doubts([layer.name for layer in layers])
+        return Estimate.of(
+            device, layers, doubts, self._peak_bytes(), None if device.is_gpu else self._threads
+        )
+
+    def _doubts(self, names: list[str]) -> Iterator[Doubt]:
+        device, works, ms = self._device, self._works, self._ms
+        yield from self._about_the_host(names) if device.is_gpu else self._about_the_threads()
+        yield from (Doubt(message, 1, 1) for message in device.evidence.caveats)
+        if unknown := sorted({work.op for work in works if work.kernel == "unknown"}):
+            yield Doubt(f"Only one pass over the data of {name_some(unknown)} is counted.", 1, UNMODELLED)
+        operators = ["" if work.kernel == "unknown" else work.op for work in works]
+        batch = max((shape[0] for shape in self._shapes.values()), default=1)
+        yield from unlike_the_fitted(device, operators, ms, sum(work.macs for work in works), batch, ALIKE)
+        fitted = [device.precision, *["int8"] * device.timed_int8]
+        yield from unfitted_precisions(self._precisions, ms, fitted)
+        if self._flags.bf16_storage:
+            yield Doubt("No timing with bf16 was fitted. Only its smaller blobs and weights are counted.")
+        denied = [work.height > 0 and not allows_winograd(work, self._flags) for work in works]
+        if ms[denied].sum() > NOTICEABLE * ms.sum():
+            yield Doubt(
+                "Every fitted timing had Winograd on. Without it, 3x3 convolutions count as others do."
+            )
+
+    def _about_the_threads(self) -> Iterator[Doubt]:
+        device, threads, timed = self._device, self._threads, self._device.timed_threads
+        default = "ncnn's default" if threads == device.big_cores else f"where ncnn takes {device.big_cores}"
+        message = f"This is for {_count(threads)}, {default} on this board."
+        others = {count: self._total_ms(count) for count in sorted({1, device.big_cores, *timed})}
+        fastest = min(others, key=others.__getitem__)
+        if self._ms.sum() > _MUCH_FASTER * others[fastest]:
+            message += f" With {_count(fastest)} it would take about {others[fastest]:.3g} ms."
+        yield Doubt(message, 1, 1)
+        if threads in timed:
+            return
+        known = " and ".join(f"{others[count]:.3g} ms with {count}" for count in timed)
+        message = f"No timing with {_count(threads)} was fitted. The fitted counts give {known}."
+        if threads > device.big_cores:
+            yield Doubt(f"{message} More threads than big cores can be far slower.", higher=UNMODELLED)
+        else:
+            uncrowded = [count for count in timed if count <= device.big_cores]
+            between = uncrowded and min(uncrowded) < threads < max(uncrowded)
+            yield Doubt(message, 1, 1) if between else Doubt(message)
+
+    def _about_the_host(self, names: list[str]) -> Iterator[Doubt]:
+        if left := [name for name, work in zip(names, self._works, strict=True) if not on_gpu(work)]:
+            yield Doubt(
+                f"{len(left)} of {len(names)} layers count as run on the CPU with {_count(self._threads)}, with "
+                f"the waits and copies around them: {name_some(left)}.",
+                1,
+                1,
+            )
+
+    def _total_ms(self, threads: int) -> float:
+        return float(
+            demand(self._works, self._device, threads, self._flags).ms(self._device.parameters).sum()
+        )
+
+    def _peak_bytes(self) -> int:
+        size, shared, steps = element_bytes(Work(""), self._device, self._flags), dict[str, str](), []
+        for layer in self._all_layers:
+            reads = [shared.get(blob, blob) for blob in layer.bottoms]
+            if layer.type == "Split":
+                shared |= dict.fromkeys(layer.tops, reads[0])
+            elif layer.type != "MemoryData":
+                steps.append((reads, {top: prod(self._shapes.get(top, (0,))) * size for top in layer.tops}))
+        return peak_bytes(steps)
+
+
+def _count(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads > 1)}"
