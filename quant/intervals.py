@@ -3,6 +3,7 @@
 from math import sqrt
 
 _Z = 1.959963984540054
+_MOST_BATCHES = 8
 
 
 def proportion_interval(hits: float, count: int) -> tuple[float, float]:
@@ -38,3 +39,40 @@ class RunningMean:
             abs(self._squares) / (self.count - 1) / self.count
         )
         return self.mean - half, self.mean + half
+
+    def share_interval(self) -> tuple[float, float]:
+        """For values that are 0 or 1."""
+        return proportion_interval(self.total, self.count)
+
+
+class SequenceMean(RunningMean):
+    """For frames, whose neighbours are alike. Its intervals come from the means of 4 to 7 long batches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._totals: list[float] = []
+        self._length, self._open = 1, 0.0
+
+    def add(self, value: float) -> None:
+        super().add(value)
+        self._open += value
+        if self.count % self._length == 0:
+            self._totals.append(self._open)
+            self._open = 0.0
+        if len(self._totals) == _MOST_BATCHES:
+            self._totals = [a + b for a, b in zip(self._totals[::2], self._totals[1::2], strict=True)]
+            self._length *= 2
+
+    def interval(self) -> tuple[float, float] | None:
+        batches = RunningMean()
+        for total in self._totals:
+            batches.add(total / self._length)
+        if (ends := batches.interval()) is None:
+            return None
+        half = (ends[1] - ends[0]) / 2
+        return self.mean - half, self.mean + half
+
+    def share_interval(self) -> tuple[float, float]:
+        low, high = super().share_interval()
+        lower, higher = self.interval() or (low, high)
+        return max(0.0, min(low, lower)), min(1.0, max(high, higher))
