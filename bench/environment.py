@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 from pydantic import JsonValue
 
+from npubench.backends.registry import backend_names
+
 _LIBRARIES = ("npubench", "numpy", "onnx", "onnxruntime", "ncnn", "pnnx")
 
 
@@ -20,6 +22,7 @@ def describe_environment() -> dict[str, JsonValue]:
         "platform": platform.platform(),
         "python": platform.python_version(),
         "versions": {name: _version(name) for name in _LIBRARIES},
+        "backends": [*backend_names()],
     }
 
 

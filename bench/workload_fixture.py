@@ -1,5 +1,6 @@
 """The object behind pytest's `npu_workload` fixture."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from npubench.errors import InputError
 from npubench.reports import summary
 from npubench.reports.figures import visible
 from npubench.reports.gate.judge import gate
+from npubench.reports.gate.limits import BY_KEY, ESTIMATE, LATENCY
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.gate.policy import Policy, parse_rule
+from npubench.reports.gate.terminal import print_outcome
 from npubench.reports.loading import load_result
 from npubench.reports.result import Result, Run
 
@@ -32,8 +35,8 @@ class WorkloadFixture:
         """Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output, or
         on those that `output` names.
 
-        With no limit and no `baseline`, the verdict must be `close` or better. Other keywords go to
-        `npubench.run`.
+        With no limit on accuracy and no `baseline`, the verdict must be `close` or better. Other keywords
+        go to `npubench.run`.
         """
         __tracebackhide__ = True
         try:
@@ -44,8 +47,12 @@ class WorkloadFixture:
         self._hand_over(row)
         if outcome.problems:
             lines = [f"{check.subject}: {check.message}" for check in outcome.problems]
+            lines += [f"note: {note}" for note in outcome.notes]
             lines += [f"{it.severity}: {it.message}" for it in row.findings]
             pytest.fail(visible("\n".join([outcome.headline, *lines])))
+        if outcome.reservations:
+            warnings.warn(visible(outcome.headline), stacklevel=2)
+        print_outcome(outcome)
         return row
 
     def _run(
@@ -54,14 +61,7 @@ class WorkloadFixture:
         used, self._benchmark._mode = self._benchmark._mode, "npu_workload(...)"
         if used or len(select_backends(backend)) > 1:
             raise InputError("npu_workload runs one backend once in a test. Parametrize the test for more.")
-        names = [name for name in keywords if name.startswith(("min_", "max_")) and name != "max_samples"]
-        limits = {name: keywords.pop(name) for name in names} or {
-            "min_verdict": "broken" if baseline else "close"
-        }
-        selectors = {"backend": select_backends(backend)[0]}
-        if "output" in keywords:
-            selectors["output"] = keywords.pop("output")
-        policy = Policy((parse_rule(limits | selectors, "npu_workload"),))
+        policy = _policy(select_backends(backend)[0], keywords, bool(baseline))
         if baseline is None:
             policy.require_absolute()
         before = None if baseline is None else load_result(baseline)
@@ -92,3 +92,17 @@ class WorkloadFixture:
         stats = benchmark._make_stats(1)
         for milliseconds in row.latency.round_medians_ms:
             stats.update(milliseconds / 1e3)
+
+
+def _policy(backend: str, keywords: dict[str, Any], has_baseline: bool) -> Policy:
+    """Takes the limits, and the `output` that those on an output's figures are for, out of `keywords`."""
+    names = [name for name in keywords if name.startswith(("min_", "max_")) and name != "max_samples"]
+    limits = {name: keywords.pop(name) for name in names}
+    times = {name: limits.pop(name) for name in names if BY_KEY.get(name) in (ESTIMATE, LATENCY)}
+    output = {"output": keywords.pop("output")} if "output" in keywords else {}
+    tables = [times] if times else []
+    if limits:
+        tables.append(limits | output)
+    if "min_verdict" not in limits and all(limit is False for limit in limits.values()):
+        tables.append({"min_verdict": "broken" if has_baseline else "close"})
+    return Policy(tuple(parse_rule(table | {"backend": backend}, "npu_workload") for table in tables))

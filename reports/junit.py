@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from npubench.findings import BLOCKERS, blockers
 from npubench.reports import figures, summary
 from npubench.reports.figures import visible
 from npubench.reports.gate.outcome import Check, Outcome
@@ -41,9 +42,12 @@ def junit(result: Result, gate: Outcome | None = None) -> str:
         case = SubElement(suite, "testcase", classname="gate", name="baseline and policy")
         if rest := [check for check in problems if (check.workload, check.run) not in present]:
             _add_problems(case, rest)
+        SubElement(case, "system-out").text = visible("\n".join([gate.headline, *gate.notes]))
     for element in (root, *root):
         for name, tag in {"tests": "testcase", **_COUNTS}.items():
             element.set(name, str(len(element.findall(f".//{tag}"))))
+    # JUnit's schema has it on a suite only.
+    del root.attrib["skipped"]
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
@@ -56,16 +60,14 @@ def _add_problems(case: Element, checks: Sequence[Check]) -> None:
 
 def _add_outcome(case: Element, run: Run, excused: bool) -> None:
     outcome = summary.outcome(run)
-    if outcome in _TAGS:
-        errors = " ".join(finding.message for finding in run.findings if finding.severity == "error")
-        message = visible(f"{outcome}: {run.message or errors}")
-        SubElement(case, "skipped" if excused else _TAGS[outcome], message=message).text = visible(
-            run.log or ""
-        )
+    if tag := _TAGS.get(outcome, "failure" if blockers(run.findings) else None):
+        errors = " ".join(it.message for it in run.findings if it.severity == "error" or it.code in BLOCKERS)
+        message = visible(f"{summary.verdict_line(outcome, run.findings)}: {run.message or errors}")
+        SubElement(case, "skipped" if excused else tag, message=message).text = visible(run.log or "")
 
 
 def _figures(run: Run) -> Iterator[str]:
-    yield f"verdict: {summary.outcome(run)}"
+    yield f"verdict: {summary.verdict_line(summary.outcome(run), run.findings)}"
     if run.host:
         yield f"host: {run.host}"
     if run.latency:

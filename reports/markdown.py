@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
-from npubench.reports import figures, summary
+from npubench.reports import boards, figures, summary
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.own_files import MARKDOWN_MARK
 from npubench.reports.result import Result, Run, Workload
@@ -16,10 +16,10 @@ _MOST_ROWS = 60
 
 def markdown(result: Result, gate: Outcome | None = None) -> str:
     sentences = _text(" ".join(sentence for _, sentence in summary.headline(result)))
-    blocks = [f"## {gate.headline}", sentences, *_gate(gate)] if gate else [f"## {sentences}"]
+    blocks = [f"## {_text(gate.headline)}", sentences, *_gate(gate)] if gate else [f"## {sentences}"]
     for workload in result.workloads:
         blocks += _workload(workload, result.runs_of(workload))
-    blocks.append(_text(f"Host: {result.environment.get('cpu')}, threads: {result.settings.get('threads')}."))
+    blocks.append(_text(f"Host: {result.environment.get('cpu')}, {summary.describe_threads(result)}."))
     if result.command:
         blocks.append(f"Reproduce: {_code(shlex.join(result.command))}")
     return "\n\n".join(filter(None, [MARKDOWN_MARK, *blocks])) + "\n"
@@ -62,12 +62,7 @@ def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
     yield _table(("backend", "verdict", "latency"), ("median ms", "p90", "worst SQNR dB", "cosine"), rows)
     if any(run.latency and run.latency.kind == "simulator" for run in runs):
         yield f"simulator: {summary.SIMULATOR_CAVEAT}"
-    if estimates := [(run.label, run.estimate) for run in runs if run.estimate]:
-        yield f"estimate: {summary.ESTIMATE_CAVEAT}"
-        yield "\n".join(
-            "- " + _text(" ".join([f"{label}: {summary.describe_estimate(it)}.", *it.caveats]))
-            for label, it in estimates
-        )
+    yield from _boards(boards.boards(workload, runs))
     yield from _task_metrics([run for run in runs if run.task_metrics])
     yield "\n".join(
         f"- **{level}** {_text(f'{subject}: {message}' if subject else message)}"
@@ -76,8 +71,35 @@ def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
     yield _outputs(summary.compared(runs))
 
 
+def _verdict(run: Run) -> str:
+    return f"**{summary.verdict_line(summary.outcome(run), run.findings)}**"
+
+
+def _boards(it: boards.Boards) -> Iterator[str]:
+    if not it.rows:
+        return
+    metric = [_text(it.metric)] if it.metric else []
+    rows = (
+        [
+            *map(_text, (row.board, row.processor, row.run.label)),
+            _verdict(row.run),
+            row.sqnr_db,
+            *[row.metric] * len(metric),
+            row.ms,
+            row.range_ms,
+        ]
+        for row in it.rows
+    )
+    yield f"{boards.TITLE}:"
+    yield _table(
+        ("board", "on", "backend", "verdict"), ("worst SQNR dB", *metric, "estimate ms", "range"), rows
+    )
+    caveats = (f"{subject}: {caveat}" for subject, caveat in it.caveats)
+    yield "\n".join(f"- {_text(remark)}" for remark in (boards.CAVEAT, *it.remarks, *caveats))
+
+
 def _row(run: Run) -> list[str]:
-    row = [_text(run.label), f"**{summary.outcome(run)}**", "", "", "", "", ""]
+    row = [_text(run.label), _verdict(run), "", "", "", "", ""]
     if run.latency:
         kind = summary.latency_kind(run) + (f" on {run.host}" if run.host else "")
         row[2:5] = _text(kind), figure(run.latency.median_ms), figure(run.latency.p90_ms)

@@ -4,10 +4,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import to_json
 
-from npubench.findings import Finding
+from npubench.findings import Finding, blockers
 from npubench.reports.own_files import write_own
 
 if TYPE_CHECKING:
@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "unavailable", "unsupported", "failed", "timeout"]
 Verdict = Literal["reference", "match", "close", "degraded", "broken"]
+
+SKETCH_SIZE = 127
+_NUMBER = r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]{2,3})?"
+# One line of the file, where a list would take a line for each number.
+Sketch = Annotated[str, Field(pattern=rf"^{_NUMBER}( {_NUMBER}){{{SKETCH_SIZE - 1}}}$")]
+
+_VERSION_1_BACKENDS = ("onnxruntime", "ascend", "noe", "ncnn-cpu", "ncnn-gpu")
 
 
 def _spelt(value: Any) -> Any:
@@ -59,6 +66,8 @@ class ChipEstimate(Record):
     ms: float
     low_ms: float
     high_ms: float
+    threads: int | None = None
+    """For a CPU."""
     caveats: list[str] = []
 
 
@@ -125,6 +134,24 @@ class Output(Record):
     split: ErrorSplit | None = None
 
 
+class Signature(Record):
+    """The float model's own answers for one output. Each sketch is 127 numbers, and the distance between two
+    sketches estimates that between the answers."""
+
+    output: str
+    shape: list[int] | None
+    """Null where it follows the data."""
+    ids: bool
+    """The values are whole numbers that name things, so they are only equal or unequal."""
+    labelled: bool
+    """The run's task metrics score this output against labels."""
+    values: Sketch
+    variation: Sketch
+    """Of the values less their mean over the samples."""
+    channels: Sketch | None
+    """Of the values with every channel brought to one size."""
+
+
 class Estimate(Record):
     value: float | None
     interval: tuple[float, float] | None
@@ -159,11 +186,15 @@ class Run(Record):
     cost: Cost | None = None
     outputs: list[Output] = []
     task_metrics: list[TaskMetric] = []
+    signatures: list[Signature] = []
+    """Of the float model on this run's samples, for each output that the verdict counts."""
     overflows: dict[str, int] = {}
     """Values that did not fit the number format, by layer, over all samples."""
     findings: list[Finding] = []
     """The backend's own, after those of the workload."""
     options: dict[str, JsonValue] = {}
+    options_given: list[str] | None = None
+    """Those of `options` that were not left to their defaults. Null in a result of version 1."""
     runtime: dict[str, JsonValue] = {}
     artifact: dict[str, JsonValue] = {}
     files: dict[str, str] = {}
@@ -204,13 +235,14 @@ class Workload(Record):
 class Document(Record):
     """A record that is a file of its own."""
 
-    schema_version: Literal[1] = 1
+    schema_version: int = Field(default=1, ge=1)
 
     def save(self, path: Path) -> None:
         write_own(path, self.to_json())
 
 
 class Result(Document):
+    schema_version: Literal[2] = 2
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -219,6 +251,22 @@ class Result(Document):
     runs: list[Run]
     folder: Path | None = Field(default=None, exclude=True)
     """Where the result was written. Not stored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, content: Any) -> Any:
+        """Version 2 only adds fields. Version 1 did not record which backends there were to choose from."""
+        match content:
+            case {"schema_version": 1, "environment": dict(environment), "settings": dict(settings)}:
+                chosen = settings.get("backends")
+                added = (
+                    [it for it in chosen if it not in _VERSION_1_BACKENDS] if isinstance(chosen, list) else []
+                )
+                environment = {"backends": [*_VERSION_1_BACKENDS, *added]} | environment
+                return content | {"schema_version": 2, "environment": environment}
+            case {"schema_version": 1}:
+                return content | {"schema_version": 2}
+        return content
 
     def runs_of(self, workload: Workload) -> list[Run]:
         return [run for run in self.runs if run.workload == workload.name]
@@ -231,6 +279,7 @@ class Result(Document):
         names = {"workload", "backend", "variant", "host", "status", "message", "verdict", "samples"}
         for run in self.runs:
             row = run.model_dump(include=names)
+            row["blockers"] = ", ".join(blockers(run.findings))
             if run.latency:
                 row |= {"latency_kind": run.latency.kind, "device": run.runtime.get("device")}
                 row |= run.latency.model_dump(include={"median_ms", "p90_ms", "p99_ms"})

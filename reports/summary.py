@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import inf, isnan
 from typing import NamedTuple
 
-from npubench.findings import Finding, name_some
+from npubench.findings import Finding, blockers, name_some
 from npubench.reports.figures import TASK_LABELS, count
 from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
 from npubench.reports.text import figure
 
 SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
-ESTIMATE_CAVEAT = "the chip's own time by a cost model, not a measurement."
 
 _MOST_OF_ONE_FINDING = 4
 # Worst first, each with its verb for one subject and for several.
@@ -44,21 +43,45 @@ def outcome(run: Run) -> str:
     return run.verdict or run.status
 
 
-def sentence(name: str, subject: str, plural: bool = False) -> str:
-    return f"{subject} {_OUTCOMES[name][plural]}."
+def verdict_line(name: str | None, findings: Iterable[Finding]) -> str:
+    """A verdict, with what the vendor's compiler would do that its figures cannot show."""
+    return f"{name}{_but(name, findings)}"
+
+
+def _but(name: str | None, findings: Iterable[Finding]) -> str:
+    clauses = " and ".join(blockers(findings))
+    return clauses and f", {'but' if name in ('match', 'close') else 'and'} {clauses}"
+
+
+def tone(run: Run) -> str:
+    """The style of a run's verdict."""
+    return "error" if blockers(run.findings) else outcome(run)
+
+
+def sentence(name: str, subject: str, plural: bool = False, findings: Iterable[Finding] = ()) -> str:
+    return f"{subject} {_OUTCOMES[name][plural]}{_but(name, findings)}."
 
 
 def headline(result: Result) -> list[tuple[str, str]]:
-    """An outcome and its sentence for each outcome that occurred, worst first."""
+    """A style and a sentence for each outcome that occurred, worst first."""
+    groups: defaultdict[tuple[str, str], list[Run]] = defaultdict(list)
+    for run in sorted(result.runs, key=_rank):
+        if run.verdict != "reference":
+            groups[outcome(run), _but(outcome(run), run.findings)].append(run)
     sentences = []
-    for name in _OUTCOMES:
-        if name != "reference" and (labels := [run.label for run in result.runs if outcome(run) == name]):
-            if len(result.workloads) > 1 or len(labels) > 3:
-                subject = count(len(labels), "run")
-            else:
-                subject = " and ".join(filter(None, [name_some(labels[:-1]), labels[-1]]))
-            sentences.append((name, sentence(name, subject, len(labels) > 1)))
+    for (name, _), runs in groups.items():
+        labels = [run.label for run in runs]
+        if len(result.workloads) > 1 or len(labels) > 3:
+            subject = count(len(labels), "run")
+        else:
+            subject = " and ".join(filter(None, [name_some(labels[:-1]), labels[-1]]))
+        sentences.append((tone(runs[0]), sentence(name, subject, len(labels) > 1, runs[0].findings)))
     return sentences or [("reference", "Only the float reference ran.")]
+
+
+def _rank(run: Run) -> float:
+    rank = list(_OUTCOMES).index
+    return min(rank(outcome(run)), rank("broken") + 0.5 if blockers(run.findings) else inf)
 
 
 def describe_data(data: Data, noun: str = "sample") -> str:
@@ -72,6 +95,17 @@ def describe_input(workload: Workload) -> str:
 def describe_estimate(estimate: ChipEstimate) -> str:
     low, high = figure(estimate.low_ms), figure(estimate.high_ms)
     return f"{figure(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
+
+
+def threads_of(run: Run, result: Result) -> object:
+    return run.runtime.get("threads", result.settings.get("threads"))
+
+
+def describe_threads(result: Result) -> str:
+    """The run's count, and those of the backends that chose their own."""
+    usual = result.settings.get("threads")
+    own = {f"{it.label} {threads_of(it, result)}": 0 for it in result.runs if threads_of(it, result) != usual}
+    return f"threads: {usual}" + (f" ({name_some(list(own))})" if own else "")
 
 
 def has_many_hosts(result: Result) -> bool:

@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from npubench.reports import summary
+from npubench.reports import boards, summary
 from npubench.reports.figures import cosine, count, decibels, error, score, share
 from npubench.reports.result import Estimate, Output, Result, Run, Workload
 from npubench.reports.text import STYLES, duration, figure, labelled, notices, plain, size, table
@@ -22,7 +22,7 @@ def print_result(result: Result, console: Console | None = None) -> None:
     for workload in result.workloads:
         runs = result.runs_of(workload)
         ran = [run for run in runs if run.status == "ok"]
-        compared = summary.compared(runs)
+        compared, on_boards = summary.compared(runs), boards.boards(workload, runs)
         if workload is not result.workloads[0]:
             console.print()
         console.print(_heading(workload, result))
@@ -33,9 +33,9 @@ def print_result(result: Result, console: Console | None = None) -> None:
             _split(compared),
             _frames(compared),
             _task_metrics(ran),
-            _findings(workload, runs),
+            _findings(workload, runs, on_boards),
             _summary(workload, runs),
-            _estimates(runs),
+            _boards(on_boards),
         ]
         for parts in map(list, sections):
             if parts:
@@ -54,7 +54,7 @@ def _heading(workload: Workload, result: Result) -> Table:
         lines["reference"] = workload.reference.path
     hosts = (f"{run.label} on {run.host}" for run in result.runs_of(workload))
     where = "\n".join(hosts) if summary.has_many_hosts(result) else result.environment.get("cpu")
-    lines["host"] = f"{where}, threads: {result.settings.get('threads')}"
+    lines["host"] = f"{where}, {summary.describe_threads(result)}"
     return labelled(lines)
 
 
@@ -62,7 +62,7 @@ def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType
     figures = ("median ms", "95% range", "p90", "p99")
     grid = table("backend", "latency", *figures, "verdict", right=figures)
     for run in summary.by_latency_kind(runs):
-        verdict = plain(summary.outcome(run), STYLES.get(summary.outcome(run), ""))
+        verdict = _verdict(run)
         if (latency := run.latency) is None:
             grid.add_row(plain(run.label), *[""] * 5, verdict)
             continue
@@ -84,16 +84,25 @@ def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType
         yield plain(f"* {device}", "dim")
 
 
-def _estimates(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    grid = table("backend", "chip", "estimate ms", "range", right=("estimate ms", "range"))
-    for run in runs:
-        if it := run.estimate:
-            grid.add_row(
-                plain(run.label), plain(it.device), figure(it.ms), f"{figure(it.low_ms)}-{figure(it.high_ms)}"
-            )
-    if grid.rows:
-        yield grid
-        yield Text(f"estimate: {summary.ESTIMATE_CAVEAT}", "dim")
+def _verdict(run: Run) -> Text:
+    return plain(summary.verdict_line(summary.outcome(run), run.findings), STYLES.get(summary.tone(run), ""))
+
+
+def _boards(it: boards.Boards) -> Iterator[RenderableType]:
+    if not it.rows:
+        return
+    metric = [it.metric.replace(" ", "\n")] if it.metric else []
+    figures = ("SQNR\ndB", *metric, "estimate\nms", "range")
+    grid = table("board", "on", "backend", "verdict", *figures, right=figures)
+    grid.columns[1].no_wrap = True
+    for row in it.rows:
+        names = map(plain, (row.board, row.processor, row.run.label))
+        grid.add_row(
+            *names, _verdict(row.run), row.sqnr_db, *[row.metric] * len(metric), row.ms, row.range_ms
+        )
+    yield Text(boards.TITLE)
+    yield grid
+    yield from (plain(remark, "dim") for remark in (boards.CAVEAT, *it.remarks))
 
 
 def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
@@ -234,11 +243,7 @@ def _score(name: str, estimate: Estimate | None) -> str:
     return score(estimate.value, name) + (f" ({interval})" if interval else "")
 
 
-def _findings(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
-    caveats: dict[str, list[str]] = {}
-    for run in runs:
-        if run.estimate and run.estimate.caveats:
-            caveats.setdefault(f"{run.estimate.device} estimate", []).extend(run.estimate.caveats)
-    entries = [("note", subject, " ".join(dict.fromkeys(texts))) for subject, texts in caveats.items()]
-    if entries := [*entries, *summary.gather_notices(workload, runs)]:
+def _findings(workload: Workload, runs: Sequence[Run], on_boards: boards.Boards) -> Iterator[RenderableType]:
+    caveats = [("note", subject, caveat) for subject, caveat in on_boards.caveats]
+    if entries := [*caveats, *summary.gather_notices(workload, runs)]:
         yield notices(entries)

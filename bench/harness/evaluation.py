@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from npubench.bench.harness.label_fit import LabelFit
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.pictures import render, write_picture
 from npubench.bench.harness.reference import Reference
 from npubench.bench.harness.saved_outputs import SavedOutputs
 from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.harness.signing import Signer
 from npubench.bench.harness.task_scores import score_task
 from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
@@ -23,6 +25,7 @@ from npubench.models.data.dataset import Sample
 from npubench.models.graph import Array, Tensors
 from npubench.quant.input_ranges import RangeCheck
 from npubench.quant.task_metrics import Scores
+from npubench.reports.result import Signature
 
 # A backend takes several samples in a row while its weights are in the processor's cache.
 _CHUNK_SAMPLES = 16
@@ -47,6 +50,7 @@ class Entry:
         assert lane.description
         self.lane, self.limit = lane, limit
         self.card = Scorecard(workload)
+        self.signatures: list[Signature] = []
         self.state: Tensors = {}
         self.saved: SavedOutputs | None = None
         self.picture: Array | None = None
@@ -54,10 +58,12 @@ class Entry:
         self.reference_picture: Array | None = None
         self.watches_overflow = lane.description.hides_overflow
         self.ranges = RangeCheck(lane.compiled.input_ranges if lane.description.calibrates else {})
+        self.label_fit = LabelFit(workload)
         self._available = len(workload.evaluation)
 
     def context_findings(self) -> Iterator[Finding]:
         yield from self.ranges.findings()
+        yield from self.label_fit.findings()
         if self.limit < self._available:
             yield Finding(
                 "fewer-samples", f"Held to the first {self.limit:,} of {self._available:,} samples.", "note"
@@ -109,10 +115,15 @@ class Evaluation:
 
     def _answers(self) -> Iterator[_Answer]:
         task, labels = self._workload.task, self._workload.labels
+        signer = Signer(self._workload)
         for index, sample in enumerate(islice(self._workload.evaluation, self._samples)):
             sample = replace(sample, feeds=sample.feeds | self._reference_state)
             outputs = self._reference.run(sample.feeds)
             self._reference_state = self._next_state(outputs)
+            signer.add(outputs)
+            for entry in self.entries.values():
+                if entry.limit == index + 1:
+                    entry.signatures = signer.signatures()
             scores = (
                 score_task(task, outputs, np.asarray(labels[index])) if task and labels is not None else {}
             )
@@ -130,6 +141,7 @@ class Evaluation:
         outputs = answer.outputs if is_reference else self._run(entry, answer)
         entry.card.add(answer.outputs, outputs)
         entry.ranges.add(answer.sample.feeds)
+        entry.label_fit.add(answer.index, answer.outputs)
         if entry.saved:
             entry.saved.add(outputs)
         if task is None:

@@ -40,6 +40,7 @@ def describe_run(
     )
     if lane.description:
         run.options, run.runtime = lane.description.options, lane.description.facts
+        run.options_given = sorted(lane._options)
     compiler_findings = lane.compiled.artifact.findings if lane.compiled else ()
     run.artifact = dict(lane.compiled.artifact.facts) if lane.compiled else {}
     if estimate := run.artifact.pop("estimate", None):
@@ -52,6 +53,7 @@ def describe_run(
     run.samples, run.cost = card.samples, lane.cost()
     run.latency = lane.timings.latency(lane.description.latency_kind)
     run.outputs, run.task_metrics, run.overflows = card.outputs(), card.task.metrics(), card.overflows()
+    run.signatures = entry.signatures
     run.files = entry.write_files(folder) if folder else {}
     observed = [*card.findings(), *lane.timings.findings(run.latency)]
     run.findings += [*observed, *entry.context_findings()]

@@ -54,10 +54,7 @@ class Scorecard:
         return dict(sorted(self._overflows.items(), key=lambda item: order.get(item[0], -1)))
 
     def judged(self) -> list[OutputMeter]:
-        """A state matters only by what it does to the other outputs, once a later frame can show that."""
-        meters = list(self._meters.values())
-        shown = [meter for meter in meters if meter.name not in self._state_outputs]
-        return shown if shown and self.samples > 1 else meters
+        return [self._meters[name] for name in judged_outputs(self._workload, self.samples)]
 
     def findings(self) -> Iterator[Finding]:
         for meter in self._meters.values():
@@ -101,6 +98,13 @@ class Scorecard:
             ],
             split=split,
         )
+
+
+def judged_outputs(workload: PreparedWorkload, samples: int) -> list[str]:
+    """A state matters only by what it does to the other outputs, once a later frame can show that."""
+    names = list(dict.fromkeys(workload.model.graph.outputs))
+    shown = [name for name in names if name not in workload.state.values()]
+    return shown if shown and samples > 1 else names
 
 
 def _meter(workload: PreparedWorkload, name: str) -> OutputMeter:

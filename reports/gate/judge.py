@@ -7,17 +7,25 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from npubench.findings import name_some
+from npubench.findings import BLOCKERS, blockers, name_some
 from npubench.reports.figures import count
 from npubench.reports.gate.bounds import RENEW, check_limit
+from npubench.reports.gate.float_model import (
+    DEFAULT_FLOAT_CHANGE,
+    FLOAT_CHANGE,
+    check_float_change,
+    labels_vouch,
+)
 from npubench.reports.gate.limits import BY_KEY, DEFAULTS, LATENCY, VERDICTS
 from npubench.reports.gate.outcome import Answer, Check, Outcome
 from npubench.reports.gate.policy import Policy, Rule, load_policy
+from npubench.reports.gate.settings import changed_settings
 from npubench.reports.loading import load_result
 from npubench.reports.result import Output, Result, Run, Workload
+from npubench.reports.summary import outcome, threads_of, verdict_line
 
 # Warnings of a fault that an output's mean figures can hide.
-_FAULTS = ("shape-differs", "dead-channel", "overflow")
+_FAULTS = ("shape-differs", "dead-channel", "overflow", *BLOCKERS)
 _CAVEATS = ("synthetic-input", "synthetic-calibration", "untrained-weights", "evaluated-on-calibration")
 
 
@@ -41,6 +49,7 @@ class _Gate:
     def __init__(self, result: Result, baseline: Result | None, policy: Policy) -> None:
         self._result, self._baseline, self._policy = result, baseline, policy
         self._notes: list[str] = []
+        self._reservations: list[str] = []
         self._applied: set[tuple[Rule, str]] = set()
         self._checked: list[Run] = []
         self._passed_over = False
@@ -61,7 +70,7 @@ class _Gate:
         if not counted and all(check.answer == "pass" for check in checks):
             value = "only the reference's" if self._checked else "none"
             checks.append(Check("fail", "figures checked", value, "at least one of a backend"))
-        return Outcome(checks, list(dict.fromkeys(self._notes)))
+        return Outcome(checks, list(dict.fromkeys(self._notes)), self._reservations)
 
     def _runs(self, result: Result | None, workload: str) -> dict[str, Run]:
         return {run.label: run for run in result.runs if run.workload == workload} if result else {}
@@ -83,9 +92,14 @@ class _Gate:
         same_data = list(self._same_data(now, then)) if then else []
         yield from same_data
         comparable = all(check.answer == "pass" for check in same_data)
+        if then and comparable:
+            pairs = [(runs[it], before[it]) for it in labels if it in runs and it in before]
+            yield from dict.fromkeys(it for pair in pairs for it in self._float_model(now, then, *pair))
         for label in labels:
-            for check in self._run(runs.get(label), before.get(label), comparable):
-                yield replace(check, run=label)
+            checks = list(self._run(runs.get(label), before.get(label), comparable))
+            if label in runs and all(check.answer != "fail" for check in checks):
+                self._reserve(runs[label], before.get(label))
+            yield from (replace(check, run=label) for check in checks)
 
     def _same_data(self, now: Workload, then: Workload) -> Iterator[Check]:
         def described(workload: Workload) -> str:
@@ -109,12 +123,75 @@ class _Gate:
                 f"{now.name}: the float model has changed, and each side is scored against its own."
             )
 
+    def _float_model(self, now: Workload, then: Workload, run: Run, before: Run) -> Iterator[Check]:
+        if not run.samples or run.samples != before.samples:
+            return
+        if not (run.signatures and before.signatures):
+            side = "result" if before.signatures else "baseline"
+            self._notes.append(
+                f"{now.name}: the {side} has no signature of the float model's answers, so the gate cannot "
+                f"check that the model itself still gives them. Renew the {side}."
+            )
+        # With one file, any change is its own randomness, or the machine's rounding.
+        same_model = (now.reference.digest, now.state) == (then.reference.digest, then.state)
+        earlier = {it.output: it for it in before.signatures}
+        for signature in run.signatures:
+            name = signature.output
+            if name not in earlier or self._policy.skips(run, name):
+                continue
+            limit, rules = self._settings(run, name).get(FLOAT_CHANGE, (DEFAULT_FLOAT_CHANGE, []))
+            self._applied.update((rule, FLOAT_CHANGE) for rule in rules)
+            if limit is False:
+                continue
+            check = replace(check_float_change(signature, earlier[name], limit), output=name)
+            if check.answer == "pass" or not (same_model or (labels_vouch(run, signature) and not rules)):
+                yield check
+            else:
+                why = "though its file is the same" if same_model else "so the labels judge it"
+                self._notes.append(
+                    f"{now.name}: the float model's {name} has changed by {check.value}, {why}."
+                )
+
+    def _reserve(self, run: Run, before: Run | None) -> None:
+        """A run that fails no check may still be unfit, and must not pass in silence."""
+        if run.verdict == "broken" or run.status in ("failed", "timeout") or blockers(run.findings):
+            subject = run.label if len(self._result.workloads) == 1 else f"{run.label} on {run.workload}"
+            line = verdict_line(outcome(run), run.findings)
+            known = before and verdict_line(outcome(before), before.findings) == line
+            self._reservations.append(f'{subject} is "{line}"{" as in the baseline" if known else ""}')
+
+    def _predates(self, run: Run) -> bool:
+        """Whether the baseline is from before the run's backend existed."""
+        known = self._baseline.environment.get("backends") if self._baseline else None
+        return isinstance(known, list) and run.backend not in known
+
+    def _note_settings(self, run: Run, before: Run) -> None:
+        assert self._baseline
+        self._notes += [f"{run.workload}: {change}" for change in changed_settings(run, before)]
+        now, then = threads_of(run, self._result), threads_of(before, self._baseline)
+        if now != then and LATENCY.read(run) and LATENCY.absolute in self._settings(run, None):
+            self._notes.append(
+                f"{run.workload}: {run.label} was timed with --threads {now}, and the baseline with {then}."
+            )
+
     def _run(self, run: Run | None, before: Run | None, comparable: bool) -> Iterator[Check]:
         was = before.status if before else ""
         if run is None:
             if was == "ok":
                 yield Check("fail", "run", "missing", "present", was, RENEW)
             return
+        if before is None and self._predates(run):
+            floors = self._policy.has_floor(run)
+            self._notes.append(
+                f"{run.workload}: the baseline is from before {run.backend} existed, so its row "
+                f"({outcome(run)}) {'is held to the policy alone' if floors else 'was not checked'}. "
+                "Renew the baseline to gate it."
+            )
+            if not floors:
+                self._passed_over = True
+                return
+        if before:
+            self._note_settings(run, before)
         named = any(
             rule.selectors.get("backend") == run.backend and rule.selects(run, rule.selectors.get("output"))
             and any(limit is not False for limit in rule.limits.values())
@@ -159,15 +236,17 @@ class _Gate:
     def _verdict(self, run: Run, before: Run | None) -> Iterator[Check]:
         least, rules = self._settings(run, None).get("min_verdict", (None, []))
         compared = before and {it.name for it in run.outputs} <= {it.name for it in before.outputs}
-        if self._baseline and not compared and least is None:
+        if self._baseline and not compared and least is None and not (before is None and self._predates(run)):
             least = "close"
             self._notes.append(f"{run.workload}: {run.label} has figures that the baseline lacks.")
         self._applied.update((rule, "min_verdict") for rule in rules)
         if least:
             self._checked += [run] if rules else []
             holds = run.verdict in (*VERDICTS[VERDICTS.index(least) :], "reference")
-            was = str(before.verdict) if before else ""
-            yield Check(_answer(holds), "verdict", str(run.verdict), f"{least} or better", was)
+            holds = holds and (least == "broken" or not blockers(run.findings))
+            value, was = (verdict_line(it.verdict, it.findings) if it else "" for it in (run, before))
+            advice = " ".join(found.message for found in run.findings if found.code in BLOCKERS and not holds)
+            yield Check(_answer(holds), "verdict", value, f"{least} or better", was, advice)
 
     def _output(self, run: Run, name: str, output: Output | None, before: Output | None) -> Iterator[Check]:
         if self._policy.skips(run, name):

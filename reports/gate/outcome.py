@@ -1,8 +1,9 @@
 """What a gate answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from npubench.findings import name_some
 from npubench.reports.figures import count
 
 Answer = Literal["pass", "fail", "inconclusive"]
@@ -35,8 +36,11 @@ class Check:
 
 @dataclass(frozen=True)
 class Outcome:
+    """`reservations` are clauses about runs that are unfit to deploy, though they fail no check."""
+
     checks: list[Check]
     notes: list[str]
+    reservations: list[str] = field(default_factory=list)
 
     @property
     def problems(self) -> list[Check]:
@@ -56,8 +60,9 @@ class Outcome:
     def headline(self) -> str:
         checks = count(len(self.checks), "check")
         alike = sum(check.answer == self.answer for check in self.checks)
+        but = f", but {name_some(self.reservations)}" if self.reservations else ""
         return {
-            "pass": f"The gate passed all {checks}.",
+            "pass": f"The gate passed all {checks}{but}.",
             "fail": f"The gate failed {alike} of {checks}.",
             "inconclusive": f"The gate is inconclusive on {alike} of {checks}.",
         }[self.answer]

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from npubench.errors import InputError
+from npubench.reports.gate.float_model import FLOAT_CHANGE
 from npubench.reports.gate.limits import BY_KEY, VERDICTS
 from npubench.reports.result import Run
 
 _SELECTORS = ("workload", "backend", "variant", "output")
-_KEYS = (*_SELECTORS, "skip", "min_verdict", *BY_KEY)
+_KEYS = (*_SELECTORS, "skip", "min_verdict", FLOAT_CHANGE, *BY_KEY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +50,27 @@ class Policy:
     def skips(self, run: Run, output: str | None = None) -> bool:
         return any(rule.skip and rule.selects(run, output) for rule in self.rules)
 
+    def has_floor(self, run: Run) -> bool:
+        """Whether a limit that needs no baseline applies to the run."""
+        return any(
+            limit is not False and not _is_relative(key)
+            for rule in self.rules
+            if any(rule.selects(run, name) for name in (None, *(it.name for it in run.outputs)))
+            for key, limit in rule.limits.items()
+        )
+
     def require_absolute(self) -> None:
         """Refuse a policy that cannot work without a baseline."""
         if not self.rules:
             raise InputError("There is nothing to check against. Give --baseline, --policy or both.")
         for rule in self.rules:
             for key, limit in rule.limits.items():
-                if limit is not False and key in BY_KEY and key == BY_KEY[key].regression:
+                if limit is not False and _is_relative(key):
                     raise InputError(f"{key} in {rule.name} is a change from a baseline. Give --baseline.")
+
+
+def _is_relative(key: str) -> bool:
+    return key == FLOAT_CHANGE or (key in BY_KEY and key == BY_KEY[key].regression)
 
 
 def load_policy(path: str | Path) -> Policy:
@@ -92,7 +106,7 @@ def parse_rule(table: Mapping[str, Any], name: str) -> Rule:
     if rule.skip == bool(limits):
         raise InputError(f"Give either a limit or skip = true in {name}.")
     for key in limits if "output" in selectors else ():
-        if key == "min_verdict" or BY_KEY[key].of == "run":
+        if key == "min_verdict" or (key in BY_KEY and BY_KEY[key].of == "run"):
             raise InputError(f"{key} is about a whole run. Move it out of {name}, which names an output.")
     return rule
 
@@ -107,8 +121,8 @@ def _fault(key: str, value: Any) -> str | None:
         return None
     if key == "min_verdict":
         return None if value in VERDICTS else f"one of {', '.join(VERDICTS)}"
-    figure = BY_KEY[key]
-    low, high = figure.span if key == figure.absolute else (0, figure.span[1])
+    low, high = BY_KEY[key].span if key in BY_KEY else (0, inf)
+    low = 0 if _is_relative(key) else low
     if isinstance(value, int | float) and value is not True and low <= value <= high and value < inf:
         return None
     return f"a number, without quotes, {f'from {low} to {high}' if high < inf else f'of {low} or more'}"

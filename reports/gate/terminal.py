@@ -19,5 +19,6 @@ def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
         )
         for check in outcome.problems
     ]
-    for line in [*lines, plain(outcome.headline, STYLES[outcome.answer])]:
+    style = STYLES["warning" if outcome.answer == "pass" and outcome.reservations else outcome.answer]
+    for line in [*lines, plain(outcome.headline, style)]:
         console.print(line, soft_wrap=True)

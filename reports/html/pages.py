@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from npubench.reports import figures, summary, text
+from npubench.findings import blockers
+from npubench.reports import boards, figures, summary, text
 from npubench.reports.html import charts
+from npubench.reports.html.template_cache import TemplateCache
 from npubench.reports.own_files import mark_of, write_own
 
 _FOLDER = Path(__file__).parent
@@ -39,15 +41,20 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=_shown,
-        # Compiling the templates takes longer than all else in a report.
-        bytecode_cache=FileSystemBytecodeCache(pattern="npubench-%s"),
+        bytecode_cache=TemplateCache(),
     )
     formats = (figures.cosine, figures.count, figures.decibels, figures.error, figures.score, figures.share)
     filters = (*formats, text.duration, text.figure, text.size, setting, moment)
     environment.filters |= {function.__name__: function for function in filters}
     environment.filters["shell"] = shlex.join
     assets = {name: Markup((_FOLDER / f"page.{name}").read_text(encoding="utf-8")) for name in ("css", "js")}
-    environment.globals |= {"charts": charts, "summary": summary, **assets}
+    environment.globals |= {
+        "blockers": blockers,
+        "boards": boards,
+        "charts": charts,
+        "summary": summary,
+        **assets,
+    }
     return environment
 
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from npubench.reports.figures import EXACT_DB
 from npubench.reports.html.charts import Point, plot
 from npubench.reports.result import Result, Run, Workload
-from npubench.reports.summary import is_software, worst_output
+from npubench.reports.summary import is_software, threads_of, worst_output
 from npubench.reports.text import figure
 
 
@@ -67,7 +67,7 @@ def _time(kind: str, software: bool = False) -> Callable[[Run], float | None]:
 
 def _machine(entry: _Entry) -> object:
     result, run = entry.result, entry.run
-    return result.environment.get("cpu"), result.settings.get("threads"), run.host, run.runtime.get("device")
+    return result.environment.get("cpu"), threads_of(run, result), run.host, run.runtime.get("device")
 
 
 _MEASURES = (
@@ -82,7 +82,7 @@ _MEASURES = (
         "ms",
         0,
         lambda run: run.estimate.ms if run.estimate else None,
-        lambda it: it.run.estimate and it.run.estimate.device,
+        lambda it: it.run.estimate and (it.run.estimate.device, it.run.estimate.threads),
     ),
 )
 

@@ -1,10 +1,18 @@
 """Things that a reader must know before trusting a number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["note", "warning", "error"]
+
+#: Where the vendor's compiler would not build what was simulated, so that no figure can show the harm.
+BLOCKERS = {
+    "atc-would-refuse": "ATC would refuse it",
+    "split-product": "Compass would miscompile it",
+    "odd-width": "Compass would narrow it to 8 bits",
+    "float-mask": "Compass would quantize its mask",
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,11 @@ class Finding:
     message: str
     severity: Severity = "warning"
     layers: tuple[str, ...] = ()
+
+
+def blockers(findings: Iterable[Finding]) -> list[str]:
+    """What stands between a simulated model and the chip, each as a clause."""
+    return list(dict.fromkeys(BLOCKERS[it.code] for it in findings if it.code in BLOCKERS))
 
 
 def name_some(names: Sequence[str], most: int = 3) -> str:

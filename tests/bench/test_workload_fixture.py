@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import npubench
+
 TESTS = """
 import pytest
 
@@ -64,3 +66,24 @@ def test_the_plugin_imports_nothing_heavy():
 def test_a_call_that_could_not_be_judged_fails_before_it_runs(npu_workload, keywords, said):
     with pytest.raises(pytest.fail.Exception, match=said):
         npu_workload(**keywords)
+
+
+@pytest.fixture
+def biased(fake_backends, doubling_model):
+    """A run that is `degraded` at a bias of 0.3, and `broken` at 3."""
+    usual = {"target": doubling_model, "backend": "fake-a", "time_budget": 0.001, "threads": 1}
+    return lambda bias: usual | {"options": {"fake": {"bias": bias}}}
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_estimate_ms": 9, "output": "y"}, {"max_latency_ms": 1e6}, {"min_cosine": False}]
+)
+def test_only_a_limit_on_accuracy_replaces_the_default_one(npu_workload, biased, limits):
+    with pytest.raises(pytest.fail.Exception, match="verdict: degraded"):
+        npu_workload(**biased(0.3), **limits)
+
+
+def test_a_broken_run_that_its_baseline_accepts_warns(npu_workload, biased, tmp_path):
+    npubench.run(**biased(3), out=tmp_path)
+    with pytest.warns(UserWarning, match='fake-a is "broken" as in the baseline'):
+        npu_workload(**biased(3), baseline=tmp_path)

@@ -14,6 +14,7 @@ from npubench.backends.noe.engine import EngineInfer
 from npubench.reports.loading import load_result
 
 from support.commands import bench
+from support.results import holds
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/result.json"))
 QUICKLY = "--time-budget 0.001 --threads 1"
@@ -34,17 +35,9 @@ def stored(name):
     return json.loads(Path(name).read_text())
 
 
-def holds(whole, part):
-    """A later release may add keys."""
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
-
-
 def test_a_result_keeps_every_value_and_is_reported():
-    assert holds(json.loads(load_result("result.json").to_json()), stored("result.json"))
+    migrated = stored("result.json") | {"schema_version": 2}
+    assert holds(json.loads(load_result("result.json").to_json()), migrated)
     succeeds("report result.json --format all --out reports")
     (noe,) = (run for run in stored("result.json")["runs"] if run["backend"] == "noe")
     for name in ("report.html", "report.md"):
@@ -53,7 +46,7 @@ def test_a_result_keeps_every_value_and_is_reported():
 
 def test_a_baseline_passes_the_same_work_and_fails_worse():
     run = f"run net.onnx --calib calib.npy --input input.npy --backend onnxruntime,noe,ascend {QUICKLY}"
-    succeeds(f"{run} --out new --baseline result.json")
+    assert "baseline has no signature" in succeeds(f"{run} --out new --baseline result.json")
     worse = stored("new/result.json")
     worse["runs"][-1]["outputs"][0] |= {"cosine": 0.5, "mse": 1.0, "sqnr_db": 0.0}
     Path("worse.json").write_text(json.dumps(worse))

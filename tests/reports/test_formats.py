@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from rich.console import Console
 
 from npubench.findings import Finding
 from npubench.reports.gate.judge import gate
@@ -15,9 +14,8 @@ from npubench.reports.junit import junit
 from npubench.reports.markdown import markdown
 from npubench.reports.rendering import Saved, writers
 from npubench.reports.spreadsheet import results_csv
-from npubench.reports.terminal import print_result
 
-from support.results import ESTIMATE, output, result, run
+from support.results import ESTIMATE, output, rendered, result, run
 
 NAMES = [
     "a|<b>",
@@ -33,15 +31,6 @@ def named(name):
     fields = {"workload": name, "variant": name, "findings": [Finding("code", name)]}
     before, now = (result(run(**fields, outputs=[output(name, it)]), command=[name]) for it in (30, 20))
     return now, gate(now, before)
-
-
-def rendered(record, form, folder):
-    if form == "terminal":
-        console = Console(file=StringIO(), width=80)
-        print_result(record, console)
-        return console.file.getvalue()
-    path = writers(Saved(folder, record))[form](folder)
-    return re.sub(r"<style>.*</style>", "", path.read_text(), flags=re.S)
 
 
 @pytest.mark.parametrize("form", ["terminal", "html", "markdown", "junit", "csv"])
@@ -78,7 +67,9 @@ def test_names_stay_text_in_junit(name):
 
 def counts(text):
     root = ElementTree.fromstring(text)
-    return [int(root.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+    assert "skipped" not in root.attrib
+    skipped = sum(int(suite.get("skipped")) for suite in root)
+    return [*(int(root.get(name)) for name in ("tests", "failures", "errors")), skipped]
 
 
 def test_junit_counts_each_outcome():
@@ -98,3 +89,17 @@ def test_csv_runs_no_formula_and_keeps_numbers_whole(name, cell):
     row, _ = csv.DictReader(StringIO(results_csv([record])))
     assert (row["output"], row["sqnr_db"], row["worst_sample"]) == (cell, "-3.25", "7")
     assert float(row["mse"]) == record.runs[0].outputs[0].mse
+
+
+@pytest.mark.parametrize("form", ["terminal", "html", "markdown", "junit", "csv"])
+def test_every_format_says_beside_the_verdict_that_the_vendor_would_not_build_it(form, tmp_path):
+    record = result(run(verdict="match", findings=[Finding("atc-would-refuse", "")]))
+    assert re.search("match.*ATC would\\s+refuse it", rendered(record, form, tmp_path))
+    assert counts(junit(record)) == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("form", ["html", "markdown", "junit"])
+def test_the_gate_s_notes_are_in_plain_sight(form, tmp_path):
+    record = result(run())
+    text = writers(Saved(tmp_path, record), gate(record, record))[form](tmp_path).read_text()
+    assert "has no signature" in text.partition("<details>")[0]

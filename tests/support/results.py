@@ -1,10 +1,17 @@
 """Small saved records for the reports and the gate."""
 
+import re
 from datetime import UTC, datetime
+from io import StringIO
+
+from rich.console import Console
 
 from npubench.findings import Finding
 from npubench.reports.analysis import Analysis, Layer
+from npubench.reports.gate.policy import Policy, parse_rule
+from npubench.reports.rendering import Saved, writers
 from npubench.reports.result import ChipEstimate, Data, Latency, ModelFile, Output, Result, Run, Workload
+from npubench.reports.terminal import print_result
 from npubench.reports.tuning import Tuning
 
 CREATED = datetime(2026, 1, 2, tzinfo=UTC)
@@ -114,3 +121,25 @@ def tuning(name="y"):
         goal={"description": "cosine at least 0.999", "met": True},
         names={"n0": name},
     )
+
+
+def holds(whole, part):
+    """A later release may add keys."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def policy(*tables):
+    return Policy(tuple(parse_rule(table, f"rule {n}") for n, table in enumerate(tables, 1)))
+
+
+def rendered(record, form, folder):
+    if form == "terminal":
+        console = Console(file=StringIO(), width=80)
+        print_result(record, console)
+        return console.file.getvalue()
+    path = writers(Saved(folder, record))[form](folder)
+    return re.sub(r"<style>.*</style>", "", path.read_text(), flags=re.S)

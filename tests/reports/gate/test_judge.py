@@ -2,19 +2,14 @@ from math import inf, nan
 
 import pytest
 
-from npubench.findings import Finding
+from npubench.findings import BLOCKERS, Finding
 from npubench.reports.gate.judge import gate
 from npubench.reports.gate.limits import FIGURES
-from npubench.reports.gate.policy import Policy, parse_rule
 from npubench.reports.result import Channel, TaskMetric
 
-from support.results import ESTIMATE, latency, output, result, run
+from support.results import ESTIMATE, latency, output, policy, result, run
 
 BASELINE = result(run(outputs=[output("y"), output("z")]), run("ncnn-cpu"))
-
-
-def policy(*tables):
-    return Policy(tuple(parse_rule(table, f"rule {n}") for n, table in enumerate(tables, 1)))
 
 
 def failures(outcome):
@@ -200,3 +195,19 @@ def test_a_latency_ceiling_goes_by_the_interval_and_spares_simulators(limit, ans
 def test_a_failure_outranks_an_inconclusive_check():
     rules = policy({"max_latency_increase_percent": 5, "min_verdict": "match"})
     assert gate(BASELINE, BASELINE, rules).exit_code == 1
+
+
+@pytest.mark.parametrize("code", BLOCKERS)
+def test_what_the_vendor_would_not_build_fails_min_verdict_and_a_baseline_that_lacked_it(code):
+    now = result(run(verdict="match", findings=[Finding(code, "")]))
+    assert failures(gate(now, result(run()))) == [("net, noe", "new faults")]
+    (check,) = gate(now, None, policy({"min_verdict": "degraded"})).problems
+    assert check.value == f"match, but {BLOCKERS[code]}"
+    for outcome in (gate(now, now), gate(now, None, policy({"min_verdict": "broken"}))):
+        assert (outcome.answer, BLOCKERS[code] in outcome.headline) == ("pass", True)
+
+
+def test_a_broken_run_does_not_pass_against_itself_in_silence():
+    record = result(run(verdict="broken", findings=[Finding("large-error", "", "error")]), run("ascend"))
+    assert gate(record, record).headline.endswith('checks, but noe is "broken" as in the baseline.')
+    assert gate(BASELINE, BASELINE).headline.endswith("checks.")

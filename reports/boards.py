@@ -1,0 +1,98 @@
+"""What each board's processors would give: the rows that carry an estimate, for every rendering."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from npubench.reports import summary
+from npubench.reports.figures import decibels, score
+from npubench.reports.result import ChipEstimate, Run, Workload
+from npubench.reports.text import figure
+
+TITLE = "On the board"
+CAVEAT = "estimate: the board's own time by a cost model, not a measurement."
+
+_PROCESSORS = ("NPU", "CPU", "GPU", "")
+_BOARD_OF_CHIP = {"CixP1": "OrionO6"}
+_PROCESSOR_OF_BACKEND = {"noe": "NPU", "ascend": "NPU", "ncnn-arm": "CPU", "ncnn-gpu": "GPU"}
+
+
+class Row(NamedTuple):
+    """`board` is empty where it is the row's above. The figures are spelt."""
+
+    board: str
+    processor: str
+    run: Run
+    sqnr_db: str
+    metric: str
+    ms: str
+    range_ms: str
+
+
+class Boards(NamedTuple):
+    """`metric` heads the task's column, if there is one. `remarks` qualify accuracy, and `caveats` times."""
+
+    rows: list[Row]
+    metric: str
+    remarks: list[str]
+    caveats: list[tuple[str, str]]
+
+
+def boards(workload: Workload, runs: Sequence[Run]) -> Boards:
+    """In a fixed order, and never by time: the ranges overlap too much to rank by."""
+    placed = [(*_place(run, run.estimate), run, run.estimate) for run in runs if run.estimate]
+    names = [board for board, *_ in placed]
+    placed.sort(key=lambda it: (-names.count(it[0]), names.index(it[0]), _PROCESSORS.index(it[1])))
+    metric, heading = next(iter(summary.task_names(it[2] for it in placed).items()), ("", ""))
+    rows = []
+    for index, (board, processor, run, estimate) in enumerate(placed):
+        worst = summary.worst_output(run)
+        rows.append(
+            Row(
+                "" if index and placed[index - 1][0] == board else board,
+                processor + (f" x{estimate.threads}" if estimate.threads else ""),
+                run,
+                decibels(worst.sqnr_db) if worst else "",
+                next((score(it.value, metric) for it in run.task_metrics if it.name == metric), ""),
+                figure(estimate.ms),
+                f"{figure(estimate.low_ms)}-{figure(estimate.high_ms)}",
+            )
+        )
+    remarks = [remark for _, processor, run, _ in placed for remark in _remarks(workload, run, processor)]
+    caveats: dict[str, dict[str, None]] = {}
+    for *_, estimate in placed:
+        caveats.setdefault(f"{estimate.device} estimate", {}).update(dict.fromkeys(estimate.caveats))
+    return Boards(
+        rows,
+        heading,
+        list(dict.fromkeys([*remarks, *_metric_remarks([it[2] for it in placed], metric, heading)])),
+        [(subject, " ".join(texts)) for subject, texts in caveats.items() if texts],
+    )
+
+
+def _place(run: Run, estimate: ChipEstimate) -> tuple[str, str]:
+    """The board and which of its processors, from a name such as `OrionO6-CPU`."""
+    board, _, processor = estimate.device.rpartition("-")
+    if board and processor and processor in _PROCESSORS:
+        return board, processor
+    return _BOARD_OF_CHIP.get(estimate.device, estimate.device), _PROCESSOR_OF_BACKEND.get(run.backend, "")
+
+
+def _remarks(workload: Workload, run: Run, processor: str) -> Iterator[str]:
+    if run.status != "ok":
+        return
+    if processor == "GPU":
+        device = run.runtime.get("device")
+        yield f"{run.label}: accuracy is from this host's Vulkan device, {device}, not from the board's GPU."
+    if run.samples < workload.evaluation.samples:
+        yield f"{run.label}: accuracy is on {run.samples} of {workload.evaluation.samples} samples."
+
+
+def _metric_remarks(runs: Sequence[Run], name: str, heading: str) -> Iterator[str]:
+    for run in runs:
+        for it in run.task_metrics:
+            if it.name == name and it.reference:
+                on = f" on {run.samples} samples" if len({run.samples for run in runs} - {0}) > 1 else ""
+                own = score(it.reference.value, name)
+                yield f"{heading}: against the labels. The float model has {own}{on}."
+            elif it.name == name:
+                yield f"{heading}: against the float model's output, for want of labels."

@@ -1,0 +1,42 @@
+"""How a run's settings differ from its baseline's, and how to get the baseline's back."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from pydantic import JsonValue
+
+from npubench.reports.result import Run
+
+
+def changed_settings(run: Run, before: Run) -> Iterator[str]:
+    """A sentence or two for each cause. A setting that only one side has cannot be compared."""
+    causes: dict[str, list[str]] = {}
+    for key, value in run.options.items():
+        if before.options.get(key, value) != value:
+            causes.setdefault(_cause(key, run, before), []).append(key)
+    for cause, keys in causes.items():
+        changes: dict[str, list[str]] = {}
+        for key in keys:
+            change = f"from {_typed(before.options[key])} to {_typed(run.options[key])}"
+            changes.setdefault(change, []).append(key)
+        listed = "; ".join(f"{', '.join(names)} {change}" for change, names in changes.items())
+        restoring = (
+            f"--set {shlex.quote(f'{run.backend}.{key}={_typed(before.options[key])}')}" for key in keys
+        )
+        yield f"{cause}: {listed}. Renew the baseline, or get its values back with {' '.join(restoring)}"
+
+
+def _cause(key: str, run: Run, before: Run) -> str:
+    if run.options_given is None or key in run.options_given:
+        return f"{run.label} has other settings than in the baseline"
+    if before.options_given is None:
+        return f"the defaults of {run.backend} changed since the baseline, unless its run set these itself"
+    if key in before.options_given:
+        return f"{run.label} takes defaults where the baseline's run had settings"
+    return f"the defaults of {run.backend} changed since the baseline"
+
+
+def _typed(value: JsonValue) -> str:
+    """As `--set` takes it."""
+    return value if isinstance(value, str) else json.dumps(value)
