@@ -1,6 +1,7 @@
 """`npubench.run`, which `bench run` calls too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.harness import Harness
 from npubench.bench.output_folder import output_folder
+from npubench.bench.preparing.schema import Workload
 from npubench.bench.preparing.target import resolve_entry, resolve_workload
+from npubench.bench.private_paths import hide_paths
 from npubench.bench.progress import Progress, shown_progress
+from npubench.bench.run_files import REPORT_FILE, RESULT_FILE, remove_earlier_run, run_files
 from npubench.bench.settings import (
     ALL,
     BackendOptions,
@@ -20,14 +24,12 @@ from npubench.bench.settings import (
     split_names,
 )
 from npubench.bench.suites.matrix import Suite, read_suite, variants
-from npubench.reports.own_files import check_replaceable, mark_of
+from npubench.reports.own_files import check_replaceable, own_files
 from npubench.reports.result import Result
-
-RESULT_FILE, REPORT_FILE = "result.json", "report.html"
-# Left by an earlier result, these would show its answer as the new one's.
-_OTHER_REPORTS = ("report.md", "junit.xml", "result.csv")
+from npubench.storage import writing_temporary_files
 
 
+@writing_temporary_files()
 def run(
     target: str | Path | None = None,
     *,
@@ -67,7 +69,7 @@ def run(
     # Refuses a bad setting before any work starts.
     merge_options(options or {})
     if out and out is not True:
-        check_replaceable(Path(out).expanduser(), _files(settings))
+        check_replaceable(Path(out).expanduser(), run_files(settings))
     request = _Request(
         target, workload, options or {}, out or save_outputs, list(command) if command else None
     )
@@ -76,12 +78,6 @@ def run(
         if suite or scheduler is not None:
             return _run_suite(request, suite, given, scheduler, restart, steps)
         return _run_workload(request, settings, steps)
-
-
-def _files(settings: RunSettings) -> list[str]:
-    pictures = [f"pictures/{name}.png" for name in (*settings.backends, "reference")]
-    outputs = [f"outputs/{name}.npz" for name in settings.backends if settings.save_outputs]
-    return [RESULT_FILE, REPORT_FILE, *pictures, *outputs]
 
 
 @dataclass(frozen=True)
@@ -100,9 +96,11 @@ def _run_workload(request: _Request, settings: RunSettings, steps: Progress) -> 
         # Imported only now, while the workers are starting too.
         from npubench.bench.workload import prepare
 
-        prepared = prepare(resolve_workload(request.target, **request.overrides))
+        described = resolve_workload(request.target, **request.overrides)
+        prepared = prepare(described)
         with output_folder(request.out, prepared.name) as folder:
-            summary, runs = harness.run(prepared, request.options, folder)
+            with own_files(folder, RESULT_FILE, lazily=True) if folder else nullcontext() as scratch:
+                summary, runs = harness.run(prepared, request.options, scratch)
             result = Result(
                 created=created,
                 environment=environment,
@@ -111,7 +109,7 @@ def _run_workload(request: _Request, settings: RunSettings, steps: Progress) -> 
                 runs=runs,
                 folder=folder,
             )
-            return _publish(result, request)
+            return _publish(result, request, [described])
 
 
 def _run_suite(
@@ -133,18 +131,29 @@ def _run_suite(
     else:
         workloads = [resolve_workload(request.target, **request.overrides)]
     with open_journal(request.out, path) as journal:
-        result = _publish(run_cells(workloads, matrix, journal, scheduler, restart, steps), request)
+        result = _publish(
+            run_cells(workloads, matrix, journal, scheduler, restart, steps), request, workloads
+        )
         journal.clear()
     return result
 
 
-def _publish(result: Result, request: _Request) -> Result:
+def _publish(result: Result, request: _Request, workloads: Sequence[Workload]) -> Result:
     result.command = request.command
+    inputs = [path for workload in workloads for path in _paths_in(workload.model_dump())]
+    hide_paths(result.runs, [path.parent for path in inputs])
     if result.folder:
         from npubench.reports.html import write_report
 
-        for stale in filter(mark_of, map(result.folder.joinpath, _OTHER_REPORTS)):
-            stale.unlink(missing_ok=True)
         result.save(result.folder / RESULT_FILE)
+        remove_earlier_run(result.folder, result, inputs)
         write_report(result, result.folder / REPORT_FILE)
     return result
+
+
+def _paths_in(value: object) -> Iterator[Path]:
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, dict):
+        for each in value.values():
+            yield from _paths_in(each)

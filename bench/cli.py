@@ -4,6 +4,8 @@ import os
 import pkgutil
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -11,8 +13,25 @@ import click
 
 from npubench.bench import commands
 from npubench.bench.memory import collect_less_often, reuse_freed_memory
-from npubench.errors import NpubenchError
+from npubench.errors import InputError, NpubenchError
 from npubench.reports.figures import visible
+from npubench.storage import is_refused_write, writing_temporary_files
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """Output that goes to a file on a full disk stays in the buffer, so flushing fails again."""
+    try:
+        yield
+    except OSError:
+        try:
+            sys.stdout.flush()
+        except OSError as error:
+            if is_refused_write(error):
+                # Or Python's own last flush would fail too, and change the exit code.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                raise InputError(f"Cannot write to standard output ({error.strerror}).") from error
+        raise
 
 
 class _Commands(click.Group):
@@ -31,7 +50,8 @@ class _Commands(click.Group):
         # Exiting, unlike dying, removes a file that is half written.
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
-            return super().invoke(ctx)
+            with writing_temporary_files(), _printing():
+                return super().invoke(ctx)
         except NpubenchError as error:
             click.echo(visible(f"Error: {error}"), err=True)
             ctx.exit(error.exit_code)

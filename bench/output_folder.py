@@ -1,46 +1,55 @@
 """The folder that a command writes to."""
 
-import errno
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from npubench.bench.locks import lock_folder
 from npubench.errors import InputError
+from npubench.reports.own_files import ANOTHER_FOLDER
+from npubench.storage import cannot_write, concerns, is_refused_write, writing_to
 
 DEFAULT_PARENT = Path("bench-out")
 
 
+class FolderInUseError(InputError):
+    """Another command is writing to the folder."""
+
+
 @contextmanager
 def output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
-    """Made and tried before the work starts, and taken away again if the work leaves nothing in it."""
+    """Made, tried and locked before the work starts, and taken away again if the work leaves it empty."""
     if out is False:
         yield None
         return
     folder = DEFAULT_PARENT if out is True else Path(out).expanduser()
-    made = out is True or not folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        if out is True:
-            folder = _new_folder(folder, name)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder} ({error.strerror}). Give --out another folder."
-        ) from error
-    try:
-        yield folder
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise InputError(f"The disk of {folder} is full. Make room, or give --out another folder.") from error
-    finally:
-        if made:
-            with suppress(OSError):
-                folder.rmdir()
+    with ExitStack() as held:
+        with writing_to(folder, ANOTHER_FOLDER):
+            made = out is True or not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            if out is True:
+                folder = _new_folder(folder, name)
+            if not lock_folder(folder, held, wait=False):
+                raise FolderInUseError(f"Another command is writing to {folder}. {ANOTHER_FOLDER}")
+            if made:
+                held.callback(_remove_if_empty, folder)
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(b"\0")
+        try:
+            yield folder
+        except OSError as error:
+            if not (is_refused_write(error) and concerns(error, folder)):
+                raise
+            raise cannot_write(folder, error, ANOTHER_FOLDER) from error
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _new_folder(parent: Path, name: str) -> Path:

@@ -14,7 +14,6 @@ from npubench.backends.registry import parse_options
 from npubench.bench.output_folder import output_folder
 from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.workload import prepare, resolve_workload
-from npubench.files import replacing
 from npubench.findings import Finding
 from npubench.models.executor import Executor, default_threads
 from npubench.models.graph import Tensors
@@ -22,10 +21,13 @@ from npubench.quant.cfg import read_cfg
 from npubench.quant.metrics import Distance, distance, finite_or_none
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Port, Program, Simulator
 from npubench.quant.targets.noe.qdq import qdq_model
 from npubench.quant.targets.noe.quant_json import describe_plan
+from npubench.reports.own_files import QDQ_PRODUCER, check_replaceable, own_files
 
+_RECORD = "quant.json"
 _Score = Callable[[Program], dict[str, Distance]]
 
 
@@ -66,8 +68,9 @@ def quantize(
     with output_folder(out, workload.name) as folder:
         assert folder
         cix = folder / _cix_name(workload, options)
-        files = [cix, cix.with_suffix(".qdq.onnx"), folder / "quant.json"]
+        files = [cix, cix.with_suffix(".qdq.onnx"), folder / _RECORD]
         CIX.check_replaceable(cix)
+        check_replaceable(folder, [_RECORD, files[1].name])
 
         with ThreadPoolExecutor(1) as beside:
             score = (_on_evaluation if whole else _on_first_sample)(workload, threads, beside)
@@ -75,7 +78,7 @@ def quantize(
             plan = calibrate(graph, options.settings(), workload.calibration, threads, options.ranges)
             program = build_program(plan)
             # Python builds the QDQ model while ONNX Runtime scores.
-            qdq = beside.submit(lambda: qdq_model(plan).SerializeToString())
+            qdq = beside.submit(_qdq_file, plan)
             accuracy = score(program)
         scored_on = workload.evaluation.origin if whole else "the first calibration sample"
         # Saved ranges leave the calibration data unread.
@@ -84,9 +87,6 @@ def quantize(
         ]
         findings = [*caveats, *options.findings(), *plan_findings(plan)]
 
-        write_cix(cix, program)
-        with replacing(files[1]) as scratch:
-            scratch.write_bytes(qdq.result())
         record: dict[str, Any] = describe_plan(plan) | {
             "scored_on": scored_on,
             "findings": list(map(asdict, findings)),
@@ -95,9 +95,18 @@ def quantize(
             record["tensors"].get(name, {}).update(
                 cosine=finite_or_none(measured.cosine), mse=finite_or_none(measured.mse)
             )
-        with replacing(files[2]) as scratch:
-            scratch.write_text(json.dumps(record, indent=1), encoding="utf-8")
+        with own_files(folder, _RECORD) as scratch:
+            write_cix(scratch / cix.name, program)
+            (scratch / files[1].name).write_bytes(qdq.result())
+            (scratch / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
     return Quantized(program.inputs, program.outputs, accuracy, scored_on, findings, files)
+
+
+def _qdq_file(plan: Plan) -> bytes:
+    model = qdq_model(plan)
+    model.producer_name = QDQ_PRODUCER
+    content: bytes = model.SerializeToString()
+    return content
 
 
 def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:

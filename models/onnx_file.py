@@ -1,8 +1,9 @@
 """Reading an ONNX file and its side files into one protobuf."""
 
 import hashlib
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -39,12 +40,17 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
         model = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         raise invalid from error
-    if not model.graph.output or not any(entry.domain in STANDARD_DOMAINS for entry in model.opset_import):
+    if not model.graph.output or not model.opset_import:
         raise invalid
+    if not any(entry.domain in STANDARD_DOMAINS for entry in model.opset_import):
+        domains = ", ".join(entry.domain for entry in model.opset_import)
+        raise InputError(
+            f"{path} has only operators of {domains}, which npubench does not take. Give a neural network."
+        )
     if len(model.graph.node) > limits.NODES:
         raise InputError(f"{path} has {len(model.graph.node):,} nodes, over the limit of {limits.NODES:,}.")
     digest = hashlib.sha256(content)
-    external = [tensor for tensor in _tensors(model.graph) if tensor.data_location == TensorProto.EXTERNAL]
+    external = [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
     _check_size(path, size + sum(map(_stored_bytes, external)))
     for tensor in external:
         digest.update(_load_external(tensor, path))
@@ -62,7 +68,7 @@ def declared_inputs(model: onnx.ModelProto) -> list[InputSpec]:
 def lift_half_precision(model: onnx.ModelProto) -> bool:
     """Turn every float16 and bfloat16 tensor into float32, and say whether there was one."""
     lifted = False
-    for tensor in _tensors(model.graph):
+    for tensor in _tensors(model):
         if tensor.data_type in _HALF_TYPES:
             tensor.CopyFrom(
                 numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
@@ -89,10 +95,23 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from graphs(attribute.g)
 
 
-def _tensors(top: onnx.GraphProto) -> Iterator[TensorProto]:
-    for graph in graphs(top):
+def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    attributes = (each for function in model.functions for node in function.node for each in node.attribute)
+    bodies = (attribute.g for attribute in attributes if attribute.HasField("g"))
+    for graph in (graph for top in (model.graph, *bodies) for graph in graphs(top)):
         yield from graph.initializer
-        yield from (each.t for node in graph.node for each in node.attribute if each.HasField("t"))
+        yield from (part for each in graph.sparse_initializer for part in (each.values, each.indices))
+        yield from _attribute_tensors(graph.node)
+    for function in model.functions:
+        yield from _attribute_tensors(function.node)
+
+
+def _attribute_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -120,8 +139,17 @@ def _load_external(tensor: TensorProto, model_path: Path) -> bytes:
             "weights beside it."
         )
     side_file, size = model_path.parent / location, _stored_bytes(tensor)
+    # A downloaded model's link could lead to any file of the user's, which would end up in what we write.
+    target = Path(os.path.realpath(side_file))
+    if not any(map(target.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+        raise InputError(
+            f"{side_file}, which holds weights of {model_path.name}, is a link that leads out of the model's "
+            "folder. If you trust it, copy the file there."
+        )
+    if size < 0 or (target.exists() and not target.is_file()):
+        raise InputError(f"{side_file} cannot hold the weights that {model_path.name} looks for there.")
     try:
-        with side_file.open("rb") as file:
+        with target.open("rb") as file:
             file.seek(int(entries.get("offset", 0)))
             content = file.read(size)
     except OSError as error:

@@ -3,7 +3,7 @@
 import configparser
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -41,16 +41,15 @@ def write_cfg(
         with replacing(files[-1]) as scratch:
             scratch.write_bytes(like.opt_config.read_bytes())
         optimizer["opt_config"] = files[-1].name
-    name = like.parser.get("model_name", path.stem) if like else path.stem
+    name = _portable(like.parser.get("model_name", path.stem)) if like else path.stem
     parser = {
         "model_type": "onnx",
         "model_name": name,
         "input_model": model.name,
-        **_names("input", graph.inputs),
-        "input_shape": ",".join(json.dumps(spec.shape) for spec in graph.input_specs),
-        **_names("output", graph.outputs),
+        **_ports(graph),
     }
-    builder = {"target": _TARGET, "outputs": f"{name}.cix", **(like.builder if like else {})}
+    builder = {"target": _TARGET, "outputs": f"{name}.cix"}
+    builder |= {key: _portable(value) for key, value in like.builder.items()} if like else {}
     ini = configparser.ConfigParser(interpolation=None)
     ini.read_dict(
         {"Common": {"mode": "build"}, "Parser": parser, "Optimizer": optimizer, "GBuilder": builder}
@@ -60,10 +59,25 @@ def write_cfg(
     return [*files, data]
 
 
-def _names(key: str, names: Sequence[str]) -> Mapping[str, str]:
-    """A list cannot hold every name. Without it, the model's own order holds, which is the same."""
-    unsafe = any(re.search(r"[,\n\r]|(^|\s)[#;]|^\s|\s$", name) for name in names)
-    return {} if unsafe else {key: ",".join(names)}
+def _ports(graph: Graph) -> dict[str, str]:
+    """A list cannot hold every name. Without it, the model's own order and shapes hold."""
+    ports = {}
+    if all(map(_can_be_listed, graph.inputs)):
+        shapes = ",".join(json.dumps(spec.shape) for spec in graph.input_specs)
+        ports |= {"input": ",".join(graph.inputs), "input_shape": shapes}
+    if all(map(_can_be_listed, graph.outputs)):
+        ports["output"] = ",".join(graph.outputs)
+    return ports
+
+
+def _can_be_listed(name: str) -> bool:
+    return name.isprintable() and not re.search(r""",|(^|\s)[#;]|^[\s"']|[\s"']$""", name)
+
+
+def _portable(value: str) -> str:
+    """A value of the user's own cfg, without their folders or a control character."""
+    value = Path(value).name if re.match(r"~|/|\.\./", value) else value
+    return "".join(each if each.isprintable() else "_" for each in value)
 
 
 def _write_samples(path: Path, graph: Graph, samples: Sequence[Tensors]) -> None:

@@ -1,5 +1,7 @@
 """`bench cache`."""
 
+import os
+
 import click
 
 
@@ -16,9 +18,12 @@ def command(clear: bool) -> None:
     """
     from npubench.bench.harness.cache import ArtifactCache
     from npubench.reports.text import size
+    from npubench.storage import writing_to
 
     cache = ArtifactCache()
-    if clear:
+    if clear and cache.folder.exists():
+        with writing_to(cache.folder, "Set NPUBENCH_CACHE_DIR to another folder."):
+            os.utime(cache.folder)
         cache.shrink(0)
     entries = cache.entries()
     click.echo(f"Folder: {cache.folder}")

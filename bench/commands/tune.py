@@ -51,14 +51,14 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 @set_option("A setting to start from.")
 @workload_options
 @threads_option
-@out_option("tune.json", "report.html", "tuned.onnx", "tuned.cfg", "tuned-*.np[yz]", "keep_dtype.cfg")
+@out_option()
 def command(target: str | None, backend: str, time_budget: float, **keywords: Any) -> None:
     """Find the most accurate model that the vendor's tools will build.
 
     For noe, writes a float tuned.onnx, tuned.cfg and the calibration data; all layers stay int8 unless a goal
     is given. For ascend, writes the --keep_dtype file that removes overflow. Ends with before and after
     against the original float model, on --input or else on calibration samples set aside. Exits with 1 if a
-    goal is missed.
+    goal is missed, or the result is worse than the start.
 
     \b
     Examples:

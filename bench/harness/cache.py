@@ -24,9 +24,11 @@ from typing import BinaryIO, Self
 from pydantic import BaseModel
 
 from npubench.backends.base import Artifact
+from npubench.checksums import checksums, seal, unseal
 from npubench.errors import InputError
 from npubench.files import cache_root
 from npubench.models.data.dataset import Dataset, Sample
+from npubench.storage import CACHE_REMEDY, cannot_write
 
 LIMIT_VARIABLE = "NPUBENCH_CACHE_MB"
 _DEFAULT_LIMIT_MB = 4000
@@ -55,8 +57,9 @@ def sample_digest(sample: Sample) -> str:
 
 
 class _Manifest(BaseModel, ser_json_inf_nan="constants"):
+    key: str
     compiled: Compiled
-    sizes: dict[str, int]
+    checksums: dict[str, str]
 
 
 def cache_key(*parts: object) -> str:
@@ -95,18 +98,20 @@ class ArtifactCache:
         self.shrink(self.limit_bytes)
 
     def find(self, key: str, serves: Callable[[Compiled], bool] = lambda _: True) -> Compiled | None:
-        """An entry that `serves` turns down stays free, so that `store` can replace it."""
+        """An entry that is damaged, or that `serves` turns down, stays free for `store` to replace."""
         entry = self.folder / key
         with ExitStack() as lock, suppress(OSError, ValueError):
             file = lock.enter_context((entry / _MANIFEST).open("rb"))
             fcntl.flock(file, fcntl.LOCK_SH)
-            manifest = _Manifest.model_validate_json(file.read())
+            manifest = _Manifest.model_validate_json(unseal(file.read()))
             if (
                 _still_in_place(file)
-                and _sizes(entry / "files") == manifest.sizes
                 and serves(manifest.compiled)
+                and (manifest.key, manifest.checksums) == (key, checksums(entry / "files"))
             ):
-                os.utime(entry)
+                # A cache that is read-only still serves what it has.
+                with suppress(OSError):
+                    os.utime(entry)
                 self._locks.push(lock.pop_all())
                 return _moved(manifest.compiled, entry / "files")
         return None
@@ -118,14 +123,13 @@ class ArtifactCache:
         try:
             entry.mkdir(parents=True)
             shutil.move(compiled.artifact.folder, entry / "files")
-            manifest = _Manifest(compiled=_moved(compiled, Path()), sizes=_sizes(entry / "files"))
-            (entry / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+            manifest = _Manifest(
+                key=key, compiled=_moved(compiled, Path()), checksums=checksums(entry / "files")
+            )
+            (entry / _MANIFEST).write_bytes(seal(manifest.model_dump_json().encode()))
             fcntl.flock(self._locks.enter_context((entry / _MANIFEST).open("rb")), fcntl.LOCK_SH)
         except OSError as error:
-            raise InputError(
-                f"The cache {self.folder} cannot be written ({error.strerror}). Run `bench cache --clear`, "
-                "or set NPUBENCH_CACHE_DIR to another folder."
-            ) from error
+            raise cannot_write(self.folder, error, CACHE_REMEDY) from error
         self._remove(self.folder / key)
         # If another run has just stored the same work, this copy serves only this run.
         with suppress(OSError):
@@ -137,7 +141,7 @@ class ArtifactCache:
         found = []
         for entry in self.folder.glob("[0-9a-f]" * 32):
             with suppress(OSError):
-                found.append((entry.stat().st_mtime, entry, sum(_sizes(entry).values())))
+                found.append((entry.stat().st_mtime, entry, _size(entry)))
         return {entry: size for _, entry, size in sorted(found)}
 
     def shrink(self, limit_bytes: int) -> None:
@@ -174,10 +178,8 @@ def _still_in_place(file: BinaryIO) -> bool:
     return os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {
-        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-    }
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _moved(compiled: Compiled, folder: Path) -> Compiled:

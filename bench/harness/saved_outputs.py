@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -49,7 +49,9 @@ class SavedOutputs:
     def add(self, outputs: Tensors) -> None:
         for name, tensor in outputs.items():
             if name not in self._spools:
-                file = self._files.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+                self._folder.mkdir(exist_ok=True)
+                file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self._files.callback(_discard, file)
                 self._spools[name] = _Spool(file, tensor)
             self._spools[name].add(tensor)
 
@@ -58,3 +60,9 @@ class SavedOutputs:
             for name, spool in self._spools.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     spool.write_npy(member)
+
+
+def _discard(file: IO[bytes]) -> None:
+    # On a full disk, closing fails as the write did.
+    with suppress(OSError):
+        file.close()

@@ -1,7 +1,8 @@
 """One workload under one variant: what a suite runs, saves and sends as a whole."""
 
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,17 @@ import numpy as np
 
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.harness import Harness
+from npubench.bench.locks import lock_folder
 from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress
+from npubench.bench.run_files import RESULT_FILE
 from npubench.bench.settings import RunSettings
-from npubench.bench.suites.locks import lock_folder
 from npubench.bench.suites.matrix import Variant
 from npubench.bench.suites.parcel import unpack
 from npubench.errors import BackendError
+from npubench.reports.own_files import own_files
 from npubench.reports.result import Record, Run, Workload
+from npubench.storage import writing_to
 
 # Not the temporary folder, which may differ from one worker of a host to the next.
 _HOST_LOCK = Path("/tmp/npubench-timing.lock")
@@ -39,6 +43,7 @@ class CellResult(Record):
     environment: dict[str, Any]
     runs: list[Run]
     calibrated: bool = False
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Cell:
     key: str
     job: Path
     files: frozenset[Path]
+    #: What another machine gets in place of one of the `files`.
+    stand_ins: Mapping[Path, Path]
 
     def __str__(self) -> str:
         return ", ".join(filter(None, (self.workload.name, self.variant.label)))
@@ -65,7 +72,7 @@ def run_job(parcel: Path, root: Path, folder: Path | None, progress: Progress) -
     """Run a cell on this machine, whose copies of the files are under `root`."""
     with ExitStack() as held:
         _wait_until_alone(held, progress)
-        folder = held.enter_context(output_folder(folder or False, ""))
+        folder = folder and held.enter_context(cell_files(folder))
         job: Job = unpack(parcel, root)
         settings, environment = RunSettings.checked(**job.variant.settings), describe_environment()
         with Harness(settings, progress) as harness:
@@ -79,8 +86,15 @@ def run_job(parcel: Path, root: Path, folder: Path | None, progress: Progress) -
                 runs, calibrated = _failures(workload.name, job.variant, str(error)), False
     for run in runs:
         run.variant, run.host = job.variant.label, socket.gethostname()
-        run.runtime["threads"] = settings.threads
-    return CellResult(environment=environment, runs=runs, calibrated=calibrated)
+        run.runtime.setdefault("threads", settings.threads)
+    return CellResult(environment=environment, runs=runs, calibrated=calibrated, threads=settings.threads)
+
+
+@contextmanager
+def cell_files(folder: Path) -> Iterator[Path]:
+    """Where to write the files that then move into a cell's `folder`."""
+    with output_folder(folder, ""), own_files(folder, f"../../{RESULT_FILE}", lazily=True) as scratch:
+        yield scratch
 
 
 def _failures(workload: str, variant: Variant, message: str) -> list[Run]:
@@ -92,7 +106,8 @@ def _failures(workload: str, variant: Variant, message: str) -> list[Run]:
 
 def _wait_until_alone(held: ExitStack, progress: Progress) -> None:
     """For the whole cell, since compiling would disturb another's clock too."""
-    _HOST_LOCK.mkdir(exist_ok=True)
+    with writing_to(_HOST_LOCK.parent, "Suites take turns through a lock there, whatever TMPDIR says."):
+        _HOST_LOCK.mkdir(exist_ok=True)
     if not lock_folder(_HOST_LOCK, held, wait=False):
         progress.step("Waiting for another suite's cell on this host")
         lock_folder(_HOST_LOCK, held, wait=True)

@@ -23,9 +23,10 @@ from distributed.utils import silence_logging_cmgr
 from npubench.bench.harness.cache import source_digest
 from npubench.bench.progress import Progress
 from npubench.bench.suites import remote
-from npubench.bench.suites.cell import Cell, CellResult
+from npubench.bench.suites.cell import Cell, CellResult, cell_files
 from npubench.bench.suites.parcel import mirrored
-from npubench.errors import BackendError, InputError
+from npubench.bench.suites.remote import WorkerLostError
+from npubench.errors import BackendError, InputError, NpubenchError
 from npubench.files import replacing
 
 T = TypeVar("T")
@@ -34,10 +35,6 @@ _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.5
 # A cell that has lost this many workers is probably what kills them.
 _MOST_ATTEMPTS = 3
-
-
-class _WorkerLostError(Exception):
-    pass
 
 
 class Cluster:
@@ -63,7 +60,7 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         for worker in self._sent:
-            with suppress(_WorkerLostError, BackendError):
+            with suppress(WorkerLostError, NpubenchError):
                 self._call(worker, remote.clean_up, self._token)
         # A client that has lost its scheduler logs a traceback as it closes.
         with silence_logging_cmgr(logging.CRITICAL):
@@ -85,7 +82,7 @@ class Cluster:
                         host, cell = busy.pop(finished)
                         try:
                             yield cell, finished.result()
-                        except _WorkerLostError:
+                        except WorkerLostError:
                             attempts[cell.key] += 1
                             self._progress.say(f"A worker on {host} was lost while it ran {cell}.")
                             if attempts[cell.key] < _MOST_ATTEMPTS:
@@ -122,19 +119,25 @@ class Cluster:
         def call(function: Callable[..., T], *args: Any) -> T:
             return self._call(worker, function, self._token, *args, stop=self._leaving)
 
-        if worker not in self._sent and self._call(worker, source_digest) != source_digest():
+        # Asked before every cell, since a new worker can come up at an old one's address.
+        if self._call(worker, source_digest) != source_digest():
             raise InputError(f"The worker {worker} has another version of npubench. Install the same on all.")
+        if call(remote.begin):
+            self._sent[worker] = set()
         for path in sorted(cell.files - self._sent[worker]):
-            with path.open("rb") as file:
-                for offset in range(0, max(path.stat().st_size, 1), remote.PIECE_BYTES):
+            source = cell.stand_ins.get(path, path)
+            with source.open("rb") as file:
+                for offset in range(0, max(source.stat().st_size, 1), remote.PIECE_BYTES):
                     call(remote.store_piece, str(path), offset, file.read(remote.PIECE_BYTES))
             self._sent[worker].add(path)
         result = CellResult.model_validate_json(call(remote.run_cell, str(cell.job), folder is not None))
-        for name in {name for run in result.runs for name in run.files.values()}:
+        if names := {name for run in result.runs for name in run.files.values()}:
             assert folder
-            with replacing(mirrored(folder / cell.folder, f"/{name}")) as scratch, scratch.open("wb") as copy:
-                while piece := call(remote.read_piece, name, copy.tell()):
-                    copy.write(piece)
+            with cell_files(folder / cell.folder) as place:
+                for name in names:
+                    with replacing(mirrored(place, f"/{name}")) as scratch, scratch.open("wb") as copy:
+                        while piece := call(remote.read_piece, name, copy.tell()):
+                            copy.write(piece)
         return result
 
     def _call(
@@ -149,9 +152,11 @@ class Cluster:
                     value: T = task.result(_POLL_SECONDS)
                     return value
                 if (stop and stop.is_set()) or worker not in self._workers():
-                    raise _WorkerLostError
+                    raise WorkerLostError
         except (KilledWorker, CancelledError):
-            raise _WorkerLostError from None
+            raise WorkerLostError from None
+        except InputError as error:
+            raise InputError(f"On the worker {worker}: {error}") from None
         except ImportError as error:
             raise InputError(
                 f"The worker {worker} lacks npubench or a library ({error}). Install it there."

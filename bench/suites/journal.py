@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from npubench.bench.output_folder import DEFAULT_PARENT, output_folder
+from npubench.bench.output_folder import DEFAULT_PARENT, FolderInUseError, output_folder
 from npubench.bench.suites.cell import Cell, CellResult
-from npubench.bench.suites.locks import lock_folder
-from npubench.errors import InputError
+from npubench.checksums import checksums, seal, unseal
 from npubench.files import replacing
+from npubench.reports.result import Record
+
+
+class _Entry(Record):
+    result: CellResult
+    checksums: list[dict[str, str]]
 
 
 class Journal:
@@ -21,18 +26,24 @@ class Journal:
         self._entries = folder and folder / name
 
     def find(self, cell: Cell) -> CellResult | None:
-        if self.folder and self._entries:
+        """None too if the entry or one of the cell's files is damaged."""
+        if self._entries:
             with suppress(OSError, ValueError):
-                result = CellResult.model_validate_json((self._entries / f"{cell.key}.json").read_bytes())
-                files = (file for run in result.runs for file in run.files.values())
-                if all((self.folder / cell.folder / file).is_file() for file in files):
-                    return result
+                entry = _Entry.model_validate_json(unseal((self._entries / cell.key).read_bytes()))
+                if entry.checksums == self._checksums(cell, entry.result):
+                    return entry.result
         return None
 
     def add(self, cell: Cell, result: CellResult) -> None:
-        if self._entries:
-            with replacing(self._entries / f"{cell.key}.json") as scratch:
-                scratch.write_text(result.to_json(), encoding="utf-8")
+        """A failure is not kept, since its cause may have been what interrupted the suite."""
+        if self._entries and all(run.status != "failed" for run in result.runs):
+            entry = _Entry(result=result, checksums=self._checksums(cell, result))
+            with replacing(self._entries / cell.key) as scratch:
+                scratch.write_bytes(seal(entry.to_json().encode()))
+
+    def _checksums(self, cell: Cell, result: CellResult) -> list[dict[str, str]]:
+        assert self.folder
+        return [checksums(self.folder / cell.folder / x) for run in result.runs for x in run.files.values()]
 
     def clear(self) -> None:
         if self._entries:
@@ -46,11 +57,11 @@ def open_journal(out: str | Path | bool, suite: Path) -> Iterator[Journal]:
     with ExitStack() as held:
         if out is True:
             name += "-" + hashlib.sha256(bytes(suite.absolute())).hexdigest()[:12]
-            earlier = sorted((path.parent for path in DEFAULT_PARENT.glob(f"*/{name}")), reverse=True)
-            if resumed := next((folder for folder in earlier if lock_folder(folder, held, wait=False)), None):
-                yield Journal(held.enter_context(output_folder(resumed, suite.stem)), name)
+            for earlier in sorted(DEFAULT_PARENT.glob(f"*/{name}"), reverse=True):
+                try:
+                    folder = held.enter_context(output_folder(earlier.parent, suite.stem))
+                except FolderInUseError:
+                    continue
+                yield Journal(folder, name)
                 return
-        folder = held.enter_context(output_folder(out, suite.stem))
-        if folder and not lock_folder(folder, held, wait=False):
-            raise InputError(f"Another suite is writing to {folder}. Give --out another folder.")
-        yield Journal(folder, name)
+        yield Journal(held.enter_context(output_folder(out, suite.stem)), name)

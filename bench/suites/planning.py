@@ -1,5 +1,6 @@
 """Opening and checking every workload of a suite before any of it runs."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from npubench.bench.suites.parcel import pack
 from npubench.bench.workload import prepare
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
+from npubench.quant.cfg import read_cfg
 
 
 def plan_cells(
@@ -58,15 +60,30 @@ def plan_cells(
                 ),
                 job=job,
                 files=frozenset(files | pack(Job(parcel, labels, settled, option_files), job)),
+                stand_ins=_portable_cfg(settled, job.with_suffix(".cfg")),
             )
+
+
+def _portable_cfg(variant: Variant, copy: Path) -> dict[Path, Path]:
+    """A worker has neither our root nor our working folder, so `opt_config` must start from the cfg."""
+    cfg = variant.options.get("noe", {}).get("cfg")
+    if not (cfg and (layers := read_cfg(cfg).opt_config)):
+        return {}
+    route = os.fsencode(os.path.relpath(layers, cfg.parent))
+    copy.write_bytes(
+        re.sub(rb"(?im)^([ \t]*opt_config[ \t]*[=:]).*", lambda x: x[1] + route, cfg.read_bytes())
+    )
+    return {cfg: copy}
 
 
 def _save(labels: Labels, path: Path) -> Path:
     first = np.asarray(labels[0])
-    stored = np.lib.format.open_memmap(path, "w+", first.dtype, (len(labels), *first.shape))
-    for index in range(len(labels)):
-        stored[index] = labels[index]
-    stored.flush()
+    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (len(labels), *first.shape)}
+    # Writing through a memory map would die of SIGBUS on a full disk.
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for index in range(len(labels)):
+            file.write(np.asarray(labels[index], first.dtype).tobytes())
     return path
 
 

@@ -91,7 +91,7 @@ def _join(
     return Result(
         created=created,
         environment=environment | {"hosts": hosts},
-        settings=_shared_settings(cells, runs),
+        settings=_shared_settings(cells, done, runs),
         workloads=list(workloads.values()),
         runs=runs,
         folder=folder,
@@ -106,11 +106,15 @@ def _as_seen_from_here(run: Run, cell: Cell) -> Run:
     return run.model_copy(update={"files": files, "options": run.options | paths})
 
 
-def _shared_settings(cells: Sequence[Cell], runs: Sequence[Run]) -> dict[str, Any]:
+def _shared_settings(
+    cells: Sequence[Cell], done: Mapping[str, CellResult], runs: Sequence[Run]
+) -> dict[str, Any]:
     """Each setting's value, or a text that lists them where cells differ."""
     dumps = [RunSettings.checked(**cell.variant.settings).model_dump() for cell in cells]
     values = {key: [dump[key] for dump in dumps] for key in dumps[0]}
-    values["threads"] = [run.runtime["threads"] for run in runs if run.host] or values["threads"]
+    values["threads"] = [threads for cell in cells if (threads := done[cell.key].threads)] or values[
+        "threads"
+    ]
     distinct = {key: list({repr(value): value for value in each}.values()) for key, each in values.items()}
     shared = {key: ", ".join(map(str, each)) if len(each) > 1 else each[0] for key, each in distinct.items()}
     return shared | {"backends": list(dict.fromkeys(run.backend for run in runs))}

@@ -1,6 +1,6 @@
 """What tuning for any backend is given, and what it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -61,7 +61,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Tuned:
-    """`before` and `after` are on the samples that `scored_on` names. `next_step` is a command to run."""
+    """`before` and `after` are on the samples that `scored_on` names. `write` writes the files into a
+    folder, and lists them. `next_step` is a command to run."""
 
     before: Score
     after: Score
@@ -69,7 +70,7 @@ class Tuned:
     steps: list[Step]
     raised: list[RaisedLayer]
     findings: list[Finding]
-    files: list[Path]
+    write: Callable[[Path], list[Path]]
     next_step: list[str]
     names: dict[str, str] = field(default_factory=dict)
 

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import onnx
+
 from npubench.bench.quantize import noe_options
 from npubench.bench.tuning.checking import beyond_cfg, run_command, unstated_findings
 from npubench.bench.tuning.job import Job, Tuned
 from npubench.errors import InputError
-from npubench.files import replacing
 from npubench.findings import Finding
 from npubench.models.graph import Graph
-from npubench.models.onnx_file import read_onnx
+from npubench.models.onnx_file import graphs, read_onnx
 from npubench.models.origin import Origin
 from npubench.models.serde import to_proto
 from npubench.quant.cfg import read_cfg
@@ -27,6 +28,7 @@ from npubench.reports.figures import count
 from npubench.reports.tuning import RaisedLayer, Step
 
 _MODEL, _CFG = "tuned.onnx", "tuned.cfg"
+NOE_FILES = (_MODEL, _CFG, "tuned-calib.np[yz]", "tuned-layers.json")
 _DEVICE = "CixP1"
 _FEW_SAMPLES = 8
 
@@ -51,13 +53,16 @@ def tune_noe(job: Job) -> Tuned:
     outcome = search(workload.model.graph, options.settings(), trials, job.goal, _layer_times)
     built = outcome.after.built
 
-    graph = built.plan.network.graph
-    proto = to_proto(graph.computing(graph.outputs))
-    origin.store_in(proto)
-    with replacing(model) as scratch:
-        scratch.write_bytes(proto.SerializeToString())
     like = read_cfg(options.cfg) if options.cfg else None
-    files = write_cfg(cfg, model, graph, built.plan.settings, job.samples, like)
+
+    def write(folder: Path) -> list[Path]:
+        graph = built.plan.network.graph
+        proto = to_proto(graph.computing(graph.outputs))
+        _strip_exporter_notes(proto)
+        origin.store_in(proto)
+        (folder / _MODEL).write_bytes(proto.SerializeToString())
+        files = write_cfg(folder / _CFG, folder / _MODEL, graph, built.plan.settings, job.samples, like)
+        return [folder / _MODEL, *files]
 
     before, after = outcome.before.score, outcome.after.score
     scored_on = "calibration samples set aside" if len(job.samples) > 1 else "the one calibration sample"
@@ -82,16 +87,22 @@ def tune_noe(job: Job) -> Tuned:
     findings += unstated_findings(job.described)
     settings = options.model_dump(include={"exact_ranges"}, exclude_none=True)
     command = run_command(cfg, "noe", beyond_cfg(job.described), settings)
-    return Tuned(
-        before, after, scored_on, steps, _raised(built), findings, [model, *files], command, built.names
-    )
+    return Tuned(before, after, scored_on, steps, _raised(built), findings, write, command, built.names)
+
+
+def _strip_exporter_notes(model: onnx.ModelProto) -> None:
+    """The bodies of If and Loop are copied whole, with PyTorch's stack traces and so the user's paths."""
+    for graph in graphs(model.graph):
+        for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            part.ClearField("doc_string")
+            part.ClearField("metadata_props")
 
 
 def _origin(job: Job) -> Origin:
     """A tuned model that is tuned again still goes back to the first original."""
     earlier = Origin.stored_in(read_onnx(job.workload.model.path)[0])
     if earlier and job.workload.reference is job.workload.model:
-        return earlier
+        return earlier.by_name()
     pins = (earlier.pins if earlier else {}) | job.described.pin
     return Origin.of(Path(job.workload.reference.path), job.folder, pins)
 

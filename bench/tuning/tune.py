@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,26 @@ from npubench.bench.environment import describe_environment
 from npubench.bench.output_folder import output_folder
 from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
-from npubench.bench.tuning.ascend import tune_ascend
+from npubench.bench.tuning.ascend import KEEP_FILE, tune_ascend
 from npubench.bench.tuning.job import Job, Tuned, choose_samples
-from npubench.bench.tuning.noe import tune_noe
+from npubench.bench.tuning.noe import NOE_FILES, tune_noe
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.executor import default_threads
 from npubench.quant.metrics import is_score_vector
-from npubench.quant.tuning.scoring import Goal, Score
+from npubench.quant.tuning.scoring import CLEARLY_WORSE, Goal, Score
 from npubench.quant.tuning.trials import Budget
 from npubench.quant.verdicts import BROKEN_DB
 from npubench.reports import tuning as records
+from npubench.reports.own_files import check_replaceable, own_files
 
 _TUNERS = {"noe": tune_noe, "ascend": tune_ascend}
+_FILES = {"noe": NOE_FILES, "ascend": (KEEP_FILE,)}
+_RECORD, _REPORT = "tune.json", "report.html"
+_FAILURES = ("overflow-remains", "worse-after-tuning", "still-broken")
 # Tuning scores on samples that it has set aside, and its own cfg replaces any other.
 _NOT_OF_TUNING = ("evaluated-on-calibration", "synthetic-input", "tuned-without-cfg")
-# Beyond this, a larger error is more than the chance of which way the roundings fall.
-_CLEARLY_WORSE = 1.1
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Finished:
     @property
     def failed(self) -> bool:
         missed = self.record.goal is not None and not self.record.goal.met
-        return missed or any(finding.code == "overflow-remains" for finding in self.record.findings)
+        return missed or any(x.code in _FAILURES and x.severity == "error" for x in self.record.findings)
 
 
 def tune(
@@ -56,6 +59,8 @@ def tune(
     **keywords: Any,
 ) -> Finished:
     created, budget, threads = datetime.now(UTC), Budget(seconds), threads or default_threads()
+    if out and out is not True:
+        check_replaceable(Path(out).expanduser(), [_RECORD, _REPORT, *_FILES[backend]])
     progress.step("Reading the workload")
     described = resolve_workload(target, **keywords)
     if described.calib is None and described.input is None:
@@ -96,9 +101,11 @@ def tune(
                 *_still_broken(tuned, goal, backend),
             ],
         )
-        record.save(folder / "tune.json")
-        files = [folder / "tune.json", records.write_tuning_report(record, folder / "report.html")]
-    return Finished(record, [*tuned.files, *files], tuned.next_step)
+        with own_files(folder, _RECORD) as scratch:
+            files = [folder / path.name for path in tuned.write(scratch)]
+            record.save(scratch / _RECORD)
+        page = records.write_tuning_report(record, folder / _REPORT)
+    return Finished(record, [*files, folder / _RECORD, page], tuned.next_step)
 
 
 def _check_outputs(workload: PreparedWorkload, goal: Goal) -> None:
@@ -125,12 +132,19 @@ def _in_users_names(finding: Finding, tuned: Tuned) -> Finding:
 
 
 def _still_broken(tuned: Tuned, goal: Goal, backend: str) -> Iterator[Finding]:
-    broken = [name for name, own in tuned.after.distances.items() if own.sqnr_db < BROKEN_DB]
-    if broken and backend == "noe" and not goal:
+    distances = tuned.after.distances
+    if spoilt := [name for name, own in distances.items() if not isfinite(own.mse)]:
+        message = (
+            f"{name_some(spoilt)} has NaN or infinity on {tuned.scored_on}. `bench analyze` finds where."
+        )
+        yield Finding("still-broken", message, "error")
+    if (broken := [name for name, own in distances.items() if own.sqnr_db < BROKEN_DB]) and not goal:
+        advice = {
+            "noe": "Give a goal such as --min-cosine 0.99, to raise the layers that need more than int8.",
+            "ascend": "`bench analyze` finds the cause.",
+        }
         yield Finding(
-            "still-broken",
-            f"{name_some(broken)} is still under {BROKEN_DB:g} dB. Give a goal such as --min-cosine 0.99, to "
-            "raise the layers that need more than int8.",
+            "still-broken", f"{name_some(broken)} is still under {BROKEN_DB:g} dB. {advice[backend]}"
         )
 
 
@@ -140,10 +154,12 @@ def _caveats(tuned: Tuned, budget: Budget) -> Iterator[Finding]:
             "out-of-time",
             f"{budget.seconds:g} s was too little for every step. A larger --time-budget may gain more.",
         )
-    before, after = tuned.before.distances, tuned.after.distances
-    if worse := [name for name in after if after[name].mse > _CLEARLY_WORSE * before[name].mse]:
+    if worse := tuned.after.worse_than(tuned.before):
+        # One output may pay for the others' gain.
+        is_loss = tuned.after.relative_to(tuned.before) > CLEARLY_WORSE
+        advice = "Do not use these files. Calibrate" if is_loss else "Calibrate"
         yield Finding(
             "worse-after-tuning",
-            f"The error of {name_some(worse)} rose on {tuned.scored_on}. Calibrate on more samples like "
-            "those.",
+            f"The error of {name_some(worse)} rose on {tuned.scored_on}. {advice} on more such samples.",
+            "error" if is_loss else "warning",
         )

@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from npubench.bench.workers.host import BUSY, Host
 from npubench.bench.workers.launcher import import_path, launch
 from npubench.errors import BackendError
+from npubench.storage import check_temporary_room, writing_temporary_files
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class Worker:
         """Run `function(host, ...)` in the worker: a method of `Host`, or any module-level function."""
         self._channel.settimeout(self.timeout)
         try:
-            pickle.dump((function, args, kwargs), self._stream, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((_in_worker, (function, *args), kwargs), self._stream, pickle.HIGHEST_PROTOCOL)
             self._stream.flush()
             kind = BUSY
             while kind == BUSY:
@@ -76,6 +77,7 @@ class Worker:
                 "If it is only slow, raise --timeout."
             ) from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):
+            check_temporary_room()
             raise BackendError(self._obituary(function.__name__)) from None
         if kind == "raised":
             raise value
@@ -85,7 +87,9 @@ class Worker:
         """The end of what the worker has printed."""
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
-        return tail.decode(errors="replace").strip()
+        # The rest of a line that was cut might start in the middle of a path.
+        whole_lines = tail.partition(b"\n")[2] if size > _LOG_TAIL_BYTES else tail
+        return (whole_lines.strip() or tail).decode(errors="replace").strip()
 
     def close(self) -> None:
         """End the worker and every process that it started."""
@@ -117,7 +121,17 @@ class Worker:
             cause = f"crashed ({signal.Signals(-code).name})"
         else:
             cause = f"exited with code {code}"
-        last_words = " ".join(self.log().splitlines()[-3:])[-400:]
+        last_words = " ".join(line.strip()[:200] for line in self.log().splitlines()[-3:])
         return f"The backend {cause} during {step}." + (
             f" It last printed: {last_words}" if last_words else ""
         )
+
+
+def _in_worker(host: Host, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """A full temporary folder is no fault of the backend's, however its libraries report it."""
+    try:
+        with writing_temporary_files():
+            return function(host, *args, **kwargs)
+    except Exception:
+        check_temporary_room()
+        raise

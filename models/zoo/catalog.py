@@ -1,14 +1,18 @@
 """The built-in workloads. Nothing heavy is imported until one of them has to be made."""
 
 import hashlib
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+from npubench.checksums import checksums
 from npubench.files import cache_root
+from npubench.storage import CACHE_REMEDY, writing_to
 
 DEFAULT = "matting"
 
@@ -92,16 +96,32 @@ BUILT_INS = {
 
 
 def _cached(name: str, write: Callable[[Path], None]) -> Path:
+    """Made again if it is missing or damaged."""
     path = cache_root() / "zoo" / _edition() / name
-    if not path.exists():
+    if not _is_whole(path):
         from filelock import FileLock
 
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{name}.lock")), TemporaryDirectory(dir=path.parent) as scratch:
-            if not path.exists():
-                write(Path(scratch, name))
-                Path(scratch, name).rename(path)
+        with writing_to(cache_root(), CACHE_REMEDY):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(f".{name}.lock")), TemporaryDirectory(dir=path.parent) as scratch:
+                if not _is_whole(path):
+                    new = Path(scratch, name)
+                    write(new)
+                    _checksum_file(path).write_text(json.dumps(checksums(new)))
+                    with suppress(FileNotFoundError):
+                        path.rename(Path(scratch, ".damaged"))
+                    new.rename(path)
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(json.loads(_checksum_file(path).read_bytes()) == checksums(path))
+    return False
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f".{path.name}.checksums")
 
 
 @cache

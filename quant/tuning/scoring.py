@@ -11,6 +11,9 @@ from npubench.quant.metrics import Distance, decibels, distance, is_score_vector
 
 Run = Callable[[Tensors], Tensors]
 
+#: Beyond this ratio, a larger error is more than the chance of which way the roundings fall.
+CLEARLY_WORSE = 1.1
+
 
 @dataclass(frozen=True)
 class Score:
@@ -26,6 +29,14 @@ class Score:
         ]
         ratio = sum(ratios) / len(ratios)
         return ratio if isfinite(ratio) else inf
+
+    def worse_than(self, other: "Score") -> list[str]:
+        """The outputs whose error is clearly larger, or that have NaN or infinity only here."""
+        return [
+            name
+            for name, theirs in other.distances.items()
+            if isfinite(theirs.mse) and not self.distances[name].mse <= CLEARLY_WORSE * theirs.mse
+        ]
 
     @property
     def sqnr_db(self) -> float:

@@ -15,7 +15,7 @@ from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.tuning.design import Build, build, observe_design
 from npubench.quant.tuning.fitting import fit_weights
-from npubench.quant.tuning.scoring import Score, score
+from npubench.quant.tuning.scoring import Run, Score, score
 
 _ONE_IN = 5
 # Fitting holds a few tensors of every sample, as floats and as integers.
@@ -82,12 +82,7 @@ class Trials:
             self.fitting = [*self.fitting, *(_cold(feeds, states) for feeds in self.fitting[::_ONE_IN])]
             self.judging = [*self.judging, _cold(self.judging[-1], states)]
         run = Executor(reference, 1).run
-        for index, outputs in enumerate(map_in_order(run, samples, threads)):
-            if spoilt := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
-                raise InputError(
-                    f"The float model's {spoilt[0]} has NaN or infinity on sample {index} (counting from 0) "
-                    f"of the {count} that tuning uses. Leave that sample out, or repair the model."
-                )
+        check_finite(run, samples, threads)
         self._wanted = list(map_in_order(run, self.judging, threads))
         #: The seconds that calibrating and judging one candidate have taken.
         self.trial_seconds = 0.0
@@ -110,6 +105,15 @@ class Trials:
         moments = {name for name, clip in design.clips.items() if clip.kind == "aciq_gauss"}
         built = build(design, observe_design(design.network, self.samples, moments, self.threads))
         return Trial(built, self.judge(built.plan))
+
+
+def check_finite(reference: Run, samples: Sequence[Tensors], threads: int) -> None:
+    for index, outputs in enumerate(map_in_order(reference, samples, threads)):
+        if spoilt := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
+            raise InputError(
+                f"The float model's {spoilt[0]} has NaN or infinity on sample {index} (counting from 0) "
+                f"of the {len(samples)} that tuning uses. Leave that sample out, or repair the model."
+            )
 
 
 def _cold(feeds: Tensors, states: Collection[str]) -> Tensors:
