@@ -41,8 +41,10 @@ def board_estimate(
 
 
 def blob_shapes(extractor: Any, layers: Sequence[Layer]) -> Shapes:
-    """A .param holds no shapes, so this runs the net. `extractor` has its inputs set."""
-    extractor.set_light_mode(False)
+    """A .param holds no shapes, so this runs the net. `extractor` has its inputs set.
+
+    Each blob is looked at before its reader runs, so ncnn may free it as usual.
+    """
     shapes = {}
     for blob in (top for layer in layers for top in layer.tops):
         mat = ncnn.Mat()

@@ -73,7 +73,8 @@ class Estimate:
 
     def summary(self) -> dict[str, Any]:
         """What a backend's row carries."""
-        return {key: getattr(self, key) for key in ("device", "ms", "low_ms", "high_ms", "caveats")}
+        keys = ("device", "ms", "low_ms", "high_ms", "caveats", "threads")
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
 
 def peak_bytes(steps: Sequence[tuple[Sequence[str], Mapping[str, int]]]) -> int:
