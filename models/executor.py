@@ -1,6 +1,8 @@
 """Running an ONNX graph on ONNX Runtime's CPU provider."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,8 @@ import onnxruntime
 import psutil
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
+from npubench.errors import InputError
+from npubench.models import limits
 from npubench.models.graph import Array, Graph, Tensors
 
 #: What ONNX Runtime raises for a graph, or for values, that it does not take.
@@ -21,6 +25,7 @@ REFUSALS = (
 )
 _LOG_FATAL_ONLY = 4
 _FEWEST_LENT_BYTES = 1 << 16
+_GROW_BY_WHAT_IS_ASKED = 1
 
 
 def default_threads() -> int:
@@ -30,11 +35,23 @@ def default_threads() -> int:
     return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
 
 
+@cache
+def _register_capped_pool() -> None:
+    """Only the sessions that ask for this pool use it."""
+    place = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    settings = {"max_mem": limits.TENSOR_BYTES, "arena_extend_strategy": _GROW_BY_WHAT_IS_ASKED}
+    onnxruntime.create_and_register_allocator(place, onnxruntime.OrtArenaCfg(settings))
+
+
 class Executor:
     """One loaded graph. `run` may be called from several threads.
 
     A `pooled` graph keeps the memory of its largest run for the next, and any output that is kept holds all
     of it. That suits a graph that runs often, but not one of hundreds that are loaded at once.
+
+    A `capped` graph, whose sizes may not be known, raises `InputError` where it would pass the memory limit.
     """
 
     def __init__(
@@ -45,6 +62,7 @@ class Executor:
         optimise: bool = True,
         in_order: bool = False,
         pooled: bool = True,
+        capped: bool = False,
     ) -> None:
         options = onnxruntime.SessionOptions()
         if isinstance(graph, Graph):
@@ -70,10 +88,27 @@ class Executor:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        self._run_options = None
+        if capped:
+            _register_capped_pool()
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            self._run_options = onnxruntime.RunOptions()
+            self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         self._session = onnxruntime.InferenceSession(
             graph, options, ["CPUExecutionProvider"], disabled_optimizers=list(disabled_optimizers)
         )
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
-        return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))
+        try:
+            results = self._session.run(self.outputs, feeds, self._run_options)
+        except REFUSALS as error:
+            if "is smaller than requested bytes" not in str(error):
+                raise
+            node = re.findall(r"running (\w+) node\. Name:'(.*?)'", str(error))[:1]
+            raise InputError(
+                f"The model's tensors grow over the limit of {limits.TENSOR_BYTES / 1e9:g} GB at once"
+                + "".join(f", at node {name!r} ({op})" for op, name in node)
+                + ". Check the values that decide their shapes."
+            ) from error
+        return dict(zip(self.outputs, results, strict=True))

@@ -1,14 +1,21 @@
 """Computing ahead of time whatever does not depend on the inputs' values."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import onnx
 
-from npubench.models import limits
 from npubench.models.executor import Executor
-from npubench.models.graph import Graph, Node
+from npubench.models.graph import Graph, Node, is_plain
 from npubench.models.serde import from_proto, infer_specs, to_proto, without_weights
+from npubench.models.sizes import (
+    check_constants,
+    check_tensors,
+    constant_bytes,
+    has_unknown_sizes,
+    peak_bytes,
+)
 from npubench.models.tidying import lift_constants, remove_pass_throughs
 
 RANDOM_OPS = frozenset(
@@ -29,22 +36,26 @@ _SETTLED_BY_SPECS = ("Shape", "Size", "Cast")
 # Each quick round reads the whole graph, and may reveal only one more shape. onnxscript needs just one round,
 # but importing it takes as long as rounds over this many nodes.
 _MOST_NODES_IN_QUICK_ROUNDS = 20_000
+_LONGEST_SPECIALISED = 1024
 
 
-def fold_constants(graph: Graph) -> Graph:
-    """`graph`, which has its specs, folded; the same object if there was nothing to fold."""
-    graph = _evaluate_constant_nodes(graph)
+def fold_constants(graph: Graph, most_bytes: int) -> Graph:
+    """`graph`, which has its specs, folded; the same object if there was nothing to fold.
+
+    Refuses one whose constants would come to more than `most_bytes`, or whose tensors are too large.
+    """
+    graph = _evaluate_constant_nodes(graph, most_bytes)
     for _ in range(_MOST_NODES_IN_QUICK_ROUNDS // (len(graph.nodes) + 1)):
         if not any(node.op in _SETTLED_BY_SPECS and _can_be_specialised(node, graph) for node in graph.nodes):
             break
-        graph = _evaluate_constant_nodes(_settle_by_specs(graph))
+        graph = _evaluate_constant_nodes(_settle_by_specs(graph), most_bytes)
     attempted: set[str] = set()
     # One round is usual. Another follows when a folded node reveals a shape.
     while (
         pending := {node.outputs[0] for node in graph.nodes if _can_be_specialised(node, graph)} - attempted
     ):
         attempted |= pending
-        graph = _evaluate_constant_nodes(_specialise(graph))
+        graph = _evaluate_constant_nodes(_specialise(graph), most_bytes)
     return graph
 
 
@@ -63,25 +74,37 @@ def is_foldable(node: Node) -> bool:
     return gives_tensors and node.op not in _NEVER_FOLDED
 
 
-def _evaluate_constant_nodes(graph: Graph) -> Graph:
-    known = set(graph.constants)
-    constant_nodes, others = [], []
-    for node in graph.nodes:
-        sizes = [graph.specs[name].size for name in node.outputs if name in graph.specs]
-        if known.issuperset(node.reads) and is_foldable(node) and sum(sizes) <= limits.FOLDED_VALUES:
-            constant_nodes.append(node)
-            known.update(node.outputs)
-        else:
-            others.append(node)
-    if not constant_nodes:
-        return graph
-    read = dict.fromkeys([*graph.outputs, *(name for node in others for name in node.reads)])
-    wanted = [name for name in read if name in known and name not in graph.constants]
-    part = replace(graph, nodes=constant_nodes, inputs=[]).computing(wanted)
-    values = Executor(part, optimise=False).run({})
-    return infer_specs(
-        replace(graph, nodes=others, constants=graph.constants | values).computing(graph.outputs)
-    )
+def _evaluate_constant_nodes(graph: Graph, most_bytes: int) -> Graph:
+    """In rounds, so that a tensor's size is checked before it is made wherever its operands tell it."""
+    while True:
+        check_tensors(graph)
+        known = set(graph.constants)
+        constant_nodes, others, waiting = [], [], False
+        for node in graph.nodes:
+            specs = [graph.specs.get(name) for name in node.outputs if name]
+            # ONNX Runtime cannot hand over a float8 or an int4.
+            plain = all(is_plain(spec.dtype) for spec in specs if spec)
+            ready = known.issuperset(node.reads) and is_foldable(node) and plain
+            if ready and (all(specs) or graph.constants.keys() >= set(node.reads)):
+                constant_nodes.append(node)
+                known.update(node.outputs)
+            else:
+                others.append(node)
+                waiting |= ready
+        if not constant_nodes:
+            return graph
+        read = dict.fromkeys([*graph.outputs, *(name for node in others for name in node.reads)])
+        wanted = [name for name in read if name in known and name not in graph.constants]
+        rest = replace(graph, nodes=others).computing(graph.outputs)
+        part = replace(graph, nodes=constant_nodes, inputs=[]).computing(wanted)
+        check_constants(constant_bytes(rest) + peak_bytes(part), most_bytes)
+        capped = has_unknown_sizes(part)
+        rest.constants |= Executor(part, optimise=False, in_order=True, capped=capped).run({})
+        check_constants(constant_bytes(rest), most_bytes)
+        graph = infer_specs(rest)
+        if not waiting:
+            check_tensors(graph)
+            return graph
 
 
 def _can_be_specialised(node: Node, graph: Graph) -> bool:
@@ -129,8 +152,10 @@ def _specialise(graph: Graph) -> Graph:
             """Subgraphs stay as they are."""
 
     def should_fold(node: onnx_ir.Node) -> bool:
-        # It cannot fold several outputs; ONNX Runtime does those, and the weights, afterwards.
-        return node.op_type not in _NEVER_FOLDED and len(node.outputs) == 1
+        # It cannot fold several outputs, and checks no size. ONNX Runtime does the rest afterwards.
+        shape = node.outputs[0].shape
+        is_short = shape is not None and shape.is_static() and prod(shape.numpy()) <= _LONGEST_SPECIALISED
+        return is_short and node.op_type not in _NEVER_FOLDED and len(node.outputs) == 1
 
     weightless = without_weights(graph)
     proto = to_proto(replace(weightless, specs=graph.specs))
@@ -142,8 +167,8 @@ def _specialise(graph: Graph) -> Graph:
     model = onnx_ir.from_proto(proto)
     TopLevelFolder(
         shape_inference=True,
-        input_size_limit=limits.FOLDED_VALUES,
-        output_size_limit=limits.FOLDED_VALUES,
+        input_size_limit=_LONGEST_SPECIALISED,
+        output_size_limit=_LONGEST_SPECIALISED,
         should_fold=should_fold,
     )(model)
     return with_weights(onnx_ir.to_proto(model), graph)

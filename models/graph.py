@@ -13,6 +13,11 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of numpy's own real types, which text, complex numbers, float8 and int4 are not."""
+    return dtype.kind in "biuf" and dtype.isbuiltin == 1
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
@@ -22,6 +27,10 @@ class TensorSpec:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def is_float(self) -> bool:

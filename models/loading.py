@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import inliner
+from onnx import helper, inliner
 
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
@@ -19,7 +20,7 @@ from npubench.models.data.fitting import convert
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.executor import REFUSALS, Executor
 from npubench.models.folding import RANDOM_OPS
-from npubench.models.graph import Array, Graph, Tensors, TensorSpec
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec, is_plain
 from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
 from npubench.models.model import Model
 from npubench.models.normalise import normalise
@@ -28,6 +29,7 @@ from npubench.models.origin import Origin
 from npubench.models.parity import first_difference
 from npubench.models.pooling import settle_pool_sizes, spell_out_pools
 from npubench.models.serde import from_proto, to_proto, without_weights
+from npubench.models.sizes import check_by_running, check_inlined_nodes, has_unknown_sizes
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
 _FUNCTION_OVERLOADS_IR_VERSION = 10
@@ -59,10 +61,13 @@ class ModelFile:
             self.origin = Origin.stored_in(proto)
             inputs = {spec.name: spec for spec in declared_inputs(proto)}
             self._inlined = bool(proto.functions)
+            check_inlined_nodes(proto)
             if self._inlined:
                 proto = inliner.inline_local_functions(proto, convert_version=True)
             self._lifted = lift_half_precision(proto)
             graph = from_proto(proto)
+        for spec in inputs.values():
+            _check_type(f"The input {spec.name!r} of {path}", spec.dtype)
         if graph.opset > onnx.defs.onnx_opset_version():
             raise InputError(
                 f"{path} has opset {graph.opset}, which ONNX Runtime cannot load. Export it at a lower one."
@@ -79,6 +84,8 @@ class ModelFile:
                     f"The output {value.name!r} of {path} is not a tensor. Export the model without it, or "
                     "choose others with `outputs` in a workload file."
                 )
+            if value.name in self.outputs and (kind := value.type.tensor_type.elem_type):
+                _check_type(f"The output {value.name!r} of {path}", helper.tensor_dtype_to_np_dtype(kind))
         name_nodes(graph)
         sort_nodes(graph)
         self._graph = graph.computing(self.outputs)
@@ -109,11 +116,18 @@ class ModelFile:
             )
             findings.append(Finding("fp16-lifted", message, "note"))
         fixed = {spec.name: spec.shape for spec in specs}
+
+        @cache
+        def feeds() -> Tensors:
+            return next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
+
         with self._refusing(fixed):
             source, repadded = spell_out_pools(settle_pool_sizes(source))
             # Without weights this takes milliseconds, and it checks operators, types and most shapes.
             Executor(without_weights(source), threads=1, optimise=False)
             graph, rewritten = normalise(source)
+            if has_unknown_sizes(graph):
+                check_by_running(graph, feeds())
             if repadded:
                 message = (
                     f"ONNX Runtime pads {name_some(repadded)} otherwise than ONNX defines, so the file "
@@ -122,8 +136,7 @@ class ModelFile:
                 findings.append(Finding("pool-repadded", message, layers=tuple(repadded)))
             # Only a run shows whether the model really takes the sizes that were chosen for it.
             elif rewritten or self._lifted or self._inlined or self._chosen(fixed):
-                feeds = next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
-                findings += self._check_parity(graph, feeds, pinned)
+                findings += self._check_parity(graph, feeds(), pinned)
         choices = (self._digest, specs, self.outputs, {name: each.tobytes() for name, each in pinned.items()})
         digest = hashlib.sha256(repr(choices).encode()).hexdigest()
         return Model(self.path.stem, self.path, digest, graph, source.opset, self._operators, tuple(findings))
@@ -205,6 +218,14 @@ class ModelFile:
         )
 
 
+def _check_type(port: str, dtype: np.dtype[Any]) -> None:
+    if not is_plain(dtype):
+        raise InputError(
+            f"{port} holds {'text' if dtype.kind == 'O' else dtype}, which npubench does not take. Export "
+            "the model with floats of 16 bits or more, or integers of 8 bits or more, at its ends."
+        )
+
+
 def _brief(refusal: str) -> str:
     """A library's message without its status codes and C++ source positions."""
     noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+:? (?:[^()]*\(.*?\)(?: const)? )?"
@@ -229,6 +250,7 @@ def _pinned_value(spec: InputSpec, given: Array) -> Array:
         shape = next((each for each in (given.shape, (1, *given.shape)) if spec.accepts(each)), None)
     if shape is None:
         shape = static_specs([spec])[0].shape
+    spec.fixed(shape)
     try:
         values = given.reshape(shape) if given.size == np.prod(shape) else np.broadcast_to(given, shape)
     except ValueError:

@@ -9,24 +9,21 @@ from npubench.models.executor import Executor
 from npubench.models.folding import is_foldable
 from npubench.models.graph import Graph, Node, TensorSpec
 
-_SHAPED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If", "SequenceAt")
-# For each operator, the first of the inputs whose values decide its output's shape.
-_FIRST_SHAPE_OPERAND = {"Range": 0, "ConstantOfShape": 0} | dict.fromkeys(
-    (
-        "Reshape",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Split",
-        "Pad",
-        "Resize",
-        "TopK",
-        "OneHot",
-        "Squeeze",
-        "Unsqueeze",
-    ),
-    1,
+_SHAPED_BY_DATA = (
+    *("Compress", "If", "ImageDecoder", "Loop", "NonMaxSuppression", "NonZero", "SequenceAt"),
+    *("StringNormalizer", "StringSplit", "Unique"),
 )
+# For each operator, the first of the inputs whose values decide its output's shape.
+_FIRST_SHAPE_OPERAND = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), 0),
+    **dict.fromkeys(("MelWeightMatrix", "Range"), 0),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad"), 1),
+    **dict.fromkeys(("Reshape", "Resize", "Slice", "Split", "Squeeze", "STFT", "Tile", "TopK"), 1),
+    **dict.fromkeys(("Unsqueeze", "Upsample"), 1),
+    **{f"Reduce{kind}": 1 for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod")},
+    **dict.fromkeys(("ReduceSum", "ReduceSumSquare"), 1),
+    "MaxUnpool": 2,
+}
 
 
 def measure_missing_specs(graph: Graph) -> Graph:
@@ -46,7 +43,7 @@ def measure_missing_specs(graph: Graph) -> Graph:
     if not wanted:
         return graph
     feeds = next(iter(RandomDataset(graph.input_specs))).feeds
-    values = Executor(graph.computing(wanted), optimise=False).run(feeds)
+    values = Executor(graph.computing(wanted), optimise=False, capped=True).run(feeds)
     tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     return replace(
         graph,

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from npubench.models.graph import Array, Graph, Node, TensorSpec
+from npubench.models.graph import Array, Graph, Node, TensorSpec, is_plain
 
 # Shape inference reads the values of shapes, axes and scales, which are all short.
 _LARGEST_SHAPE_OPERAND = 64
@@ -30,6 +30,15 @@ def from_proto(model: onnx.ModelProto) -> Graph:
         opset=next(entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
         domains={entry.domain: entry.version for entry in model.opset_import},
     )
+
+
+def bodies(node: Node) -> dict[str, onnx.GraphProto]:
+    """The subgraphs of an If, Loop or Scan."""
+    return {key: value for key, value in node.attributes.items() if isinstance(value, onnx.GraphProto)}
+
+
+def read_body(body: onnx.GraphProto, opset: int) -> Graph:
+    return from_proto(helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)]))
 
 
 def to_proto(graph: Graph, external: Container[str] = ()) -> onnx.ModelProto:
@@ -56,7 +65,7 @@ def to_proto(graph: Graph, external: Container[str] = ()) -> onnx.ModelProto:
 
 
 def _add_constant(graph: onnx.GraphProto, name: str, value: Array, is_external: bool) -> None:
-    if value.dtype.kind not in "biuf":
+    if not is_plain(value.dtype):
         graph.initializer.append(numpy_helper.from_array(value, name))
         return
     # Written in place, since appending a tensor copies its weights twice more.
@@ -82,6 +91,12 @@ def infer_specs(graph: Graph) -> Graph:
     weightless = without_weights(graph)
     inferred = onnx.shape_inference.infer_shapes(to_proto(weightless), data_prop=True)
     return replace(graph, specs=_static_specs(inferred.graph) | weightless.specs)
+
+
+def infer_output_types(graph: Graph) -> dict[str, np.dtype[Any]]:
+    """Also of the outputs that have no spec."""
+    outputs = onnx.shape_inference.infer_shapes(to_proto(without_weights(graph))).graph.output
+    return {each.name: helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type) for each in outputs}
 
 
 def _static_specs(graph: onnx.GraphProto) -> dict[str, TensorSpec]:

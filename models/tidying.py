@@ -43,6 +43,16 @@ def name_nodes(graph: Graph) -> None:
         seen.add(node.name)
 
 
+def name_first_outputs(graph: Graph) -> None:
+    """Backends know a layer by its first output, which an LSTM may omit. Omitted last ones are dropped."""
+    taken = tensor_names(graph)
+    for node in graph.nodes:
+        first, *others = node.outputs
+        while others and not others[-1]:
+            others.pop()
+        node.outputs = [first or unused_name(f"{node.name}.unused", taken), *others]
+
+
 def sort_nodes(graph: Graph) -> None:
     """Hand-edited files are often out of order, which ONNX Runtime allows."""
     position = {name: index for index, node in enumerate(graph.nodes) for name in node.outputs}
@@ -104,6 +114,12 @@ def _passes_through(node: Node, graph: Graph) -> bool:
     if node.op == "Dropout" and not node.domain:
         return not node.input(2) or not graph.constants.get(node.input(2), True)
     return node.op == "Identity" and not node.domain
+
+
+def shared_weight_bytes(graph: Graph) -> int:
+    """What the copies that `split_shared_weights` makes will take in a file."""
+    readers = Counter(name for node in graph.nodes if node.op in _WEIGHTED_OPS for name in node.inputs)
+    return sum(value.nbytes * max(0, readers[name] - 1) for name, value in graph.constants.items())
 
 
 def split_shared_weights(graph: Graph) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 from node_tests import trials
 from node_tests.cases import Case, all_cases
 from node_tests.trials import Kind, Outcome
+
 from npubench.backends.registry import REFERENCE, backend_names
 from npubench.bench.workers.host import Host
 from npubench.bench.workers.worker import Worker

@@ -33,7 +33,7 @@ class Port:
 
     @property
     def nbytes(self) -> int:
-        return 0 if -1 in self.shape else prod(self.stored_dims) * np.dtype(self.dtype).itemsize
+        return 0 if min(self.shape, default=0) < 0 else prod(self.stored_dims) * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)

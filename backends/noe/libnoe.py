@@ -28,6 +28,8 @@ from npubench.backends.noe.jobs import Job
 from npubench.errors import InputError
 from npubench.quant.targets.noe.program import Port, Simulator
 
+# A time-out is chosen for the chip, and would stop a sound program on the much slower simulator.
+_SLOWDOWN = 100
 _ENUMERATIONS = (noe_data_type_t, noe_job_status_t, noe_status_t, noe_tensor_type_t)
 _MEMBERS = {member.name: member for enumeration in _ENUMERATIONS for member in enumeration}
 # The vendor's binding offers every member at the top of the module too.
@@ -224,14 +226,16 @@ class NPU:
 
     @_status
     def noe_job_infer_sync(self, job_id: int, timeout_ms: int = -1) -> None:
-        """A time-out of 0 or less waits for ever. It is measured against the simulator, not the chip."""
+        """A time-out of 0 or less waits for ever."""
         job = self._idle_job(job_id)
         if timeout_ms <= 0:
             job.infer()
         else:
             job.start()
-            if not job.finishes_within(timeout_ms / 1000):
-                raise _Refusal("JOB_TIMEOUT", f"the simulator took more than {timeout_ms} ms")
+            if not job.finishes_within(_simulator_seconds(timeout_ms)):
+                raise _Refusal(
+                    "JOB_TIMEOUT", f"the simulator took more than {_SLOWDOWN} times {timeout_ms} ms"
+                )
         if job.error:
             raise _Refusal("JOB_EXCEPTION", str(job.error))
 
@@ -243,7 +247,9 @@ class NPU:
     def noe_get_job_status(self, job_id: int, timeout_ms: int = 0) -> noe_job_status_t:
         """Waits up to `timeout_ms`, or for ever if that is negative."""
         job = self._job(job_id)
-        if not (job.started and job.finishes_within(None if timeout_ms < 0 else timeout_ms / 1000)):
+        if not (
+            job.started and job.finishes_within(None if timeout_ms < 0 else _simulator_seconds(timeout_ms))
+        ):
             return noe_job_status_t.NOE_JOB_STATUS_NO_STATUS
         return (
             noe_job_status_t.NOE_JOB_STATUS_EXCEPTION if job.error else noe_job_status_t.NOE_JOB_STATUS_DONE
@@ -326,3 +332,7 @@ def _port(simulator: Simulator, tensor_type: int, index: int) -> Port:
 
 def _size(port: Port) -> int:
     return prod(port.shape) * np.dtype(port.buffer_dtype).itemsize
+
+
+def _simulator_seconds(timeout_ms: int) -> float:
+    return timeout_ms * _SLOWDOWN / 1000

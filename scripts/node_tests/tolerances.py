@@ -10,7 +10,7 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Node, Tensors, TensorSpec
-from npubench.quant.targets.ascend.operators import SETTINGS
+from npubench.quant.targets.ascend.operators import AVERAGING, SETTINGS
 
 #: The spacing of each format, as a share of a value. int8's is a share of the tensor's largest value.
 #: float32's is that of ONNX's own tolerance, since its answers come from other formulas and in other orders.
@@ -41,6 +41,8 @@ def tolerances(graph: Graph, feeds: Tensors, formats: set[str]) -> dict[str, dic
     for number_format in formats:
         random = np.random.default_rng(0)
         steps = {x.name: _steps(clean[f"{x.name}/noisy"], number_format) for x in shaken}
+        if number_format == "int8":
+            steps |= _coarser_steps(graph, clean, steps)
         # An output whose shape depends on the data takes no noise, and is still rounded.
         most = {
             name: distance(step := _steps(clean[result], number_format), 0 * step)
@@ -66,6 +68,17 @@ def _steps(values: Array, number_format: str) -> Array:
         return np.zeros(values.shape)
     sizes = np.where(np.isfinite(values) & (values > -_MASK), np.abs(values), 0)
     return STEPS[number_format] * np.where(number_format == "int8", sizes.max(initial=0), sizes)
+
+
+def _coarser_steps(graph: Graph, clean: Tensors, steps: Tensors) -> Tensors:
+    """Compass stores an average at its input's scale, and an inner Softmax as powers of two."""
+    coarser = {}
+    for node in graph.nodes:
+        if (name := node.outputs[0]) in steps and node.op in AVERAGING:
+            coarser[name] = np.full_like(steps[name], steps[node.inputs[0]].max(initial=0))
+        elif name in steps and node.op == "Softmax" and graph.consumers()[name]:
+            coarser[name] = np.maximum(steps[name], clean[f"{name}/noisy"] / 2)
+    return coarser
 
 
 def _with_noise(graph: Graph) -> tuple[Graph, list[TensorSpec]]:

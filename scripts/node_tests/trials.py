@@ -10,9 +10,9 @@ from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
-
 from node_tests.cases import Case
 from node_tests.tolerances import STEPS, distance, tolerances
+
 from npubench.bench.workers.host import Host
 from npubench.errors import InputError
 from npubench.models.data.dataset import Dataset, Sample

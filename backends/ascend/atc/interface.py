@@ -9,13 +9,16 @@ import numpy as np
 from npubench.backends.ascend.atc.errors import AtcError
 from npubench.backends.ascend.header import Port
 from npubench.backends.ascend.options import AscendOptions
-from npubench.models.executor import Executor
+from npubench.models.executor import REFUSALS, Executor
 from npubench.models.graph import Graph
+from npubench.models.serde import infer_output_types
 from npubench.quant.targets.ascend.aipp import Aipp
 from npubench.quant.targets.ascend.aipp_config import AippSyntaxError, read_blocks
 from npubench.quant.targets.ascend.aipp_rules import AippError, fit_aipp
 from npubench.quant.targets.ascend.soc import Soc
 
+# As ACL writes it in a shape.
+_UNKNOWN_RANK = -2
 _OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "DOUBLE": "float64"} | {
     f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
@@ -52,11 +55,20 @@ def check_is_input(name: str, inputs: list[str], nodes: list[str], flag: str) ->
 def output_ports(graph: Graph, output_type: str) -> tuple[Port, ...]:
     forms = {x: (graph.specs[x].shape, graph.specs[x].dtype.name) for x in graph.outputs if x in graph.specs}
     if unknown := [name for name in graph.outputs if name not in forms]:
-        zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in graph.input_specs}
-        results = Executor(graph.computing(unknown)).run(zeros)
-        forms |= {name: ((-1,) * value.ndim, value.dtype.name) for name, value in results.items()}
+        forms |= _open_forms(graph.computing(unknown))
     chosen = _output_types(graph, output_type)
     return tuple(Port(name, *forms[name], chosen.get(name, forms[name][1])) for name in graph.outputs)
+
+
+def _open_forms(graph: Graph) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The rank and type of outputs whose sizes depend on the data."""
+    zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in graph.input_specs}
+    try:
+        results = Executor(graph, optimise=False, capped=True).run(zeros)
+    except REFUSALS:
+        # Zero is no valid value for an input that holds a shape, a step or a scale.
+        return {name: ((_UNKNOWN_RANK,), dtype.name) for name, dtype in infer_output_types(graph).items()}
+    return {name: ((-1,) * value.ndim, value.dtype.name) for name, value in results.items()}
 
 
 def _output_types(graph: Graph, text: str) -> dict[str, str]:

@@ -6,7 +6,6 @@ Sum, which the layout passes through; ONNX Runtime optimises the graph for this 
 put back.
 """
 
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -22,6 +21,7 @@ from npubench.models.serde import to_proto
 from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.precision import Precision
 from npubench.quant.targets.ascend.rounding import COUNT, FP16_OVERFLOW, PEAK, Watch
+from npubench.storage import scratch_folder
 
 _LOG_FATAL_ONLY = 4
 _SIDE_FILE = "session.optimized_model_external_initializers"
@@ -82,8 +82,8 @@ def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor
     if "Conv" not in operators or operators & {"If", "Loop", "Scan"}:
         return Executor(model.SerializeToString(), threads)
     roundings, limits = _hide_roundings(model.graph)
-    with tempfile.TemporaryDirectory(prefix="npubench-") as folder:
-        path = Path(folder) / "optimised.onnx"
+    with scratch_folder() as folder:
+        path = folder / "optimised.onnx"
         _optimise(model, path)
         model = onnx.load(path, load_external_data=False)
         _restore_roundings(model.graph, roundings, limits)

@@ -11,6 +11,7 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
+from npubench.models.serde import bodies
 from npubench.quant.fusion import Layer
 from npubench.quant.targets.ascend import rounding, subgraphs
 from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
@@ -51,7 +52,7 @@ def lower(
     """Taps inside a fused layer are left out, since the chip never stores them."""
     names, floats = subgraphs.survey(graph)
     # A body's constants are out of the other graphs' reach.
-    builder = GraphBuilder(graph.opset, names, sharing=not any(map(subgraphs.bodies, graph.nodes)))
+    builder = GraphBuilder(graph.opset, names, sharing=not any(map(bodies, graph.nodes)))
     for spec in graph.input_specs:
         builder.input(spec.name, spec.shape, spec.dtype)
     lowering = _Lowering(graph, precision, builder, floats, watch)
@@ -99,7 +100,7 @@ class _Lowering:
         self.values.update(given)
         plan = self.precision.plan(self.source)
         for layer in fused_layers(self.source, plan):
-            if subgraphs.bodies(layer.head):
+            if bodies(layer.head):
                 self._control_flow(layer.head)
             else:
                 self._layer(layer, plan[layer.name])
@@ -210,8 +211,8 @@ class _Lowering:
         if node.name in precision.keep:
             precision = replace(precision, mode="must_keep_origin_dtype")
         attributes = dict(node.attributes)
-        for key, proto in subgraphs.bodies(node).items():
-            source = subgraphs.read_body(proto, self.source.opset)
+        for key, proto in bodies(node).items():
+            source = subgraphs.named_body(proto, self.source.opset)
             # One builder keeps names unique across scopes.
             builder.graph = replace(outer, nodes=[], inputs=[], constants={}, specs={})
             body = _Lowering(source, precision, builder, self.floats, self.watch)

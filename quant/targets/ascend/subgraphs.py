@@ -4,15 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx
-from onnx import helper
 
-from npubench.models.graph import Graph, Node
+from npubench.models.graph import Graph
 from npubench.models.onnx_file import graphs
-from npubench.models.serde import from_proto, to_proto
-
-
-def bodies(node: Node) -> dict[str, onnx.GraphProto]:
-    return {key: value for key, value in node.attributes.items() if isinstance(value, onnx.GraphProto)}
+from npubench.models.serde import bodies, read_body, to_proto
 
 
 def survey(graph: Graph) -> tuple[set[str], set[str]]:
@@ -31,8 +26,8 @@ def survey(graph: Graph) -> tuple[set[str], set[str]]:
     return names, floats
 
 
-def read_body(body: onnx.GraphProto, opset: int) -> Graph:
-    graph = from_proto(helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)]))
+def named_body(body: onnx.GraphProto, opset: int) -> Graph:
+    graph = read_body(body, opset)
     nodes = []
     for index, node in enumerate(graph.nodes):
         if node.op == "Constant" and "value" in node.attributes:

@@ -97,7 +97,7 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "edge-average",
         [step for step in steps if _overhangs(step)],
         "With ceil_mode, the last windows of {} reach past the padding. The vendor still divides by the "
-        "whole kernel, unlike ONNX, so those averages are too small. Set count_include_pad to 0.",
+        "whole kernel, unlike PyTorch, so those averages are too small. Set count_include_pad to 0.",
     )
     yield from about(
         "percentile-factor",
@@ -128,7 +128,8 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "The NPU's library lists only 8- and 16-bit activations, so cast_dtypes_for_lib may narrow {} "
         "to 8 bits. This run keeps the width that was set.",
     )
-    masked = [step for step in steps if step.float_type and not plan.masks.isdisjoint(step.operands)]
+    unasked = [step for step in steps if step.float_type and not step.settings.trigger_float_op]
+    masked = [step for step in unasked if not plan.masks.isdisjoint(step.operands)]
     yield from about(
         "float-mask",
         masked,

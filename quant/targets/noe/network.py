@@ -22,6 +22,7 @@ _ALREADY_QUANTIZED = frozenset(
         "DynamicQuantizeLinear",
         "MatMulInteger",
         "QLinearConv",
+        "QLinearMatMul",
         "QuantizeLinear",
     }
 )
@@ -71,6 +72,8 @@ def _check_supported(node: Node, graph: Graph) -> None:
         reason = "the model is already quantized; give the float model"
     elif any(name and name not in graph.specs for name in node.outputs):
         reason = "its output's shape depends on the data; end the model before it"
+    elif node.op == "BitCast" and any(graph.specs[name].is_float for name in (*node.inputs, *node.outputs)):
+        reason = "it depends on a float's bits, which quantizing does not keep"
     else:
         return
     raise UnsupportedError(f"noe cannot run node {node.name} ({node.op}): {reason}.")

@@ -65,7 +65,7 @@ def restate(node: Node, source: list[Node], graph: Graph) -> Operator:
             return operator.weighted("FullyConnected", weight, bias, 1)
         case "MatMul" if first.ndim == 2 and len(shape) >= 2:
             return operator.weighted("FullyConnected", first.T, None, len(shape) - 1)
-        case "BatchNormalization":
+        case "BatchNormalization" if not options.get("training_mode") and len(node.outputs) == 1:
             gamma, beta, mean, variance = known
             gain = gamma / np.sqrt(variance + np.float32(options.get("epsilon", 1e-5)))
             return operator.weighted("BatchNorm", gain, beta - mean * gain, 1)

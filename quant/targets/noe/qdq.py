@@ -3,6 +3,8 @@
 Such a model multiplies in float, so it is close to the NPU's integers and not equal to them.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import onnx
 
@@ -13,6 +15,7 @@ from npubench.quant.formats import Format, integer_limits
 from npubench.quant.targets.noe.operators import LINEAR
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.values import NEWEST_QUANTIZING_OPSET
 
 _SIXTEEN_BIT_OPSET = 21
 # Nodes that the model's own opset lacks wait here until the rest has been converted.
@@ -21,14 +24,22 @@ _WAITING = "com.microsoft"
 
 def qdq_model(plan: Plan) -> onnx.ModelProto:
     model = _Writer(plan).write()
-    if not any(node.domain == _WAITING for node in model.graph.node):
-        return model
-    if plan.network.graph.opset < _SIXTEEN_BIT_OPSET:
-        model = onnx.version_converter.convert_version(model, _SIXTEEN_BIT_OPSET)
-        model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import[:1])
+    opset = plan.network.graph.opset
+    if opset < _SIXTEEN_BIT_OPSET and any(node.domain == _WAITING for node in model.graph.node):
+        model = _converted(model, _SIXTEEN_BIT_OPSET)
+    elif opset > NEWEST_QUANTIZING_OPSET:
+        # With an operator that only its own opset has, the model stays valid ONNX at that one.
+        with suppress(RuntimeError, onnx.version_converter.ConvertError):
+            model = _converted(model, NEWEST_QUANTIZING_OPSET)
     for node in model.graph.node:
         node.domain = ""
     del model.opset_import[1:]
+    return model
+
+
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    model = onnx.version_converter.convert_version(model, opset)
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import[:1])
     return model
 
 

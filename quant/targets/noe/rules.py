@@ -180,11 +180,15 @@ def _is_depthwise(layer: Operator) -> bool:
 
 
 def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
-    """Everything but the data must be a constant or an index."""
+    """Everything but the data must be a constant or an index, and the data must not be empty."""
     others = layer.inputs[rule.operands :] if rule.operands else []
     if any(name and name not in graph.constants and graph.specs[name].is_float for name in others):
         return False
+    if any(not graph.specs[name].size for name in (*layer.outputs, *layer.inputs[: rule.operands or 0])):
+        return False
     match layer.op:
+        case "ReduceMean" | "ReduceSum":
+            return not layer.input(1) or layer.input(1) in graph.constants
         case "Max" | "Min":
             return len(layer.inputs) == 2
         case "Resize":

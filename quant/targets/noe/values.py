@@ -13,6 +13,8 @@ from npubench.quant.formats import Format
 
 # GatherElements shares its work between threads row by row.
 _LOOKUP_ROWS = 16
+#: ONNX Runtime has no QuantizeLinear or DequantizeLinear for later opsets, except in its own domain.
+NEWEST_QUANTIZING_OPSET = 27
 
 
 def byte_offset(stored: Format) -> int:
@@ -183,8 +185,12 @@ def look_up(index: Expr, table: Array, shape: tuple[int, ...]) -> Expr:
 
 def _unpack(data: Expr, factor: float, zero: np.uint8 | None) -> Expr:
     assert zero is not None
-    return data.each("DequantizeLinear", np.float32(factor), zero, dtype=np.float32)
+    return data.each("DequantizeLinear", np.float32(factor), zero, dtype=np.float32, domain=_domain(data))
 
 
 def _pack(scaled: Expr, zero: np.uint8) -> Expr:
-    return scaled.each("QuantizeLinear", np.float32(1), zero, dtype=np.uint8)
+    return scaled.each("QuantizeLinear", np.float32(1), zero, dtype=np.uint8, domain=_domain(scaled))
+
+
+def _domain(data: Expr) -> str:
+    return "com.microsoft" if data.builder.graph.opset > NEWEST_QUANTIZING_OPSET else ""

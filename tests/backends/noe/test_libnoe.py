@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -81,11 +82,20 @@ def test_a_job_that_outlasts_its_time_out_goes_on_running(npu, cix, monkeypatch)
     release, execute = threading.Event(), Simulator.execute
     monkeypatch.setattr(Simulator, "execute", lambda *arguments: release.wait() and execute(*arguments))
     _, job = open_job(npu, cix)
-    assert npu.noe_job_infer_sync(job, 5) == libnoe.NOE_STATUS_ERROR_JOB_TIMEOUT
+    assert npu.noe_job_infer_sync(job, 1) == libnoe.NOE_STATUS_ERROR_JOB_TIMEOUT
     assert npu.noe_get_job_status(job, 0) == (0, libnoe.NOE_JOB_STATUS_NO_STATUS)
     assert npu.noe_get_tensor(job, OUT, 0)[0] == libnoe.NOE_STATUS_ERROR_INVALID_OP
     release.set()
     assert npu.noe_get_job_status(job, -1) == (0, libnoe.NOE_JOB_STATUS_DONE)
+
+
+def test_a_time_out_that_suits_the_chip_does_not_stop_the_slower_simulator(npu, cix, monkeypatch):
+    execute = Simulator.execute
+    monkeypatch.setattr(Simulator, "execute", lambda *arguments: time.sleep(0.15) or execute(*arguments))
+    _, job = open_job(npu, cix)
+    assert npu.noe_job_infer_sync(job, 100) == 0
+    assert npu.noe_job_infer_async(job) == 0
+    assert npu.noe_get_job_status(job, 100) == (0, libnoe.NOE_JOB_STATUS_DONE)
 
 
 def test_the_engine_gives_flat_floats_and_releases_everything(cix):
