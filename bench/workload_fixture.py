@@ -12,12 +12,14 @@ from npubench.errors import InputError
 from npubench.reports import summary
 from npubench.reports.figures import visible
 from npubench.reports.gate.judge import gate
-from npubench.reports.gate.limits import BY_KEY, ESTIMATE, LATENCY
+from npubench.reports.gate.limits import BY_KEY, DEFAULTS, ESTIMATE, LATENCY
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.gate.policy import Policy, parse_rule
 from npubench.reports.gate.terminal import print_outcome
 from npubench.reports.loading import load_result
 from npubench.reports.result import Result, Run
+
+_DROP = "max_sqnr_drop_db"
 
 
 class WorkloadFixture:
@@ -100,9 +102,9 @@ def _policy(backend: str, keywords: dict[str, Any], has_baseline: bool) -> Polic
     limits = {name: keywords.pop(name) for name in names}
     times = {name: limits.pop(name) for name in names if BY_KEY.get(name) in (ESTIMATE, LATENCY)}
     output = {"output": keywords.pop("output")} if "output" in keywords else {}
-    tables = [times] if times else []
-    if limits:
-        tables.append(limits | output)
-    if "min_verdict" not in limits and all(limit is False for limit in limits.values()):
-        tables.append({"min_verdict": "broken" if has_baseline else "close"})
+    tables = [table for table in (times, limits and limits | output) if table]
+    if all(limit is False for limit in limits.values()):
+        # With a baseline this only restates a default, so that a rule names the backend and it must run.
+        usual = {_DROP: DEFAULTS[_DROP]} if has_baseline else {"min_verdict": "close"}
+        tables.insert(0, usual)
     return Policy(tuple(parse_rule(table | {"backend": backend}, "npu_workload") for table in tables))

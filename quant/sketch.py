@@ -14,8 +14,8 @@ from npubench.quant.metrics import channel_axis
 # Beside the loudest channel, one this faint is float32's rounding, or a class that is absent.
 _FAINTEST_CHANNEL = 1e-5
 _QUANTILES = np.linspace(0, 1, 33)
-# Nothing is lost of a float32, and no square overflows.
-_LARGEST = 1e100
+# Larger values are masks, which would hide all others.
+_LARGEST = 1e30
 
 
 class OutputSketch:
@@ -48,11 +48,13 @@ class OutputSketch:
         self._mean += step / self._samples
         self.variation += np.roll(signs * step, start) * sqrt(1 - 1 / self._samples)
         if self.channels is not None:
-            others = tuple(axis for axis in range(numbers.ndim) if axis != self._axis)
-            norms = np.sqrt(np.square(numbers).sum(others, keepdims=True))
+            axes = list(range(numbers.ndim))
+            norms = np.sqrt(np.einsum(numbers, axes, numbers, axes, [self._axis], dtype=np.float64))
             if loudest := norms.max():
-                numbers /= np.maximum(norms, loudest * _FAINTEST_CHANNEL)
-                self.channels += np.roll(signs * self._fold(numbers), start)
+                sizes = np.maximum(norms, loudest * _FAINTEST_CHANNEL)
+                sizes = sizes.reshape([-1 if axis == self._axis else 1 for axis in axes])
+                levelled = np.divide(numbers, sizes, out=np.empty_like(numbers))
+                self.channels += np.roll(signs * self._fold(levelled), start)
 
     def _as_numbers(self, tensor: Array) -> Array:
         # Bytes are pixels or quantized values.
@@ -61,9 +63,9 @@ class OutputSketch:
             self.channels = None
             # Two ids share a sign half the time, so a lone id needs many signs.
             return _scattered(tensor.astype(np.uint64).repeat(self._size // max(tensor.size, 1) + 1))
-        numbers = np.array(tensor, np.float64, ndmin=1)
-        if not np.abs(numbers).max(initial=0) < _LARGEST:
-            numbers[~(np.abs(numbers) < _LARGEST)] = 0
+        numbers = np.atleast_1d(np.asarray(tensor, np.result_type(tensor, np.float32)))
+        if not -_LARGEST < numbers.min(initial=0) <= numbers.max(initial=0) < _LARGEST:
+            numbers = np.where(np.abs(numbers) < _LARGEST, numbers, 0)
         if self._shape is not None:
             return numbers
         # A list of detections comes in any order and length.
@@ -74,7 +76,7 @@ class OutputSketch:
             self._signs = _signs("elements", numbers.size)
         signed = numbers.ravel() * self._signs
         rows, rest = divmod(len(signed), self._size)
-        folded: Array = signed[: rows * self._size].reshape(rows, self._size).sum(axis=0)
+        folded: Array = signed[: rows * self._size].reshape(rows, self._size).sum(0, np.float64)
         folded[:rest] += signed[rows * self._size :]
         return folded
 
@@ -92,4 +94,4 @@ def _scattered(ids: Array) -> Array:
     mixed: Array = ids * np.uint64(0x9E3779B97F4A7C15) + np.arange(ids.size, dtype=np.uint64)
     for _ in range(2):
         mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xD6E8FEB86659FD93)
-    return np.where(mixed >> np.uint64(63), 1.0, -1.0)
+    return (mixed >> np.uint64(63)).astype(np.int8) * 2 - 1

@@ -19,7 +19,7 @@ _MOST_FRAME_POINTS = 1000
 class Scorecard:
     def __init__(self, workload: PreparedWorkload) -> None:
         self.samples = 0
-        self.task = TaskScores()
+        self.task = TaskScores(sequence=bool(workload.state))
         self._workload = workload
         self._meters = {name: _meter(workload, name) for name in workload.model.graph.outputs}
         self._state_outputs = set(workload.state.values())

@@ -22,7 +22,7 @@ from npubench.reports.gate.policy import Policy, Rule, load_policy
 from npubench.reports.gate.settings import changed_settings
 from npubench.reports.loading import load_result
 from npubench.reports.result import Output, Result, Run, Workload
-from npubench.reports.summary import outcome, threads_of, verdict_line
+from npubench.reports.summary import outcome, sentence, threads_of, verdict_line
 
 # Warnings of a fault that an output's mean figures can hide.
 _FAULTS = ("shape-differs", "dead-channel", "overflow", *BLOCKERS)
@@ -43,6 +43,13 @@ def load_gate(baseline: str | Path | None, policy: str | Path | None) -> Callabl
 
 def _answer(holds: bool) -> Answer:
     return "pass" if holds else "fail"
+
+
+def _unfit(run: Run, subject: str) -> list[str]:
+    clauses = [f"on {subject} {clause}" for clause in blockers(run.findings)]
+    if outcome(run) in ("broken", "failed", "timeout"):
+        clauses.insert(0, sentence(outcome(run), subject).removesuffix("."))
+    return clauses
 
 
 class _Gate:
@@ -154,11 +161,9 @@ class _Gate:
 
     def _reserve(self, run: Run, before: Run | None) -> None:
         """A run that fails no check may still be unfit, and must not pass in silence."""
-        if run.verdict == "broken" or run.status in ("failed", "timeout") or blockers(run.findings):
-            subject = run.label if len(self._result.workloads) == 1 else f"{run.label} on {run.workload}"
-            line = verdict_line(outcome(run), run.findings)
-            known = before and verdict_line(outcome(before), before.findings) == line
-            self._reservations.append(f'{subject} is "{line}"{" as in the baseline" if known else ""}')
+        subject = run.label if len(self._result.workloads) == 1 else f"{run.label} ({run.workload})"
+        known = _unfit(before, subject) if before else []
+        self._reservations += [it + ", as in the baseline" * (it in known) for it in _unfit(run, subject)]
 
     def _predates(self, run: Run) -> bool:
         """Whether the baseline is from before the run's backend existed."""

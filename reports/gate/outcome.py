@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from npubench.findings import name_some
 from npubench.reports.figures import count
 
 Answer = Literal["pass", "fail", "inconclusive"]
 EXIT_CODES: dict[Answer, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+_MOST_RESERVATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Outcome:
     def headline(self) -> str:
         checks = count(len(self.checks), "check")
         alike = sum(check.answer == self.answer for check in self.checks)
-        but = f", but {name_some(self.reservations)}" if self.reservations else ""
+        but = f", but {'; '.join(self.reservations[:_MOST_RESERVATIONS])}" if self.reservations else ""
+        but += "; and more" * (len(self.reservations) > _MOST_RESERVATIONS)
         return {
             "pass": f"The gate passed all {checks}{but}.",
             "fail": f"The gate failed {alike} of {checks}.",

@@ -85,5 +85,5 @@ def test_only_a_limit_on_accuracy_replaces_the_default_one(npu_workload, biased,
 
 def test_a_broken_run_that_its_baseline_accepts_warns(npu_workload, biased, tmp_path):
     npubench.run(**biased(3), out=tmp_path)
-    with pytest.warns(UserWarning, match='fake-a is "broken" as in the baseline'):
+    with pytest.warns(UserWarning, match="fake-a is broken, as in the baseline"):
         npu_workload(**biased(3), baseline=tmp_path)

@@ -47,6 +47,7 @@ def noisy(answers, share):
 
 
 MANY = RNG.normal(size=(1000, 1, 2))
+MASKED = np.where(np.arange(4) < 3, SCORES[..., :4], -3e38).astype(np.float32)
 RUINED = {
     "zero": (SCORES, 0 * SCORES),
     "from zero": (0 * SCORES, SCORES),
@@ -57,6 +58,8 @@ RUINED = {
     "swapped in many samples": (MANY, MANY[..., ::-1]),
     "late samples only": (MANY, np.concatenate([MANY[:500], 0 * MANY[500:]])),
     "a frame late": (PICTURES, np.roll(PICTURES, 1, 0)),
+    "shifted beside a mask": (MASKED, MASKED[..., [1, 2, 0, 3]]),
+    "flags": (SCORES > 0, SCORES < 0),
     "halved": (SCORES, SCORES / 2),
     "grown by half": (SCORES, SCORES * 1.5),
     "negated scalars": (SCORES[:, 0, 0], -SCORES[:, 0, 0]),

@@ -209,5 +209,5 @@ def test_what_the_vendor_would_not_build_fails_min_verdict_and_a_baseline_that_l
 
 def test_a_broken_run_does_not_pass_against_itself_in_silence():
     record = result(run(verdict="broken", findings=[Finding("large-error", "", "error")]), run("ascend"))
-    assert gate(record, record).headline.endswith('checks, but noe is "broken" as in the baseline.')
+    assert gate(record, record).headline.endswith("checks, but noe is broken, as in the baseline.")
     assert gate(BASELINE, BASELINE).headline.endswith("checks.")
