@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from npubench.backends.registry import backend_names, backend_type, parse_options
+from npubench.backends.repeats import Merged
 from npubench.errors import InputError, UnavailableError
 
 ALL = "all"
@@ -94,6 +95,23 @@ def merge_options(*sources: BackendOptions) -> dict[str, dict[str, Any]]:
         if _importable(backend):
             parse_options(backend, values)
     return merged
+
+
+def join_repeat(name: str, key: str, earlier: Any, later: Any) -> Any:
+    """One value for a setting that is given twice, to the backend or family `name`."""
+    if earlier == later:
+        return earlier
+    fields = [
+        backend_type(each).options_type.model_fields[key] for each in members(name) if _takes(each, key)
+    ]
+    merged = next((mark for field in fields for mark in field.metadata if isinstance(mark, Merged)), None)
+    reason = "it takes one value"
+    if merged:
+        try:
+            return merged.join(str(earlier), str(later))
+        except ValueError as error:
+            reason = str(error)
+    raise InputError(f"{name}.{key} is given as {earlier!r} and as {later!r}, but {reason}. Keep one.")
 
 
 def _takes(backend: str, key: str) -> bool:

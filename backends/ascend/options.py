@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from npubench.backends.base import Options
+from npubench.backends.repeats import merged_list
 from npubench.quant.cost.device import CIX, load_device
 from npubench.quant.targets.ascend.precision import Mode
 from npubench.quant.targets.ascend.soc import DEFAULT_SOC, SOCS, Overflow, Soc, find_soc
@@ -35,8 +36,8 @@ class AscendOptions(Options):
     keep_dtype: Path | None = None
     modify_mixlist: Path | None = None
     insert_op_conf: Path | None = None
-    input_fp16_nodes: str = ""
-    output_type: str = ""
+    input_fp16_nodes: Annotated[str, merged_list(";")] = ""
+    output_type: Annotated[str, merged_list(";", ":")] = ""
     is_weight_clip: bool = True
     overflow_mode: Overflow | None = None
     dvpp_resize: Literal["stretch", "crop", "letterbox"] = "stretch"

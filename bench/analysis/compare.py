@@ -69,6 +69,8 @@ def compare(
         if not parts:
             raise InputError("The shapes of these outputs depend on the data, so they cannot be compared.")
         stated = dict(_parse_quantization(text, workload) for text in quantization)
+        if len(stated) < len(quantization):
+            raise InputError("--quantization gives one output's format twice. Keep one.")
         samples = min(len(workload.evaluation), max_samples or len(workload.evaluation))
         with output_folder(out, workload.name) as folder:
             results, refusals = [], []

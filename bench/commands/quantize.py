@@ -29,7 +29,7 @@ _FLAGS = {
 
 def _setting_flags(command: Any) -> Any:
     for flag, (key, metavar, text) in reversed(_FLAGS.items()):
-        command = click.option(f"--{flag}", key, metavar=metavar, help=text)(command)
+        command = click.option(f"--{flag}", key, metavar=metavar, multiple=True, help=text)(command)
     return command
 
 
@@ -53,6 +53,5 @@ def command(target: str | None, **keywords: Any) -> None:
     from npubench.bench.quantize import quantize
     from npubench.bench.quantize_report import print_quantized
 
-    settings = take_settings(keywords, "noe")
-    settings |= {key: value for key, _, _ in _FLAGS.values() if (value := keywords.pop(key)) is not None}
+    settings = take_settings(keywords, "noe", [key for key, _, _ in _FLAGS.values()])
     print_quantized(quantize(target, settings=settings, **keywords))

@@ -18,8 +18,12 @@ from npubench.bench.options.workload import workload_options
 
 
 def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    parts = (part.rpartition("=") for text in texts for part in text.split(","))
-    return {backend.strip() or "all": number for backend, _, number in parts}
+    limits: dict[str, str] = {}
+    for backend, _, number in (part.rpartition("=") for text in texts for part in text.split(",")):
+        name = backend.strip() or "all"
+        if limits.setdefault(name, number.strip()) != number.strip():
+            raise click.BadParameter(f"{name!r} is given twice")
+    return limits
 
 
 @click.command()

@@ -1,12 +1,14 @@
 """The options that give backends their settings."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import click
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+# A backend, a key and the value as typed.
+_Stated = tuple[str, str, str]
 
 # Each flag's backend, setting, value's name and help.
 _SHORTHANDS = {
@@ -19,7 +21,8 @@ _SHORTHANDS = {
 def backend_options(command: _Command) -> _Command:
     """Give `command` the keywords that `take_options` reads."""
     for flag, (family, key, metavar, text) in reversed(_SHORTHANDS.items()):
-        command = click.option(f"--{flag}", metavar=metavar, help=f"{text} ({family}.{key}).")(command)
+        option = click.option(f"--{flag}", metavar=metavar, multiple=True, help=f"{text} ({family}.{key}).")
+        command = option(command)
     text = "A backend's setting; `bench backends --settings` lists them."
     return click.option("--set", "options", metavar="BACKEND.KEY=VALUE", multiple=True, help=text)(command)
 
@@ -29,8 +32,11 @@ def set_option(text: str) -> Callable[[_Command], _Command]:
     return click.option("--set", "options", metavar="KEY=VALUE", multiple=True, help=text)
 
 
-def take_settings(keywords: dict[str, Any], backend: str) -> dict[str, Any]:
-    options = _parse(keywords.pop("options"), backend)
+def take_settings(keywords: dict[str, Any], backend: str, flags: Iterable[str] = ()) -> dict[str, Any]:
+    """Remove `options`, and the repeatable `flags` that are named after the settings which they stand for."""
+    stated = [*_parse(keywords.pop("options"), backend)]
+    stated += [(backend, key, text) for key in flags for text in keywords.pop(key)]
+    options = _gather(stated)
     if others := sorted(options.keys() - {backend}):
         raise click.BadParameter(f"settings of {others[0]} have no effect on {backend}", param_hint="'--set'")
     return options.get(backend, {})
@@ -38,22 +44,29 @@ def take_settings(keywords: dict[str, Any], backend: str) -> dict[str, Any]:
 
 def take_options(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Remove those keywords, and give the settings by backend."""
-    options = _parse(keywords.pop("options"))
+    stated = [*_parse(keywords.pop("options"))]
     for flag, (family, key, _, _) in _SHORTHANDS.items():
-        if (value := keywords.pop(flag)) is not None:
-            options.setdefault(family, {})[key] = value
-    return options
+        stated += [(family, key, text) for text in keywords.pop(flag)]
+    return _gather(stated)
 
 
-def _parse(texts: Iterable[str], usual_backend: str = "") -> dict[str, dict[str, Any]]:
-    options: dict[str, dict[str, Any]] = {}
+def _parse(texts: Iterable[str], usual_backend: str = "") -> Iterator[_Stated]:
     for text in texts:
         name, equals, value = text.partition("=")
         backend, _, key = name.strip().rpartition(".")
         if not ((backend or usual_backend) and key and equals):
             form = "KEY=VALUE" if usual_backend else "BACKEND.KEY=VALUE"
             raise click.BadParameter(f"expected {form}, got {text!r}", param_hint="'--set'")
-        options.setdefault(backend or usual_backend, {})[key.replace("-", "_")] = _typed(value.strip())
+        yield backend or usual_backend, key.replace("-", "_"), value.strip()
+
+
+def _gather(stated: Iterable[_Stated]) -> dict[str, dict[str, Any]]:
+    from npubench.bench.settings import join_repeat
+
+    options: dict[str, dict[str, Any]] = {}
+    for backend, key, text in stated:
+        own, value = options.setdefault(backend, {}), _typed(text)
+        own[key] = join_repeat(backend, key, own[key], value) if key in own else value
     return options
 
 

@@ -3,8 +3,12 @@ from pathlib import Path
 import click
 import pytest
 
+from npubench.bench.options.backend import backend_options, take_options
 from npubench.bench.options.workload import workload_options
 from npubench.bench.workload import resolve_workload
+from npubench.errors import InputError
+
+from support.commands import bench
 
 
 @click.command()
@@ -50,3 +54,62 @@ def test_a_path_may_hold_an_equals_sign(tmp_path):
 def test_a_malformed_flag_shows_its_form(line, cause):
     with pytest.raises(click.BadParameter, match=cause):
         resolved(line)
+
+
+@click.command()
+@backend_options
+def settings(**keywords):
+    return take_options(keywords)
+
+
+def repeated(name, *values):
+    words = [word for value in values for word in ("--set", f"{name}={value}")]
+    backend, key = name.split(".")
+    return settings.main(words, standalone_mode=False)[backend][key]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "merged"),
+    [
+        ("noe.activation_bits", ["8 & <{a}:16>", "8&<[Softmax]:12>", "8"], "8 & <{a}:16> <[Softmax]:12>"),
+        ("noe.weight_bits", ["8", "8 & <{a/b}:4>", "8 & <{a}:16>"], "8 & <{a/b}:4> <{a}:16>"),
+        ("noe.weight_bits", ["4", "4"], 4),
+        ("ascend.input_fp16_nodes", ["x:0", "y;x:0"], "x:0;y"),
+        ("ascend.output_type", ["a:0:FP16", "b:0:FP32"], "a:0:FP16;b:0:FP32"),
+    ],
+)
+def test_repeats_of_a_setting_add_up(name, values, merged):
+    assert repeated(name, *values) == merged
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "cause"),
+    [
+        ("noe.weight_bits", ["8 & <{a}:16>", "4"], "different values for all layers"),
+        ("noe.calibration_batch_size", ["1", "2"], "different values"),
+        ("noe.weight_bits", ["8 & <{a.*b}:16>", "8 & <{a.*b}:4>"], "the same layers"),
+        ("noe.weight_bits", ["8 & <{/m\\.1/}:16>", "8 & <{/m\\.1/Conv$}:4>"], "the same layers"),
+        ("noe.weight_bits", ["8 & <[Convolution, MatMul]:16>", "8 & <[matmul]:4>"], "the same layers"),
+        ("ascend.output_type", ["a:0:FP16", "a:0:FP32"], "a:0:FP16 conflicts with a:0:FP32"),
+        ("ascend.keep_dtype", ["a.cfg", "b.cfg"], "takes one value"),
+        ("ncnn.winograd", ["true", "false"], "takes one value"),
+    ],
+)
+def test_repeats_that_conflict_are_refused(name, values, cause):
+    with pytest.raises(InputError, match=cause):
+        repeated(name, *values)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run m.onnx --soc Ascend310 --set ascend.soc-version=SS928", "soc_version is given as"),
+        ("estimate m.onnx --aipp a.cfg --aipp b.cfg", "insert_op_conf is given as"),
+        ("quantize m.onnx --weight-bits 4 --set weight_bits=8", "weight_bits is given as"),
+        ("tune m.onnx --set weight_bits=4 --set noe.weight_bits=8", "weight_bits is given as"),
+        ("run m.onnx --max-samples noe=2 --max-samples noe=3", "'noe' is given twice"),
+    ],
+)
+def test_no_command_drops_the_first_of_two_values(line, cause):
+    done = bench(*line.split())
+    assert (done.exit_code, cause in done.output) == (2, True)
