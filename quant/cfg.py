@@ -1,6 +1,7 @@
 """Reading cixbuild's `.cfg` files."""
 
 import configparser
+import filecmp
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from npubench.errors import InputError
+from npubench.files import shown
 from npubench.findings import Finding
 from npubench.quant.targets.noe.settings import JSON_KEYS, KEYS, Settings
 
@@ -92,9 +94,26 @@ class Cfg:
     parser: Mapping[str, str]
     optimizer: Mapping[str, str]
     builder: Mapping[str, str]
+    working_folder: Path = Path()
+
+    def places(self, name: str) -> list[Path]:
+        """Beside the cfg and in the working folder, where cixbuild looks: those that exist, or the first."""
+        path = Path(name).expanduser()
+        both = dict.fromkeys((folder / path).absolute() for folder in (self.path.parent, self.working_folder))
+        return [place for place in both if place.exists()] or [next(iter(both))]
 
     def file(self, name: str) -> Path:
-        return (self.path.parent / Path(name).expanduser()).absolute()
+        """Beside the cfg first, so that a tuned folder means the same from anywhere."""
+        return self.places(name)[0]
+
+    def path_findings(self, name: str) -> Iterator[Finding]:
+        own, *others = self.places(name)
+        if others and not own.samefile(others[0]) and not filecmp.cmp(own, others[0], shallow=False):
+            yield Finding(
+                "cfg-path-ambiguous",
+                f"{self.path.name} names {name}, and the files of that name beside it and in the working "
+                f"folder differ. {shown(own)} was used, but cixbuild run from here reads {shown(others[0])}.",
+            )
 
     @property
     def model(self) -> Path:
@@ -137,6 +156,8 @@ class Cfg:
             yield Finding(
                 "unknown-cfg-key", f"[Optimizer] has the unknown key {key}, which changes nothing.{guess}"
             )
+        if "opt_config" in self.optimizer:
+            yield from self.path_findings(self.optimizer["opt_config"])
         if "metric" in self.optimizer:
             yield Finding(
                 "cfg-metric",

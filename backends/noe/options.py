@@ -1,16 +1,19 @@
 """The `noe` backend's settings: a cfg, saved ranges, and any [Optimizer] key that is simulated."""
 
+import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from npubench.backends.base import Options
+from npubench.backends.repeats import Merged
 from npubench.errors import InputError
 from npubench.findings import Finding
-from npubench.quant.cfg import read_cfg
-from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Settings
+from npubench.quant.cfg import Cfg, read_cfg
+from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Override, Settings
 
 _CALIBRATION_KEYS = (
     "calibration_strategy_for_activation",
@@ -21,12 +24,25 @@ _CALIBRATION_KEYS = (
 
 class BaseNoeOptions(Options):
     cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
+    working_folder: Path | None = Field(
+        None, exclude=True, description="Where the cfg's opt_config starts from, if it is not beside the cfg."
+    )
     ranges: Path | None = Field(None, description="A quant.json whose ranges replace calibration.")
     device_file: Path | None = Field(None, description="A file from `bench refit`, for the chip's estimate.")
     exact_ranges: bool | None = Field(
         None,
         description="Calibrate with the vendor's float64 sums, for its very integers. Default: when quick.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _state_the_working_folder(cls, values: Any) -> Any:
+        """As a path among the settings, it reaches a cluster's workers, which have another."""
+        if isinstance(file := values.get("cfg"), str | Path):
+            cfg = read_cfg(Path(file))
+            if cfg.opt_config and not (cfg.path.parent / cfg.optimizer["opt_config"]).exists():
+                return {"working_folder": Path(), **values}
+        return values
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -38,28 +54,58 @@ class BaseNoeOptions(Options):
         return self
 
     def files(self) -> list[Path]:
-        opt_config = self.cfg and read_cfg(self.cfg).opt_config
-        return super().files() + ([opt_config] if opt_config else [])
+        cfg = self._read_cfg()
+        own = [path for path in super().files() if path != self.working_folder]
+        return own + (cfg.places(cfg.optimizer["opt_config"]) if cfg and cfg.opt_config else [])
 
     def settings(self) -> Settings:
-        stated = self._stated()
-        settings = read_cfg(self.cfg).settings(stated) if self.cfg else Settings.parse(RECOMMENDED | stated)
+        stated, cfg = self._stated(), self._read_cfg()
+        settings = cfg.settings(stated) if cfg else Settings.parse(RECOMMENDED | stated)
         return replace(settings, exact_ranges=self.exact_ranges)
 
     def findings(self) -> list[Finding]:
-        found = list(read_cfg(self.cfg).findings()) if self.cfg else []
+        found = list(cfg.findings()) if (cfg := self._read_cfg()) else []
         if self.ranges:
             # The name alone: a finding is cached, and may come from another machine's copy of the file.
             message = f"The ranges come from {self.ranges.name}, not from calibration."
             found.append(Finding("saved-ranges", message, "note"))
         return found
 
+    def _read_cfg(self) -> Cfg | None:
+        return replace(read_cfg(self.cfg), working_folder=self.working_folder or Path()) if self.cfg else None
+
     def _stated(self) -> dict[str, str]:
         return {key: value for key, value in self if key in KEYS and value is not None}
 
 
+def _join_selectors(key: str, earlier: str, later: str) -> str:
+    """Two lines of a cfg as one, if every selector of each still has its effect."""
+    first, second = (Settings.parse({key: text}) for text in (earlier, later))
+    if (first.base, first.calibration_batch_size) != (second.base, second.calibration_batch_size):
+        raise ValueError("they set different values for all layers")
+    for old in first.overrides:
+        for new in second.overrides:
+            if old.value != new.value and _hides(old, new):
+                raise ValueError(f"{old.selector} and {new.selector} give the same layers different values")
+    (base, _, old_text), (_, _, new_text) = earlier.partition("&"), later.partition("&")
+    selectors = f"{old_text.strip()} {new_text.strip()}".strip()
+    return f"{base.strip()} & {selectors}" if selectors else earlier
+
+
+def _hides(old: Override, new: Override) -> bool:
+    """The first name that matches wins, so `{/head/}` hides a later `{/head/conv}`."""
+    if old.pattern and new.pattern:
+        name = re.sub(r"\\(.)", r"\1", new.pattern.pattern.removeprefix("^").removesuffix("$"))
+        return old.pattern == new.pattern or bool(old.pattern.match(name))
+    return not old.types.isdisjoint(new.types)
+
+
 _Text = Annotated[str | None, BeforeValidator(lambda value: value if value is None else str(value))]
 _FIELDS: dict[str, Any] = {
-    key: (_Text, Field(None, description="As in a cfg's [Optimizer].")) for key in KEYS
+    key: (
+        Annotated[_Text, Merged(partial(_join_selectors, key))],
+        Field(None, description="As in a cfg's [Optimizer]."),
+    )
+    for key in KEYS
 }
 NoeOptions = create_model("NoeOptions", __base__=BaseNoeOptions, __module__=__name__, **_FIELDS)

@@ -6,6 +6,7 @@ from typing import Any
 from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
 from npubench.files import relative
+from npubench.findings import Finding
 from npubench.quant.cfg import Cfg, read_cfg
 
 # How each of the vendor's dataset classes reads `calibration_data`.
@@ -38,6 +39,26 @@ def workload_from_cfg(path: Path, own_calibration: bool = True) -> Workload:
         "backends": {"noe": {"cfg": str(relative(path))}},
     }
     return Workload.model_validate(workload | (_calibration(cfg) if own_calibration else {}))
+
+
+def path_findings(workload: Workload) -> list[Finding]:
+    """About the model and the calibration data, as far as the workload takes them from its cfg."""
+    path = Path(str(workload.backends["noe"]["cfg"]))
+    if not path.is_file():
+        # The backend's settings are checked where they are used.
+        return []
+    cfg, calibration = read_cfg(path), workload.calib and workload.calib.path
+    used = [workload.model, *([calibration] if isinstance(calibration, Path) else [])]
+    names = filter(None, (cfg.parser.get("input_model"), cfg.optimizer.get("calibration_data")))
+    findings: list[Finding] = []
+    for name in (name for name in names if cfg.file(name) in used):
+        if not cfg.file(name).exists():
+            raise InputError(
+                f"{path} names {name}, which is neither beside it nor in the working folder. Run this from "
+                "the folder where cixbuild would run."
+            )
+        findings += cfg.path_findings(name)
+    return findings
 
 
 def _calibration(cfg: Cfg) -> dict[str, Any]:
