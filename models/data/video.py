@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 
 from npubench.errors import InputError
+from npubench.models.data.display_matrix import is_mirrored
 from npubench.models.graph import Array
 
 _FFMPEG_QUIET = "-8"
@@ -24,10 +25,14 @@ def count_frames(path: Path) -> tuple[int, int]:
 
 
 def read_frames(path: Path) -> Iterator[Array]:
-    """Upright RGB frames."""
+    """RGB frames, turned and mirrored as a player shows them."""
+    mirrored = is_mirrored(path)
     with _opened(path) as capture:
+        # OpenCV turns a frame so that its rows run the right way. A mirror leaves them in reverse order.
+        rows_axis = 1 if capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 else 0
         while capture.grab():
-            yield cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB)
+            frame = cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB)
+            yield cv2.flip(frame, rows_axis) if mirrored else frame
 
 
 @contextmanager
