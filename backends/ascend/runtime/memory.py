@@ -25,6 +25,10 @@ FREES: dict[Pool, str] = {"device": "acl.rt.free", "DVPP": "acl.media.dvpp_free"
 _QUARANTINE = 1024
 # The real allocator pads each block; here the padding catches pointers just past the end.
 _PADDING = 64
+# A chip's fresh memory holds anything, so a program that counts on zeros must go wrong here too.
+_JUNK = 0x5A
+# The rest of a larger block stays untouched, and so takes none of this machine's memory.
+_MOST_JUNK_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -82,6 +86,7 @@ class Memory:
                 message = f"this machine cannot give {size} bytes."
                 raise AclError(Status.RT_MEMORY_ALLOCATION, "out-of-memory", message) from error
             data = np.frombuffer(mapping, np.uint8, size)
+            data[:_MOST_JUNK_BYTES] = _JUNK
             site, address = self._diagnostics.thread.call.site, data.ctypes.data
             self._blocks[address] = Block(pool, size, context, site, mapping, data, address)
             insort(self._addresses, address)

@@ -27,6 +27,12 @@ def test_round_trip_through_real_addresses(sim):
     assert not misuse(sim)
 
 
+def test_fresh_memory_holds_no_zeros_to_count_on():
+    (device, size), seen = malloc(4096), np.zeros(4096, np.uint8)
+    assert acl.rt.memcpy(seen.ctypes.data, size, device, size, 2) == 0
+    assert seen.all()
+
+
 def test_the_address_of_a_dropped_object_still_works():
     pointer = acl.util.bytes_to_ptr(np.full(1 << 20, 7, np.uint8).tobytes())
     assert acl.util.ptr_to_bytes(pointer, 1 << 20) == b"\7" * (1 << 20)
