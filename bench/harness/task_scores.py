@@ -5,7 +5,7 @@ from math import isfinite
 
 from npubench.bench.preparing.prepared import Task
 from npubench.models.graph import Array, Tensors
-from npubench.quant.intervals import RunningMean, proportion_interval
+from npubench.quant.intervals import RunningMean, SequenceMean
 from npubench.quant.task_metrics import (
     PROPORTIONS,
     Scores,
@@ -28,9 +28,10 @@ def score_task(task: Task, outputs: Tensors, truth: Array) -> Scores:
 class TaskScores:
     """A backend's scores, and the reference's on the same samples where there are labels."""
 
-    def __init__(self) -> None:
-        self._own: defaultdict[str, RunningMean] = defaultdict(RunningMean)
-        self._reference: defaultdict[str, RunningMean] = defaultdict(RunningMean)
+    def __init__(self, sequence: bool) -> None:
+        kind = SequenceMean if sequence else RunningMean
+        self._own: defaultdict[str, RunningMean] = defaultdict(kind)
+        self._reference: defaultdict[str, RunningMean] = defaultdict(kind)
 
     def add(self, own: Scores, reference: Scores) -> None:
         for means, scores in ((self._own, own), (self._reference, reference)):
@@ -54,7 +55,7 @@ def _estimate(name: str, mean: RunningMean) -> Estimate:
     if not isfinite(mean.mean):
         return Estimate(value=None, interval=None)
     if name in PROPORTIONS:
-        return Estimate(value=mean.mean, interval=proportion_interval(mean.total, mean.count))
+        return Estimate(value=mean.mean, interval=mean.share_interval())
     interval = mean.interval()
     if interval and name != "psnr":
         interval = max(interval[0], min(0.0, mean.mean)), min(interval[1], max(1.0, mean.mean))
