@@ -16,18 +16,21 @@ __all__ = ["Workload", "prepare", "resolve_workload"]
 
 def prepare(workload: Workload) -> PreparedWorkload:
     """Open and check the workload's files. The samples themselves are read, and checked, as they are used."""
+    about_cfg = _about_cfg(workload)
     file = ModelFile(workload.model, workload.outputs, workload.input_order)
     data = WorkloadData(workload, file)
-    model = file.load(data.shapes, workload.pin, data.examples)
+    model = data.load_model()
     evaluation, calibration = data.datasets(model)
     reference, about_reference = load_reference(workload, model, file.origin, data)
-    task, labels = task_and_labels(workload, model.graph, data.evaluation)
+    task, labels, about_task = task_and_labels(workload, model.graph, data.evaluation)
     findings = (
         *_caveats(workload, data),
         *data.findings,
         *model.findings,
         *reference.findings,
         *about_reference,
+        *about_task,
+        *about_cfg,
     )
     return PreparedWorkload(
         name=workload.name or model.name,
@@ -41,6 +44,14 @@ def prepare(workload: Workload) -> PreparedWorkload:
         options=workload.backends,
         findings=tuple(dict.fromkeys(findings)),
     )
+
+
+def _about_cfg(workload: Workload) -> list[Finding]:
+    if "cfg" not in workload.backends.get("noe", {}):
+        return []
+    from npubench.bench.preparing.cfg_target import path_findings
+
+    return path_findings(workload)
 
 
 def _caveats(workload: Workload, data: WorkloadData) -> Iterator[Finding]:

@@ -66,9 +66,11 @@ _PARAMETERS = [
     ),
     click.option(
         "--labels",
-        metavar="FILE",
-        help="Classes (npy, CSV or text), or mattes or pictures (npy or an image folder).",
+        metavar="PATH",
+        help="Classes (npy, CSV, text or a folder for each), or mattes or pictures (npy or an image folder).",
     ),
+    click.option("--classes", metavar="FILE", help="The model's class names in order, one on each line."),
+    click.option("--label-offset", type=int, metavar="N", help="Added to each class label."),
     click.option(
         "--shape",
         metavar="NAME=1x3x224x224",

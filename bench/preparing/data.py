@@ -1,6 +1,8 @@
 """A workload's evaluation and calibration data, and the input shapes that they fix."""
 
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +11,7 @@ from npubench.bench.preparing.schema import Workload
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.lookups import with_checked_lookups
 from npubench.models.data.sequence import RolledState, WithStartingState
 from npubench.models.data.settings import Source
 from npubench.models.data.sources import StoredDataset, open_source
@@ -16,6 +19,10 @@ from npubench.models.data.synthetic import RandomDataset
 from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
 from npubench.models.loading import ModelFile
 from npubench.models.model import Model
+
+# A network that joins feature maps of several scales needs sides that its coarsest stride divides.
+_STRIDES = (32, 64, 128)
+_LONGEST_SUGGESTED_SIDE = 640
 
 
 class WorkloadData:
@@ -63,13 +70,39 @@ class WorkloadData:
         free = [spec for spec in inputs if spec.name not in state]
         evaluation: Dataset = self.evaluation or RandomDataset(free)
         calibration: Dataset = self.calibration or RandomDataset(free, seed=1)
-        if not state:
-            return evaluation, calibration
-        _check_state(model, state)
-        calibration = WithStartingState(calibration, inputs)
-        if not self._has_recorded_state():
+        if state:
+            _check_state(model, state)
+            evaluation, calibration = (WithStartingState(each, inputs) for each in (evaluation, calibration))
+        evaluation, calibration = (
+            each if each.synthetic else with_checked_lookups(each, model.graph)
+            for each in (evaluation, calibration)
+        )
+        if state and not self._has_recorded_state():
             calibration = RolledState(calibration, model, state)
-        return WithStartingState(evaluation, inputs), calibration
+        return evaluation, calibration
+
+    def load_model(self) -> Model:
+        """At the data's shapes. If the model cannot take a picture's size, ask for one that it can."""
+        try:
+            return self._file.load(self.shapes, self._workload.pin, self.examples)
+        except InputError as error:
+            pictured = self.evaluation.preprocessed if self.evaluation else []
+            free = [spec for spec in self._file.inputs if spec.name in pictured]
+            free = [spec for spec in free if not spec.default_shape and spec.name not in self._workload.shape]
+            for stride in _STRIDES if free else ():
+                tried = {spec.name: _rounded(self.shapes[spec.name], spec, stride) for spec in free}
+                with suppress(InputError):
+                    self._file.load(self.shapes | tried, self._workload.pin)
+                    sizes = ", ".join(show_shape(self.shapes[name]) for name in tried)
+                    flags = [f"--shape {shlex.quote(f'{name}={show_shape(tried[name])}')}" for name in tried]
+                    break
+            else:
+                raise
+            raise InputError(
+                f"{self._file.path.name} leaves its input's size open, and cannot take the first picture's "
+                f"({sizes}). Give the size that it was trained at with --shape. It runs with "
+                f"{' '.join(flags)}."
+            ) from error
 
     def evaluates_on_calibration(self) -> bool:
         first, second = self.evaluation, self.calibration
@@ -141,6 +174,17 @@ class WorkloadData:
             return False
         feeds = next(iter(self.calibration)).feeds
         return any(feeds[name].any() for name in state)
+
+
+def _rounded(shape: Shape, spec: InputSpec, stride: int) -> Shape:
+    """With the height and width, where they are open, as multiples of `stride`."""
+    declared = spec.shape or (None,) * len(shape)
+    sides = [axis for axis, size in enumerate(shape) if declared[axis] is None and size > 4]
+    zoom = min(1, _LONGEST_SUGGESTED_SIDE / max(shape))
+    return tuple(
+        max(1, round(size * zoom / stride)) * stride if axis in sides else size
+        for axis, size in enumerate(shape)
+    )
 
 
 def _check_state(model: Model, state: dict[str, str]) -> None:

@@ -8,6 +8,8 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
 from npubench.models.model import Model
 
+TaskKind = Literal["classification", "picture", "matting"]
+
 
 @dataclass(frozen=True)
 class Task:
@@ -17,7 +19,7 @@ class Task:
     composited with the output `foreground`, if there is one.
     """
 
-    kind: Literal["classification", "picture", "matting"]
+    kind: TaskKind
     output: str
     foreground: str | None = None
     value_range: tuple[float, float] = (0.0, 1.0)

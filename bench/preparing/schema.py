@@ -1,11 +1,12 @@
 """The settings of a workload, which are also the keys of a workload `.toml`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from npubench.bench.preparing.prepared import TaskKind
 from npubench.models.data.settings import Layout, Located, PathOrArray, Preprocess, Settings, Source
 
 
@@ -20,9 +21,9 @@ def _as_numbers(value: Any) -> Any:
 
 
 class TaskSettings(Settings):
-    """A `Task` whose outputs may be left for the model's shapes to decide."""
+    """A `Task` whose kind and outputs may be left for the model and the labels to decide."""
 
-    kind: Literal["classification", "picture", "matting"]
+    kind: TaskKind | None = None
     output: str | None = None
     foreground: str | None = None
     value_range: tuple[float, float] = (0.0, 1.0)
@@ -53,6 +54,10 @@ class Workload(Settings):
     #: The layout of the stored arrays, for a source that does not state its own.
     data_layout: Layout | None = None
     labels: PathOrArray | None = None
+    #: The names of the model's classes, in order.
+    classes: PathOrArray | None = None
+    #: Added to each class label.
+    label_offset: Annotated[int, Field(ge=-(10**9), le=10**9)] = 0
     shape: dict[str, Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_shape)]] = Field(
         default_factory=dict
     )

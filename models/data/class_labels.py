@@ -1,43 +1,120 @@
 """The true class of each evaluation sample."""
 
-import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
 from npubench.errors import InputError
 from npubench.findings import name_some
 from npubench.models.data.arrays import AnyArray, MemoryArray, check_numeric, open_arrays
+from npubench.models.data.class_names import listed_names, numbers_by_sorting, numbers_in_list
 from npubench.models.data.fitting import convert
-from npubench.models.data.folders import kind_of
-from npubench.models.data.label_table import LabelRow, read_label_table
+from npubench.models.data.folders import kind_of, list_data, subfolders
+from npubench.models.data.label_matching import check_order_is_plain, rows_of_samples
+from npubench.models.data.label_table import LabelRow, read_label_table, whole_number
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 
 
-def read_classes(labels: Path | Array, scores: TensorSpec, data: StoredDataset) -> Array:
-    """One class for each sample, or a row of them where the model takes a batch."""
+def read_classes(
+    labels: Path | Array,
+    scores: TensorSpec,
+    data: StoredDataset,
+    names: Path | Array | None = None,
+    offset: int = 0,
+) -> Array:
+    """One class for each sample, or a row of them where the model takes a batch.
+
+    `names` lists the model's classes. `offset` is added to each label's number.
+    """
     batch = scores.shape[0] if len(scores.shape) > 1 else 1
     classes, count = scores.size // batch, len(data) * batch + data.left_out
     origin = str(labels) if isinstance(labels, Path) else "The array of labels"
     files = data.sample_files(count)
-    if isinstance(labels, Path) and kind_of(labels) != "arrays":
-        values = _from_table(read_label_table(labels), files, labels)
+    # A positive offset skips classes, such as a background, that the labels do not name.
+    named = classes - max(offset, 0)
+    numbering = _Numbering(origin, named, None if names is None else listed_names(names, named))
+    if isinstance(labels, Path) and labels.is_dir():
+        rows = rows_of_samples(_rows_of_folders(labels), files, origin)
+        values = numbering.of_folders(rows, [folder.name for folder in subfolders(labels)])
+    elif isinstance(labels, Path) and kind_of(labels) != "arrays":
+        table = read_label_table(labels)
+        numbering.check_table(table)
+        values = numbering.of_rows(rows_of_samples(table, files, origin), {row.label for row in table})
     else:
         values = _from_array(_only_array(labels), count, classes)
-        _check_order_is_plain(files, origin)
+        check_order_is_plain(files, origin)
+        if values.dtype.kind == "U":
+            rows = [LabelRow(line, None, label) for line, label in enumerate(values.tolist(), 1)]
+            values = numbering.of_rows(rows, {row.label for row in rows})
     if len(values) != count:
         raise InputError(f"{origin} has {len(values)} labels, but {data.origin} has {count} samples.")
+    values = values + offset
     if outside := values[(values < 0) | (values >= classes)].tolist():
+        moved = f" with --label-offset {offset}" if offset else ""
+        from_one = not offset and values.min() > 0 and values.max() == classes
         raise InputError(
-            f"{origin} has the label {outside[0]}, but the output {scores.name!r} has classes "
-            f"0 to {classes - 1}."
+            f"{origin} has the label {outside[0]}{moved}, but the output {scores.name!r} has classes "
+            f"0 to {classes - 1}.{' If the labels count from 1, give --label-offset -1.' if from_one else ''}"
         )
     values = values[: count - data.left_out]
     return values.reshape(len(data), batch) if batch > 1 else values
+
+
+class _Numbering:
+    """Turns labels into class numbers. `names` is the user's list of the `count` classes, if there is one."""
+
+    def __init__(self, origin: str, count: int, names: list[str] | None) -> None:
+        self._origin, self._count, self._names = origin, count, names
+
+    def check_table(self, rows: list[LabelRow]) -> None:
+        """Without a list of classes, a word among numbers is a slip, and so is a number such as 0.5."""
+        numbered = any(row.number is not None for row in rows)
+        for row in rows:
+            is_name = self._names or (not numbered and any(map(str.isalpha, row.label)))
+            if not row.label or (row.number is None and not is_name):
+                raise InputError(
+                    f"{self._origin}, line {row.line}: {row.label!r} is not a class number. A label is the "
+                    "index of the class in the model's output, counting from 0, or a name from --classes."
+                )
+
+    def of_folders(self, rows: list[LabelRow], folders: list[str]) -> Array:
+        if self._names is None and len(folders) == self._count and all(map(str.isdecimal, folders)):
+            by_text = sorted(folders)
+            if by_text != sorted(folders, key=int):
+                raise InputError(
+                    f"The folders of {self._origin} may be numbered by value, or sorted as text "
+                    f"({name_some(by_text)}) as torchvision's ImageFolder does. List them in the model's "
+                    "order, one on each line, in --classes FILE."
+                )
+            return np.array([by_text.index(row.label) for row in rows], np.int64)
+        return self.of_rows(rows, folders)
+
+    def of_rows(self, rows: list[LabelRow], spelled: Collection[str]) -> Array:
+        """`spelled` has every class that the labels mention, for these samples or for others."""
+        numbers = numbers_in_list(spelled, self._names) if self._names else {}
+        values = {label: number for label in spelled if (number := whole_number(label)) is not None}
+        if len(numbers) < len(spelled) == len(values):
+            numbers = values
+        elif self._names is None:
+            numbers = numbers_by_sorting(spelled, self._count, self._origin)
+        if unknown := sorted({repr(row.label) for row in rows if row.label not in numbers}):
+            raise InputError(
+                f"{self._origin} has {name_some(unknown)}, which --classes lists never or more than once."
+            )
+        return np.array([numbers[row.label] for row in rows], np.int64)
+
+
+def _rows_of_folders(root: Path) -> list[LabelRow]:
+    """A file's class is the folder directly below `root` that holds it."""
+    paths = [file.relative_to(root) for file in list_data(root).files]
+    if loose := [path.name for path in paths if len(path.parts) == 1]:
+        raise InputError(
+            f"A folder of class labels has a folder for each class, but {root} holds {name_some(loose)} "
+            "directly. Sort the files into folders, or give a table with `file` and `label` columns."
+        )
+    return [LabelRow(line, (root / path).as_posix(), path.parts[0]) for line, path in enumerate(paths, 1)]
 
 
 def _only_array(labels: Path | Array) -> AnyArray:
@@ -51,70 +128,12 @@ def _only_array(labels: Path | Array) -> AnyArray:
 
 
 def _from_array(array: AnyArray, count: int, classes: int) -> Array:
+    """Class numbers, or class names."""
+    if array.dtype.kind == "U" and array.shape == (count,):
+        return next(array.pieces(1))
     check_numeric(array)
     if array.shape == (count, classes):
         return np.array([row.argmax() for row in array.pieces(count)], np.int64)
     if np.prod(array.shape) > 1000 * count:
         raise InputError(f"{array} has shape {array.shape}, where {count} class numbers are needed.")
     return convert(next(array.pieces(1)), np.dtype(np.int64), str(array))
-
-
-def _from_table(rows: list[LabelRow], files: Sequence[Path], path: Path) -> Array:
-    keys = [row.key for row in rows if row.key is not None]
-    numbers = sorted(int(key) for key in keys if key.isdecimal())
-    counts_samples = numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
-    if keys and files and (not counts_samples or all(file.stem.isdecimal() for file in files)):
-        return _by_file(rows, files, path)
-    _check_order_is_plain(files, str(path))
-    if counts_samples:
-        rows = sorted(rows, key=lambda row: int(row.key or 0))
-    return np.array([row.label for row in rows], np.int64)
-
-
-def _by_file(rows: list[LabelRow], files: Sequence[Path], path: Path) -> Array:
-    """A row and a file match when their names do, and their folders as far as both give them."""
-    by_name: defaultdict[str, list[tuple[list[str], LabelRow]]] = defaultdict(list)
-    for row in rows:
-        name, *folders = _parts_upward(row.key or "")
-        by_name[name].append((folders, row))
-    values, missing = [], []
-    for file in files:
-        name, *folders = _parts_upward(file.as_posix())
-        depths = [(_shared_depth(folders, theirs), row) for theirs, row in by_name[name]]
-        deepest = max((depth for depth, _ in depths), default=0)
-        matches = [row for depth, row in depths if depth == deepest]
-        matches = [row for row in matches if (row.key or "").endswith(file.suffix)] or matches
-        if len({row.label for row in matches}) > 1:
-            lines = " and ".join(str(row.line) for row in matches[:2])
-            raise InputError(f"{path} gives {file.name} different labels, on lines {lines}. Keep one.")
-        values += [row.label for row in matches[:1]]
-        missing += [] if matches else [file.name]
-    if missing:
-        raise InputError(
-            f"{path} has no label for {name_some(missing)}. Its first row, on line {rows[0].line}, is for "
-            f"{rows[0].key!r}. Give each file a row, and save as UTF-8 if names look garbled."
-        )
-    return np.array(values, np.int64)
-
-
-def _parts_upward(text: str) -> list[str]:
-    """A path's name without its data suffix, then its folders, innermost first."""
-    path = PurePosixPath(unicodedata.normalize("NFC", text).replace("\\", "/"))
-    name = path.stem if kind_of(Path(path)) else path.name
-    # Spreadsheets drop the leading zeros of a name that is a number.
-    return [name.lstrip("0") if name.isdecimal() else name, *reversed(path.parent.parts)]
-
-
-def _shared_depth(first: list[str], second: list[str]) -> int:
-    pairs = list(zip(first, second, strict=False))
-    return next((depth for depth, (one, other) in enumerate(pairs) if one != other), len(pairs))
-
-
-def _check_order_is_plain(files: Sequence[Path], origin: str) -> None:
-    for earlier, later in pairwise(files):
-        if earlier.parts > later.parts:
-            raise InputError(
-                f"{origin} lists labels by position, but whether {earlier.name} comes before "
-                f"{later.name} depends on how the names are sorted. Use a CSV with `file` and "
-                "`label` columns."
-            )

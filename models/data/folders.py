@@ -61,15 +61,23 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     if folder.resolve() in visited:
         return
     visited.add(folder.resolve())
-    for entry in sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name)):
-        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
-            continue
+    for entry in _entries(folder):
         if entry.is_dir():
             yield from _walk(folder / entry.name, visited)
         elif entry.is_file():
             yield folder / entry.name
         else:
             raise InputError(f"{entry.path} is a broken link or not a plain file. Repair or remove it.")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name)):
+        if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
+            yield entry
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

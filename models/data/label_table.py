@@ -9,14 +9,19 @@ from pathlib import Path
 
 from npubench.errors import InputError
 from npubench.models import limits
+from npubench.models.data.folders import kind_of
 
 # A whole number, also as a spreadsheet (7,0) or numpy.savetxt (7.00e+00) writes it. 7,000 is ambiguous.
 _CLASS = re.compile(r"[+-]?[0-9]{1,9}([.,](?!000$)0+)?|[0-9](\.[0-9]+)?[eE]\+0?[0-8]")
 _LABEL_HEADING = re.compile(
-    r"(true |ground truth |gt )?(labels?|class|target|category|gt|y)( ?(id|index|idx))?"
+    r"(true |ground truth |gt )?(labels?|class|target|category|gt|y)( ?(id|index|idx|name))?"
 )
 _FILE_HEADING = re.compile(r"(file|image|img|picture|photo)? ?(name|path|file|id)?")
 _INDEX_HEADING = re.compile(r"|index|idx|sample|row|id")
+# What a spreadsheet puts below a column.
+_SUMMARY = re.compile(
+    r"((grand |sub ?)?totals?|sum|average|mean|count|summe|gesamt|合计|总计)\W*", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -25,18 +30,31 @@ class LabelRow:
 
     line: int
     key: str | None
-    label: int
+    label: str
+
+    @property
+    def number(self) -> int | None:
+        return whole_number(self.label)
+
+
+def whole_number(text: str) -> int | None:
+    if _CLASS.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return int(number)
+    return None
 
 
 def read_label_table(path: Path) -> list[LabelRow]:
     rows = _cells(path)
+    while rows and _is_summary(rows[-1][1]):
+        rows.pop()
     start = next((index for index, (_, cells) in enumerate(rows) if _is_heading(cells)), None)
-    if start is not None:
+    # A class may be called `y` or `target`.
+    if start is not None and not any(_names_a_file(cells) for _, cells in rows[: start + 1] if cells[1:]):
         key_column, label_column = _named_columns(rows[start][1], path)
         rows = [row for row in rows[start + 1 :] if row[1] != rows[start][1]]
     else:
-        # Whatever comes before the first number is a title, or a heading in other words.
-        start = next((index for index, (_, cells) in enumerate(rows) if any(map(_CLASS.fullmatch, cells))), 0)
+        # Whatever comes before the first number or file is a title, or a heading in other words.
+        start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells)), 0)
         rows = rows[start:]
         if len(rows) > 1 and all(_CLASS.fullmatch(",".join(cells)) and cells[1:] for _, cells in rows):
             raise InputError(
@@ -49,37 +67,36 @@ def read_label_table(path: Path) -> list[LabelRow]:
     table = []
     for line, cells in rows:
         cells = cells + [""] * (max(label_column, key_column or 0) + 1 - len(cells))
-        label = cells[label_column]
-        if not _CLASS.fullmatch(label) or not (number := float(label.replace(",", "."))).is_integer():
-            raise InputError(
-                f"{path}, line {line}: {label!r} is not a class number. A label is the index of "
-                "the class in the model's output, counting from 0."
-            )
-        table.append(LabelRow(line, None if key_column is None else cells[key_column], int(number)))
+        table.append(LabelRow(line, None if key_column is None else cells[key_column], cells[label_column]))
     if not table:
         raise InputError(f"{path} holds no labels.")
     return table
 
 
-def _cells(path: Path) -> list[tuple[int, list[str]]]:
-    """The rows that hold something, with their line numbers."""
+def read_lines(path: Path) -> list[str]:
     try:
         if path.stat().st_size > limits.LABEL_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {limits.LABEL_TEXT_BYTES / 1e6:g} MB for labels.")
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the labels {path}: {error.strerror}.") from error
-    # A byte that is not Unicode matters only in a file's name, which then matches no file.
+    # A byte that is not Unicode matters only in a name, which then matches no other.
     text = content.decode(json.detect_encoding(content), "replace")
     if "\0" in text:
         raise InputError(f"{path} is not text. Save the labels as CSV, text or npy.")
-    lines = text.replace("\ufeff", "").splitlines(keepends=True)
-    lines = ["\n" if line.startswith(("# ", "sep=")) else line for line in lines]
+    return text.replace("\ufeff", "").splitlines(keepends=True)
+
+
+def _cells(path: Path) -> list[tuple[int, list[str]]]:
+    """The rows that hold something, with their line numbers."""
+    lines = ["\n" if line.startswith(("# ", "sep=")) else line for line in read_lines(path)]
     # Ties go to the earlier mark, since a comma may be a decimal one.
     marks = Counter({mark: sum(mark in line for line in lines) for mark in "\t;|,"})
     mark, marked_lines = marks.most_common(1)[0]
     if 2 * marked_lines <= sum(1 for line in lines if line.strip()):
-        rows = [(number, _split_at_spaces(line)) for number, line in enumerate(lines, 1)]
+        # Lines with no number and no file are class names, which may hold spaces.
+        has_columns = any(_is_data(line.split()) for line in lines)
+        rows = [(at, _split_at_spaces(line) if has_columns else [line]) for at, line in enumerate(lines, 1)]
     else:
         reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
         try:
@@ -95,8 +112,24 @@ def _split_at_spaces(line: str) -> list[str]:
     words = line.split()
     if all(map(_CLASS.fullmatch, words)):
         return words
+    if not _is_data(words[-1:]) and _names_a_file(words[:1]):
+        return line.split(None, 1)
     label_first = _CLASS.fullmatch(words[0]) and not _CLASS.fullmatch(words[-1])
     return line.split(None, 1) if label_first else line.rsplit(None, 1)
+
+
+def _names_a_file(cells: list[str]) -> bool:
+    return any(kind_of(Path(cell)) for cell in cells)
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(map(_CLASS.fullmatch, cells)) or _names_a_file(cells)
+
+
+def _is_summary(cells: list[str]) -> bool:
+    """A word such as Total, and then only numbers."""
+    first, *rest = filter(None, cells)
+    return bool(rest and _SUMMARY.fullmatch(first)) and not any(map(str.isalpha, "".join(rest)))
 
 
 def _plain(heading: str) -> str:
@@ -113,6 +146,7 @@ def _named_columns(heading: list[str], path: Path) -> tuple[int | None, int]:
     names = [_plain(cell) for cell in heading]
     labels = [column for column, name in enumerate(names) if _LABEL_HEADING.fullmatch(name)]
     numbered = [column for column in labels if names[column].endswith(("id", "index", "idx"))]
+    numbered = numbered or [column for column in labels if not names[column].endswith("name")]
     if len(numbered or labels) > 1:
         listed = " and ".join(repr(heading[column]) for column in labels)
         raise InputError(f"{path} has the columns {listed}, either of which could be the label. Keep one.")
@@ -131,4 +165,4 @@ def _unnamed_columns(rows: list[list[str]], path: Path) -> tuple[int | None, int
         return None, used[0] if used else 0
     first, last = used
     ends_with_class = len(rows[0]) > last and _CLASS.fullmatch(rows[0][last])
-    return (first, last) if ends_with_class else (last, first)
+    return (first, last) if ends_with_class or _names_a_file(rows[0][: first + 1]) else (last, first)

@@ -4,12 +4,15 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
+from os.path import commonpath
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from npubench.errors import InputError
 from npubench.findings import name_some
+from npubench.models.data.arrays import AnyArray, MemoryArray, check_numeric, open_arrays
 from npubench.models.data.folders import list_data
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.data.sources import StoredDataset, open_source
@@ -17,6 +20,10 @@ from npubench.models.graph import Array, TensorSpec
 from npubench.models.inputs import InputSpec, Shape
 
 _FLOAT = np.dtype(np.float32)
+# In grey levels: what JPEG may add to one channel of a grey picture.
+_NOISE = 16
+
+Look = Literal["colour", "mask", "grey"]
 
 
 class PictureLabels:
@@ -78,15 +85,58 @@ def read_picture_labels(
     return stored
 
 
+def look_of(labels: Path | Array, samples: int, colour_outputs: Sequence[TensorSpec]) -> Look:
+    """What the first label shows. A mask is a cut-out, or is mostly black and white."""
+    from npubench.models.data.pictures import read_picture
+
+    if not isinstance(labels, Path):
+        return _look_of_array(MemoryArray(labels), samples, colour_outputs)
+    listing = list_data(labels)
+    if listing.kind == "arrays":
+        array = next(iter(open_arrays(listing.files[0]).values()))
+        return _look_of_array(array, max(1, samples // len(listing.files)), colour_outputs)
+    if listing.kind != "pictures":
+        return "grey"
+    pixels = np.asarray(read_picture(listing.files[0]).convert("RGBA"))
+    if pixels[..., 3].min() < 255:
+        return "mask"
+    return "colour" if _is_coloured(pixels) else _look_of_grey(pixels[..., 0])
+
+
+def _look_of_array(array: AnyArray, samples: int, colour_outputs: Sequence[TensorSpec]) -> Look:
+    check_numeric(array)
+    size = prod(array.shape)
+    if any(size == samples * output.size for output in colour_outputs):
+        return "colour"
+    first = next(array.pieces(1 if size % samples else samples))
+    return _look_of_grey(first if array.dtype == np.uint8 else first * 255.0)
+
+
+def _look_of_grey(levels: Array) -> Look:
+    white = 1 if levels.max() == 1 else 255
+    at_ends = np.minimum(np.abs(levels), np.abs(levels.astype(_FLOAT) - white)) < 1
+    return "mask" if at_ends.mean() > 0.5 else "grey"
+
+
+def _is_coloured(pixels: Array) -> bool:
+    return bool(np.ptp(pixels[..., :3], axis=-1).max() > _NOISE)
+
+
 def _paired(labels: Sequence[Path], inputs: Sequence[Path]) -> Sequence[Path]:
-    """By name where the two folders share names, and otherwise in order."""
-    by_stem = {file.stem: file for file in labels}
-    missing = [file.name for file in inputs if file.stem not in by_stem]
-    if len(by_stem) < len(labels) or len(missing) == len(inputs):
+    """By name where the two folders share names, with subfolders if names repeat. Otherwise in order."""
+    repeats = any(len({file.stem for file in files}) < len(files) for files in (labels, inputs))
+
+    def names(files: Sequence[Path]) -> list[str]:
+        root = commonpath([file.parent for file in files]) if files else ""
+        return [str(file.relative_to(root).with_suffix("")) if repeats else file.stem for file in files]
+
+    by_name, wanted = dict(zip(names(labels), labels, strict=True)), names(inputs)
+    missing = [name + file.suffix for name, file in zip(wanted, inputs, strict=True) if name not in by_name]
+    if len(by_name) < len(labels) or len(missing) == len(inputs):
         return labels
     if missing:
         raise InputError(f"{labels[0].parent} has no label for {name_some(missing)}. Give each picture one.")
-    return [by_stem[file.stem] for file in inputs]
+    return [by_name[name] for name in wanted]
 
 
 def _read_pictures(
@@ -97,8 +147,17 @@ def _read_pictures(
     preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
     for start in range(0, len(files) - preprocess.batch + 1, preprocess.batch):
         pictures = [read_picture(file) for file in files[start : start + preprocess.batch]]
-        for index, picture in enumerate(pictures):
-            # A cut-out keeps its matte in the alpha channel.
-            if is_matte and "A" in picture.getbands() and np.asarray(picture.getchannel("A")).min() < 255:
-                pictures[index] = picture.getchannel("A")
+        for index, picture in enumerate(pictures if is_matte else ()):
+            if picture.mode in ("1", "L", "F"):
+                continue
+            pixels = np.asarray(picture.convert("RGBA"))
+            is_coloured = _is_coloured(pixels)
+            # A cut-out keeps its matte in the alpha channel, even where it fills the frame.
+            if pixels[..., 3].min() < 255 or (is_coloured and "A" in picture.getbands()):
+                pictures[index] = picture.convert("RGBA").getchannel("A")
+            elif is_coloured:
+                raise InputError(
+                    f"{files[start + index]} is in colour, but a matte is grey or has an alpha channel. Save "
+                    "masks in black and white, or give --task picture."
+                )
         yield preprocess(pictures, str(files[start]))

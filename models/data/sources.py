@@ -31,7 +31,8 @@ class StoredDataset(Dataset):
         self.origin, self.synthetic = origin, synthetic
         self.shapes: dict[str, Shape] = {name: streams[0].shape for name, streams in columns.items()}
         self.counts = {name: sum(stream.count for stream in streams) for name, streams in columns.items()}
-        self.preprocessed = any(stream.preprocessed for stream in self._streams())
+        #: The inputs whose values are made from pictures.
+        self.preprocessed = [name for name in columns if any(each.preprocessed for each in columns[name])]
         self._pictures = {
             name: streams[0].pictures for name, streams in columns.items() if streams[0].pictures
         }

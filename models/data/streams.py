@@ -103,12 +103,7 @@ class PictureStream(Stream):
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
         self.count, self.left_out = _batches(len(files), self._preprocess.batch, files[0].parent, spec)
         self.pictures = files if self._preprocess.batch == 1 else ()
-        if spec.default_shape is None:
-            message = (
-                f"The input {spec} was fixed at {show_shape(self.shape)} by the first picture, "
-                f"{files[0].name}. --shape chooses another size."
-            )
-            self.findings = (Finding("shape-from-picture", message, "note"),)
+        self.findings = _sized_by(f"the first picture, {files[0].name}", spec, self.shape)
 
     def __iter__(self) -> Iterator[Array]:
         from npubench.models.data.pictures import read_picture, read_together
@@ -133,9 +128,10 @@ class VideoStream(Stream):
         self._preprocess = Preprocessor(spec, settings, (width, height))
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
         self.count, self.left_out = _batches(frames, self._preprocess.batch, path, spec)
+        self.findings = _sized_by(f"the frames of {path.name}", spec, self.shape)
         if frames < _FEWEST_DECODED * announced - 1:
             message = f"Only {frames:,} of about {announced:,} frames of {path} decode. It may be cut short."
-            self.findings = (Finding("video-cut-short", message),)
+            self.findings += (Finding("video-cut-short", message),)
 
     def __iter__(self) -> Iterator[Array]:
         from npubench.models.data.pictures import from_pixels
@@ -183,6 +179,13 @@ def _at_any_size(spec: InputSpec, settings: Preprocess) -> InputSpec | None:
         return None
     kept = (0, channel_axis)
     return replace(spec, shape=tuple(size if axis in kept else None for axis, size in enumerate(spec.shape)))
+
+
+def _sized_by(what: str, spec: InputSpec, shape: Shape) -> tuple[Finding, ...]:
+    if spec.default_shape is not None:
+        return ()
+    message = f"The input {spec} was fixed at {show_shape(shape)} by {what}. --shape chooses another size."
+    return (Finding("shape-from-picture", message, "note"),)
 
 
 def _batches(pictures: int, batch: int, holder: Path, spec: InputSpec) -> tuple[int, int]:

@@ -3,12 +3,13 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from npubench.bench.preparing.prepared import Task
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 
-from support.data_files import grey_pictures, stacked
+from support.data_files import grey_pictures, pixels, stacked
 from support.onnx_files import noise, write_onnx
 from support.shared import SHARED_DATA, needs_shared
 
@@ -158,6 +159,82 @@ def test_a_matting_task_finds_its_outputs(tmp_path):
     workload = prepared(write_onnx(tmp_path / "m.onnx", text), input=folder, labels=folder)
     assert workload.task == Task("matting", "pha", "fgr")
     np.testing.assert_allclose(workload.labels[0], np.full((1, 1, 4, 4), 0.2), rtol=1e-6)
+
+
+MASK = np.eye(4, dtype=np.uint8) * 255
+BOTH = "(float[] rgb, float[] y) { rgb = Relu(x)  y = ReduceMean<axes=[1]>(x) }"
+GREY = "(float[] y) { y = ReduceMean<axes=[1]>(x) }"
+BOUNDED = "(float[] y) { m = ReduceMean<axes=[1]>(x)  y = Sigmoid(m) }"
+SCORED = "(float[] y, float[] s) { y = ReduceMean<axes=[1]>(x)  s = Flatten(x) }"
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+@pytest.mark.parametrize(
+    ("channels", "body", "label", "task"),
+    [
+        (1, GREY, pixels(4, 4), Task("picture", "y")),
+        (1, BOUNDED, pixels(4, 4), Task("picture", "y")),
+        (3, GREY, pixels(4, 4), Task("picture", "y")),
+        (3, BOTH, pixels(4, 4, 3), Task("picture", "rgb")),
+        (1, GREY, MASK, Task("matting", "y")),
+        (1, GREY, MASK // 255, Task("matting", "y")),
+        (3, BOUNDED, pixels(4, 4), Task("matting", "y")),
+        (3, BOTH, MASK, Task("matting", "y", "rgb")),
+    ],
+)
+def test_labels_tell_a_picture_from_a_matte(tmp_path, channels, body, label, task, as_file):
+    model = write_onnx(tmp_path / "m.onnx", f"g (float[1,{channels},4,4] x) => {body}")
+    Image.fromarray(label).save(tmp_path / "label.png")
+    labels = tmp_path / "label.png" if as_file else label[None]
+    assert prepared(model, input=noise(1, channels, 4, 4), labels=labels).task == task
+
+
+def test_the_other_task_options_need_no_kind(tmp_path):
+    model = write_onnx(tmp_path / "m.onnx", f"g (float[1,3,4,4] x) => {SCORED}")
+    data = {"input": noise(1, 3, 4, 4), "labels": MASK[None]}
+    assert prepared(model, **data, task_output="y").task == Task("matting", "y")
+    assert prepared(model, **data, value_range=(-1, 1)).task == Task("picture", "y", None, (-1, 1))
+
+
+@pytest.mark.parametrize(
+    ("stride", "size", "shape"), [(32, (100, 75), "1x3x64x96"), (64, (1300, 330), "1x3x192x640")]
+)
+def test_a_size_that_the_model_cannot_take_from_a_photo_asks_for_one_that_it_can(
+    tmp_path, stride, size, shape
+):
+    text = f"""g (float[N,3,H,W] x) => (float[] y) {{
+        small = MaxPool<kernel_shape=[{stride},{stride}], strides=[{stride},{stride}]>(x)
+        large = Resize(small, , scales)
+        y = Concat<axis=1>(x, large) }}"""
+    model = write_onnx(tmp_path / "m.onnx", text, scales=np.float32([1, 1, stride, stride]))
+    Image.new("RGB", size).save(tmp_path / "a.png")
+    with pytest.raises(
+        InputError, match=rf"first picture's \(1x3x{size[1]}x{size[0]}\).* --shape x={shape}\.$"
+    ):
+        prepared(model, input=tmp_path / "a.png")
+    assert len(prepared(model, input=tmp_path / "a.png", shape={"x": shape}).evaluation) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "largest"),
+    [
+        ("int64", "y = Gather(table, x)", 4),
+        ("int64", "y = Gather<axis=1>(table, x)", 2),
+        ("int64", "y = GatherElements(table, x)", 4),
+        ("int64", "y = GatherND(table, x)", 2),
+        ("int64", "twice = Add(x, x)  y = Gather(table, twice)", 2),
+        ("float", "ids = Cast<to=7>(x)  y = Gather(table, ids)", 4),
+    ],
+)
+def test_an_index_past_its_table_is_bad_input(tmp_path, kind, body, largest):
+    model = write_onnx(
+        tmp_path / "m.onnx", f"g ({kind}[1,2] x) => (float[] y) {{ {body} }}", table=noise(5, 3)
+    )
+    good = np.array([[-1, 0], [1, largest]])
+    workload = prepared(model, input=good, calib=good + np.array([[0, 0], [0, 1]]))
+    assert stacked(workload.evaluation)[:, 0].tolist() == good.tolist()
+    with pytest.raises(InputError, match=r"Sample 1 .* its table has entries 0 to"):
+        list(workload.calibration)
 
 
 def test_a_reference_must_match_the_model(scorer, accumulator, tmp_path):

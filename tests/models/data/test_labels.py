@@ -62,7 +62,7 @@ def test_labels_as_people_save_them(photos, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("file,label\n001.jpg,7\n002.jpg,0\n", "no label for é 3.jpg"),
+        ("file,label\n001.jpg,7\n002.jpg,0\n", "no label for photos/é 3.jpg"),
         ("file,label\n001.jpg,7\n002.jpg,dog\n", "line 3: 'dog' is not a class number"),
         ("001.jpg,7\n001.jpg,8\n", "different labels, on lines 1 and 2"),
         ("7\n0\n", "2 labels, but .* has 3 samples"),
@@ -72,7 +72,7 @@ def test_labels_as_people_save_them(photos, content):
         ("file;label\n001.jpg;1.000\n", "'1.000' is not a class number"),
         ("", "holds no labels"),
         ("7,0\n7,0\n9,0\n", "decimal comma, or two columns"),
-        ("001.jpg,7\n002.jpg,0\né 3.jpg,9\n".encode("cp1252"), "no label for é 3.jpg.* save as UTF-8"),
+        ("001.jpg,7\n002.jpg,0\né 3.jpg,9\n".encode("cp1252"), "no label for photos/é 3.jpg.* save as UTF-8"),
         (b"PK\3\4\x14\0\0\0", "is not text"),
     ],
 )
@@ -132,3 +132,171 @@ def test_picture_labels_take_the_outputs_range(photos, tmp_path):
     folder = grey_pictures(tmp_path / "clean", {"a.png": 0, "b.png": 255, "c.png": 51})
     values = mattes(folder, photos, TensorSpec("y", (1, 3, 4, 4), MATTE.dtype), (-1.0, 1.0))
     np.testing.assert_allclose([entry.mean() for entry in values], [-1, 1, -0.6], rtol=1e-6)
+
+
+def in_folders(root, names):
+    return opened(grey_pictures(root / "val", dict.fromkeys(names.split(), 0)), PICTURE)
+
+
+def scores(count):
+    return TensorSpec("scores", (1, count), np.dtype(np.float32))
+
+
+def from_table(folder, content, data, count=10, **settings):
+    (folder / "labels.csv").write_text(content)
+    return read_classes(folder / "labels.csv", scores(count), data, **settings).tolist()
+
+
+@pytest.mark.parametrize(
+    ("files", "content", "cause"),
+    [
+        ("a/1.png b/1.png", "a/1.png,0\n", "no label for b/1.png"),
+        ("a/1.png b/1.png", "a/1.png,0\nc/1.png,0\n", "no label for b/1.png"),
+        ("a/1.png b/1.png", "1.png,0\n", r"'1.png' could be .*a/1.png or .*b/1.png"),
+        ("a/1.png b/2.png", "a/1.png,0\na/2.png,0\n", "no label for b/2.png"),
+        ("b/1.png b/2.png", "b/1.png,0\ngone/2.png,4\n", "no label for b/2.png"),
+        ("x/cat/1.png y/cat/1.png", "x/cat/1.png,0\n", "no label for cat/1.png"),
+    ],
+)
+def test_a_row_is_never_lent_to_another_folder(tmp_path, files, content, cause):
+    with pytest.raises(InputError, match=cause):
+        from_table(tmp_path, content, in_folders(tmp_path, files))
+
+
+def test_the_table_of_another_split_is_refused(tmp_path):
+    grey_pictures(tmp_path / "train", {"1.png": 0})
+    with pytest.raises(InputError, match=r"no label for val/1\.png"):
+        from_table(tmp_path, "train/1.png,3\n", in_folders(tmp_path, "1.png"))
+
+
+@pytest.mark.parametrize(
+    ("files", "content"),
+    [
+        ("p.png q.png", "n01/p.png,3\nn02/q.png,5\n"),
+        ("cat/p.png dog/q.png", "images/q.png,5\nimages/p.png,3\n"),
+        ("a/1.png b/1.png", "D:\\old\\b\\1.png,5\nD:\\old\\a\\1.png,3\n"),
+        ("1.png b/1.png", "b/1.png,5\n1.png,3\n"),
+    ],
+)
+def test_data_may_have_moved_since_the_table_was_made(tmp_path, files, content):
+    assert from_table(tmp_path, content, in_folders(tmp_path, files)) == [3, 5]
+
+
+ROWS = opened(np.zeros((3, 2), np.float32), spec((1, 2)))
+
+
+@pytest.mark.parametrize("ids", ["17 4 9", "c.jpg a.jpg b.jpg", "0 1 1", "0 1 3"])
+def test_ids_are_never_matched_to_an_array_by_position(tmp_path, ids):
+    with pytest.raises(InputError, match="samples have only positions"):
+        from_table(tmp_path, "id,label\n" + "".join(f"{each},1\n" for each in ids.split()), ROWS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,label\n2,9\n0,7\n1,0\n",
+        "id;label\n3,0;9\n1,0;7\n2,0;0\n",
+        "id,label\n2,9\n0,7\n1,0\nTotal,16\n",
+        "id,label\n2,9\n0,7\n1,0\nSum:,16\nAverage,5.33\n",
+        "7\n0\n9\nTotal 16\n",
+        ",label\n0,7\n1,0\n2,9\nGrand total,16\n",
+    ],
+)
+def test_rows_that_count_the_samples_find_them_and_a_total_is_no_sample(tmp_path, content):
+    assert from_table(tmp_path, content, ROWS) == [7, 0, 9]
+
+
+def test_a_total_never_makes_up_for_a_missing_row(tmp_path):
+    with pytest.raises(InputError, match="has 2 labels"):
+        from_table(tmp_path, "id,label\n0,1\n1,2\nTotal,3\n", ROWS)
+
+
+@pytest.mark.parametrize(
+    ("files", "count", "names", "expected"),
+    [
+        ("Bee/1.png ant/1.png cat/old/1.png", 3, None, [0, 1, 2]),
+        ("c10/1.png c2/1.png", 2, None, [1, 0]),
+        ("1/a.png 2/a.png", 2, None, [0, 1]),
+        ("3/a.png 12/a.png", 20, None, [3, 12]),
+        ("dog/1.png sea_lion/1.png", 3, ["Sea lion", "cat", "dog"], [2, 0]),
+        ("n01443537/1.png", 2, ["n01440764 tench, Tinca tinca", "n01443537 goldfish"], [1]),
+    ],
+)
+def test_a_folder_for_each_class(tmp_path, files, count, names, expected):
+    data, names = in_folders(tmp_path, files), names and np.array(names)
+    assert read_classes(tmp_path / "val", scores(count), data, names).tolist() == expected
+
+
+def test_class_folders_that_are_empty_or_unused_keep_their_numbers(tmp_path):
+    in_folders(tmp_path, "a/1.png c/1.png .ipynb_checkpoints/1.png")
+    (tmp_path / "val/b").mkdir()
+    assert read_classes(tmp_path / "val", scores(3), opened(tmp_path / "val/c", PICTURE)).tolist() == [2]
+    assert read_classes(tmp_path / "val", scores(4), opened(tmp_path / "val", PICTURE), None, 1).tolist() == [
+        1,
+        3,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("files", "count", "names", "cause"),
+    [
+        ("cat/1.png dog/1.png", 10, None, "names 2 classes .* model has 10.*--classes"),
+        ("cat/1.png 2.png", 2, None, "holds 2.png directly"),
+        (" ".join(f"{number}/a.png" for number in range(11)), 11, None, "by value, or sorted as text"),
+        ("cat/1.png", 3, ["cat", "dog"], "names 2 classes, but the model has 3"),
+        ("crane/1.png", 2, ["crane", "crane"], "'crane', which --classes lists never or more than once"),
+    ],
+)
+def test_class_numbers_are_never_guessed(tmp_path, files, count, names, cause):
+    data = in_folders(tmp_path, files)
+    with pytest.raises(InputError, match=cause):
+        read_classes(tmp_path / "val", scores(count), data, names and np.array(names))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file,label\n002.jpg,cat\n001.jpg,y\né 3.jpg,sea lion\n",
+        "image;class_name\n001;y\n002;cat\né 3;sea lion\nTotal;3\n",
+        "Datei,Klasse\n001.jpg,y\n002.jpg,cat\né 3.jpg,sea lion\n",
+        "label\ny\ncat\nsea lion\n",
+    ],
+)
+def test_class_names_in_a_table(photos, tmp_path, content):
+    assert from_table(tmp_path, content, photos, 3) == [2, 0, 1]
+    (tmp_path / "classes.txt").write_text("ant\r\nSea_Lion\r\ny\r\ncat\r\n\r\n", "utf-8-sig")
+    assert from_table(tmp_path, content, photos, 4, names=tmp_path / "classes.txt") == [2, 3, 1]
+
+
+def test_class_names_in_an_array(tmp_path):
+    np.save(tmp_path / "labels.npy", ["dog", "cat", "dog"])
+    assert read_classes(tmp_path / "labels.npy", scores(2), ROWS).tolist() == [1, 0, 1]
+    with pytest.raises(InputError, match="spells one class in two ways"):
+        read_classes(np.array(["dog", "Dog", "cat"]), scores(3), ROWS)
+
+
+def test_labels_that_count_from_one(tmp_path):
+    with pytest.raises(InputError, match="give --label-offset -1"):
+        from_table(tmp_path, "1\n10\n4\n", ROWS)
+    assert from_table(tmp_path, "1\n10\n4\n", ROWS, offset=-1) == [0, 9, 3]
+
+
+def test_mattes_of_one_name_pair_by_folder_and_are_never_lent(tmp_path):
+    data = in_folders(tmp_path, "a/1.png b/1.png")
+    folder = grey_pictures(tmp_path / "alpha", {"a/1.png": 255})
+    with pytest.raises(InputError, match="has 1 labels"):
+        mattes(folder, data)
+    grey_pictures(folder, {"0/1.png": 9})
+    with pytest.raises(InputError, match=r"no label for b/1\.png"):
+        mattes(folder, data)
+    grey_pictures(folder, {"b/1.png": 51})
+    np.testing.assert_allclose([entry.mean() for entry in mattes(folder, data)], [1, 0.2], rtol=1e-6)
+
+
+def test_a_colour_picture_is_no_matte_unless_it_is_a_cut_out(tmp_path):
+    data, file = in_folders(tmp_path, "1.png"), tmp_path / "1.png"
+    Image.new("RGBA", (4, 4), (128, 0, 0, 255)).save(file)
+    assert mattes(file, data)[0].min() == 1
+    Image.new("RGB", (4, 4), (128, 0, 0)).save(file)
+    with pytest.raises(InputError, match="is in colour"):
+        mattes(file, data)
