@@ -15,7 +15,7 @@ Tensors = dict[str, Array]
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
     """Whether it is one of numpy's own real types, which text, complex numbers, float8 and int4 are not."""
-    return dtype.kind in "biuf" and dtype.isbuiltin == 1
+    return issubclass(dtype.type, np.bool_ | np.integer | np.floating)
 
 
 @dataclass(frozen=True)
