@@ -16,7 +16,7 @@ from npubench.models.sizes import (
     has_unknown_sizes,
     peak_bytes,
 )
-from npubench.models.tidying import lift_constants, remove_pass_throughs
+from npubench.models.tidying import lift_constants, make_range_operands_scalar, remove_pass_throughs
 
 RANDOM_OPS = frozenset(
     {
@@ -66,6 +66,7 @@ def with_weights(weightless: onnx.ModelProto, original: Graph) -> Graph:
     graph.inputs, graph.specs = original.inputs, original.specs
     lift_constants(graph)
     remove_pass_throughs(graph)
+    make_range_operands_scalar(graph)
     return infer_specs(graph.computing(graph.outputs))
 
 
@@ -78,6 +79,7 @@ def _evaluate_constant_nodes(graph: Graph, most_bytes: int) -> Graph:
     """In rounds, so that a tensor's size is checked before it is made wherever its operands tell it."""
     while True:
         check_tensors(graph)
+        graph = _without_empty_results(graph)
         known = set(graph.constants)
         constant_nodes, others, waiting = [], [], False
         for node in graph.nodes:
@@ -101,10 +103,23 @@ def _evaluate_constant_nodes(graph: Graph, most_bytes: int) -> Graph:
         capped = has_unknown_sizes(part)
         rest.constants |= Executor(part, optimise=False, in_order=True, capped=capped).run({})
         check_constants(constant_bytes(rest), most_bytes)
+        make_range_operands_scalar(rest)
         graph = infer_specs(rest)
         if not waiting:
             check_tensors(graph)
             return graph
+
+
+def _without_empty_results(graph: Graph) -> Graph:
+    """A tensor of no values is a constant. ONNX Runtime's optimiser mistakes the zeros in its shape."""
+    empty = {name for name, spec in graph.specs.items() if not spec.size}
+    idle = [node for node in graph.nodes if empty.issuperset(node.outputs)] if empty else []
+    if not idle:
+        return graph
+    specs = (graph.specs[name] for node in idle for name in node.outputs)
+    constants = graph.constants | {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
+    nodes = [node for node in graph.nodes if not empty.issuperset(node.outputs)]
+    return replace(graph, nodes=nodes, constants=constants).computing(graph.outputs)
 
 
 def _can_be_specialised(node: Node, graph: Graph) -> bool:
@@ -137,6 +152,7 @@ def _settle_by_specs(graph: Graph) -> Graph:
             nodes.append(replace(node, inputs=list(node.inputs)))
     settled = replace(graph, nodes=nodes, constants=constants)
     remove_pass_throughs(settled)
+    make_range_operands_scalar(settled)
     return infer_specs(settled.computing(settled.outputs))
 
 

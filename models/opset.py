@@ -3,16 +3,25 @@
 import numpy as np
 from onnx import version_converter
 
+from npubench.errors import InputError
 from npubench.models.folding import with_weights
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import to_proto, without_weights
 
 OLDEST_OPSET = 13
 _RESIZE_GAINED_MODES = 11
+# The converter cannot cross this: it drops the axis from the model's inputs.
+_SCAN_LOST_ITS_BATCH = 9
 
 
 def lift_opset(graph: Graph) -> Graph:
     """Needs folded constants: the converter reads shapes and scales."""
+    for node in graph.nodes:
+        if node.op == "Scan" and graph.opset < _SCAN_LOST_ITS_BATCH:
+            raise InputError(
+                f"The node {node.name!r} is a Scan of opset {graph.opset}, which npubench does not take. "
+                f"Export the model at opset {OLDEST_OPSET} or newer."
+            )
     converted = version_converter.convert_version(to_proto(without_weights(graph)), OLDEST_OPSET)
     lifted = with_weights(converted, graph)
     originals = graph.producers()

@@ -81,6 +81,17 @@ def lift_constants(graph: Graph) -> None:
     graph.nodes = kept
 
 
+def make_range_operands_scalar(graph: Graph) -> None:
+    """ONNX Runtime takes a list of one number for a scalar while it is computed, but not as a constant."""
+    ranges = [node for node in graph.nodes if node.op == "Range" and not node.domain]
+    taken = tensor_names(graph) if ranges else set()
+    for node in ranges:
+        for index, name in enumerate(node.inputs):
+            if name in graph.constants and graph.constants[name].shape == (1,):
+                node.inputs[index] = unused_name(f"{name}.scalar", taken)
+                graph.constants[node.inputs[index]] = graph.constants[name].reshape(())
+
+
 def remove_pass_throughs(graph: Graph) -> None:
     """Drop Identity and inference-mode Dropout, except where an output's name or a subgraph needs one."""
     consumers = graph.consumers()

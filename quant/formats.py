@@ -69,7 +69,7 @@ class Format:
     @classmethod
     def holding(cls, low: float, high: float) -> "Format":
         """The narrowest format for whole numbers from `low` to `high`."""
-        signed = low < 0
+        signed = bool(low < 0)
         fits = (bits for bits in (8, 16) if max(high, -low - 1) <= integer_limits(bits, signed)[1])
         return cls(np.float32(1), 0, next(fits, 32), signed, whole=True)
 

@@ -17,6 +17,8 @@ from npubench.quant.targets.ascend.operators import AVERAGING, SETTINGS
 STEPS = {"float32": 1e-4, "float16": 2.0**-10, "bfloat16": 2.0**-7, "int8": 1 / 127}
 _TRIALS = 8
 _MARGIN = 2
+# A few float32 steps at 1, which is all that log(1 + x) can tell of a tiny loss.
+_FLOOR = 1e-6
 # An attention mask is -inf to ONNX, the lowest float32 to ONNX Runtime, and -65504 in fp16.
 _MASK, _HALF_MASK = 1e8, 6e4
 
@@ -59,7 +61,7 @@ def tolerances(graph: Graph, feeds: Tensors, formats: set[str]) -> dict[str, dic
                     # A step off may leave an operator's domain, which excuses nothing.
                     finite = np.isfinite(moved[result]) & np.isfinite(clean[result])
                     most[name] = max(most[name], distance(clean[result][finite], moved[result][finite]))
-        found[number_format] = {name: _MARGIN * each for name, each in most.items()}
+        found[number_format] = {name: _MARGIN * each + _FLOOR for name, each in most.items()}
     return found
 
 

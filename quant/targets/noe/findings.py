@@ -9,6 +9,7 @@ from npubench.findings import Finding, Severity, name_some
 from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.kernels.normalisation import normalise
+from npubench.quant.targets.noe.kernels.resize import resize
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.work import multiply_accumulates
@@ -100,6 +101,12 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
         "whole kernel, unlike PyTorch, so those averages are too small. Set count_include_pad to 0.",
     )
     yield from about(
+        "fractional-scale",
+        list(filter(_ignores_scales, steps)),
+        "The scales of {} do not give whole sizes. The vendor resizes by the ratio of the sizes, so it "
+        "samples other positions than ONNX does, here as there. Train and export it with sizes.",
+    )
+    yield from about(
         "percentile-factor",
         list(filter(_mistakes_percentile, steps)),
         "The vendor's <R>percentile is not a percentile: it multiplies the range by R, which leaves {} few "
@@ -180,6 +187,16 @@ def _overhangs(step: Step) -> bool:
     kernel, inside = options["kernel_shape"], step.graph.specs[step.operands[0]].shape[2:]
     needed = Window.of(step.layer, kernel, inside, step.shape[2:]).pads
     return bool(options.get("ceil_mode") and np.greater(needed, options.get("pads", 0)).any())
+
+
+def _ignores_scales(step: Step) -> bool:
+    layer, graph = step.layer, step.graph
+    scales = graph.constants.get(layer.input(2), np.zeros(0))
+    if step.kernel is not resize or step.float_type or not scales.size:
+        return False
+    sizes = np.take(graph.specs[layer.inputs[0]].shape, layer.attributes.get("axes", range(4))) * scales
+    by_corners = layer.attributes.get("coordinate_transformation_mode") == "align_corners"
+    return not by_corners and not np.allclose(sizes, np.floor(sizes + 1e-3), rtol=0, atol=1e-3)
 
 
 def _mistakes_percentile(step: Step) -> bool:

@@ -74,6 +74,8 @@ def _check_supported(node: Node, graph: Graph) -> None:
         reason = "its output's shape depends on the data; end the model before it"
     elif node.op == "BitCast" and any(graph.specs[name].is_float for name in (*node.inputs, *node.outputs)):
         reason = "it depends on a float's bits, which quantizing does not keep"
+    elif node.op == "OneHot" and graph.specs[node.inputs[0]].is_float:
+        reason = "its indices are floats, which quantizing would shift; give it integers"
     else:
         return
     raise UnsupportedError(f"noe cannot run node {node.name} ({node.op}): {reason}.")

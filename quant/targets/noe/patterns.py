@@ -82,6 +82,11 @@ class _Matcher:
                 members = {node.name: node for node in match.nodes}
                 source = sorted(members.values(), key=lambda node: self._order[node.name])
                 inputs = [match.tensors[name] for name in ("x", "gamma", "beta") if name in match.tensors]
+                # The cost model also asks about graphs with shapes that depend on the data.
+                if any(
+                    name not in self._graph.specs for name in (inputs[0], *(x.outputs[0] for x in source))
+                ):
+                    continue
                 if not self._is_sealed(source) or self._shape(inputs[0]) != self._shape(last.outputs[0]):
                     continue
                 if op == "GroupNormalization":
