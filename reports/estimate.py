@@ -15,7 +15,10 @@ from npubench.reports.text import duration, figure, plain, print_footer, size, t
 
 def print_estimate(estimate: Mapping[str, Any], top: int, path: Path) -> None:
     console = Console(highlight=False)
-    headline = plain(f"{estimate['workload']} on {estimate['device']}: {duration(estimate['ms'])}", "bold")
+    device = estimate["device"]
+    if threads := estimate["threads"]:
+        device += f" with {threads} thread{'s' * (threads > 1)}"
+    headline = plain(f"{estimate['workload']} on {device}: {duration(estimate['ms'])}", "bold")
     span = f", likely {duration(estimate['low_ms'])} to {duration(estimate['high_ms'])} (estimated)"
     console.print(Text.assemble(headline, span))
     console.print(

@@ -13,8 +13,15 @@ from npubench.bench.options.workload import workload_options
 @click.option(
     "--device",
     metavar="NAME|FILE",
-    help="Ascend310, Ascend310B1, Ascend310B4, Ascend310P3 (the default), SS928, CixP1 (the default for a "
-    "cfg), or a file from `bench refit`.",
+    help="An NPU: Ascend310, Ascend310B1, Ascend310B4, Ascend310P3 (the default), SS928 or CixP1 (the "
+    "default for a cfg). Under ncnn: OrionO6-CPU, RaspberryPi4-CPU, RaspberryPi5-CPU, RK3568-CPU, "
+    "RK3588-CPU, OrionO6-GPU, RaspberryPi5-GPU or RK3588-GPU. Or a file from `bench refit`.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="ncnn's threads on the board. Default: its big cores, as in ncnn.",
 )
 @backend_options
 @click.option(
@@ -26,7 +33,9 @@ from npubench.bench.options.workload import workload_options
 )
 @workload_options
 @out_option("estimate.json")
-def command(target: str | None, device: str | None, top: int, out: str | bool, **keywords: Any) -> None:
+def command(
+    target: str | None, device: str | None, threads: int | None, top: int, out: str | bool, **keywords: Any
+) -> None:
     """Estimate a model's latency on the real chip, with a range.
 
     Lists the layers that cost most and what bounds each. It needs no data, except to fix a dynamic shape.
@@ -36,8 +45,9 @@ def command(target: str | None, device: str | None, top: int, out: str | bool, *
       bench estimate model.onnx --device Ascend310P3
       bench estimate model.onnx --device Ascend310B1 --set ascend.keep_dtype=keep.txt
       bench estimate build.cfg
+      bench estimate model.onnx --device RaspberryPi5-CPU --threads 2
     """
-    from npubench.bench.estimates.estimating import cost_model, write_estimate
+    from npubench.bench.estimates.estimating import estimate_workload, write_estimate
     from npubench.bench.output_folder import output_folder
     from npubench.bench.preparing.target import resolve_workload
     from npubench.reports.estimate import print_estimate
@@ -46,5 +56,5 @@ def command(target: str | None, device: str | None, top: int, out: str | bool, *
     workload = resolve_workload(target, **keywords)
     with output_folder(out, workload.name or workload.model.stem) as folder:
         assert folder
-        document = write_estimate(cost_model(workload, device, options).estimate(), workload, folder)
+        document = write_estimate(estimate_workload(workload, device, options, threads), workload, folder)
     print_estimate(document, top, folder / "estimate.json")

@@ -13,7 +13,7 @@ _LITTLE_CORES = 1
 
 
 def parse_runs(text: str, origin: str) -> tuple[list[Run], int]:
-    """The runs, and how many more were left out for being on the little cores. Other lines are passed over."""
+    """The runs, and how many more were on the little cores. Other lines are passed over."""
     found: list[tuple[dict[str, int], dict[str, float]]] = []
     for number, line in enumerate(_COLOUR.sub("", text).splitlines(), 1):
         if setting := _SETTING.search(line):
@@ -22,20 +22,20 @@ def parse_runs(text: str, origin: str) -> tuple[list[Run], int]:
             found[-1][0][setting[1]] = int(setting[2])
         elif timing := _TIMING.search(line):
             settings, times = found[-1] if found else ({}, {})
-            if settings.get("num_threads", 0) < 1 or "gpu_device" not in settings or timing[1] in times:
+            if settings.get("num_threads", 0) < 1 or timing[1] in times:
                 raise InputError(
-                    f"{origin}, line {number}: this run does not start with benchncnn's lines `num_threads = N` "
-                    "and `gpu_device = N`. Give its whole output."
+                    f"{origin}, line {number}: this run lacks the lines that benchncnn starts with, such as "
+                    "`num_threads = 4`. Give its whole output."
                 )
             times[timing[1]] = _milliseconds(timing[2], f"{origin}, line {number}")
     timed = [(settings, times) for settings, times in found if times]
     if not timed:
         raise InputError(
-            f"{origin} has no line of benchncnn's, such as `squeezenet  min = 8.52  max = 8.53`. It prints them "
-            "to standard error, so save them with `./benchncnn > FILE 2>&1`."
+            f"{origin} has no line of benchncnn's, such as `squeezenet  min = 8.52  max = 8.53`. It prints "
+            "them to standard error, so save them with `./benchncnn > FILE 2>&1`."
         )
     runs = [
-        Run(settings["num_threads"], settings["gpu_device"] != -1, times)
+        Run(settings["num_threads"], settings.get("gpu_device", -1) != -1, times)
         for settings, times in timed
         if settings.get("powersave") != _LITTLE_CORES
     ]

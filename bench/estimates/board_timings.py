@@ -44,21 +44,27 @@ def read_timings(argument: str) -> list[BoardTiming]:
     """`argument` is a CSV, a summary, or TARGET=SUMMARY."""
     target, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
     path = Path(file).expanduser()
-    try:
-        if path.stat().st_size > _LARGEST_BYTES:
-            raise InputError(f"{path} is over the limit of {_LARGEST_BYTES >> 20} MB for timings.")
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"Cannot read the timings {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    text = read_text(path)
     if target or path.suffix.lower() == ".json":
         return [_from_summary(path, text, target)]
+    if "loop_count = " in text:
+        raise InputError(f"{path} is benchncnn's output. Start from an ncnn device, such as RK3588-CPU.")
     try:
         return _from_csv(path, text)
     except csv.Error as error:
         raise InputError(f"{path}: {error}. Save it again as CSV.") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _LARGEST_BYTES:
+            raise InputError(f"{path} is over the limit of {_LARGEST_BYTES >> 20} MB for timings.")
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"Cannot read the timings {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (a table as CSV UTF-8).") from error
 
 
 def _from_summary(path: Path, text: str, target: str) -> BoardTiming:

@@ -1,21 +1,70 @@
-"""From a TARGET and a device to the cost model that a run would use."""
+"""From a TARGET and a device to the estimate that a run would carry."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from npubench.backends.registry import backend_type, parse_options
 from npubench.bench.preparing.data import WorkloadData
 from npubench.bench.preparing.schema import Workload
-from npubench.bench.settings import BackendOptions, merge_options
+from npubench.bench.settings import ALL, BackendOptions, family, merge_options
 from npubench.errors import InputError
 from npubench.files import replacing
+from npubench.models.data.synthetic import RandomDataset
 from npubench.models.inputs import with_shapes
 from npubench.models.loading import ModelFile
 from npubench.models.model import Model
 from npubench.quant.cost.device import CIX, is_built_in, load_device
 from npubench.quant.cost.estimate import CostModel, Estimate
+from npubench.quant.cost.ncnn.device import board_device, is_ncnn_device, load_ncnn_device
+
+_NCNN = "ncnn"
+
+
+def estimate_workload(
+    workload: Workload, device: str | None, options: BackendOptions, threads: int | None = None
+) -> Estimate:
+    """Without a `device`, threads or settings of ncnn's mean the CPU of its board."""
+    if is_ncnn_device(device) if device else threads or _NCNN in map(family, options):
+        return _ncnn_estimate(workload, device, options, threads)
+    if threads:
+        raise InputError(
+            f"--threads is for a board that runs ncnn, and has no effect on {load_device(str(device)).name}."
+        )
+    return cost_model(workload, device, options).estimate()
+
+
+def _ncnn_estimate(
+    workload: Workload, name: str | None, options: BackendOptions, threads: int | None
+) -> Estimate:
+    """It takes the settings of the row that carries this device's estimate."""
+    from npubench.backends.ncnn.backend import NcnnCpuBackend
+    from npubench.backends.ncnn.binding import Binding
+    from npubench.backends.ncnn.estimate import board_estimate
+
+    device = load_ncnn_device(name) if name else None
+    row = "ncnn-gpu" if (device.is_gpu if device else "ncnn-gpu" in options) else "ncnn-arm"
+    values = merge_options(workload.backends, options).get(row, {})
+    if others := sorted(options.keys() - {ALL, _NCNN, row}):
+        raise InputError(f"The settings of {others[0]} have no effect here. Set those of {_NCNN} or {row}.")
+    settings: Any = parse_options(row, values)
+    of_board = board_device(settings.board, gpu=row == "ncnn-gpu")
+    if device and device != of_board and "board" in merge_options(options).get(row, {}):
+        raise InputError(
+            f"--device is {device.name}, but the board is {settings.board}. Give only one of them."
+        )
+    if not (device := device or of_board):
+        raise InputError(f"No timing of the GPU of {settings.board} is known. Fit it with `bench refit`.")
+    model = _load(workload)
+    # Every row runs one conversion, and this one needs neither Vulkan nor a simulation.
+    shared = {key: value for key, value in values.items() if key in NcnnCpuBackend.options_type.model_fields}
+    converter = NcnnCpuBackend(NcnnCpuBackend.options_type(**shared), threads=1)
+    with TemporaryDirectory() as scratch:
+        folder = converter.compile(model, RandomDataset(model.graph.input_specs), Path(scratch)).folder
+        threads = threads or settings.board_threads
+        return board_estimate(folder, Binding.load(folder), device, threads, settings, model.graph)
 
 
 def cost_model(workload: Workload, device: str | None, options: BackendOptions | None = None) -> CostModel:

@@ -36,7 +36,7 @@ class AnyWork(Protocol):
 
 @dataclass(frozen=True)
 class Timing:
-    """Timings of one `family` are left out together."""
+    """Timings of one `family` are left out together. One that `may_be_throttled` can be far too long."""
 
     name: str
     family: str
@@ -44,6 +44,7 @@ class Timing:
     demand: AnyDemand
     works: Sequence[AnyWork]
     batch: int = 1
+    may_be_throttled: bool = False
 
     @property
     def macs(self) -> int:
@@ -56,6 +57,7 @@ def fit(timings: Sequence[Timing], start: ParametersT) -> ParametersT:
     kind, names = type(start), list(type(start).model_fields)
     origin = np.log([getattr(start, name) for name in names])
     measured = np.log([timing.ms for timing in timings])
+    throttled = np.array([timing.may_be_throttled for timing in timings])
     demands = [timing.demand for timing in timings]
     joined = type(demands[0])(*map(np.concatenate, zip(*demands, strict=True)))
     firsts = np.cumsum([0, *(len(timing.works) for timing in timings[:-1])])
@@ -67,6 +69,8 @@ def fit(timings: Sequence[Timing], start: ParametersT) -> ParametersT:
         errors = (np.log(np.add.reduceat(joined.ms(parameters(logs)), firsts)) - measured) / _NOISE
         # The square of this is the pseudo-Huber loss, which is for the timings alone.
         softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors)))
+        # And of this the Cauchy loss, under which a timing pulls the less the longer it is.
+        softened = np.where(throttled & (errors < 0), -np.sqrt(np.log1p(errors**2)), softened)
         return np.concatenate([softened, (logs - origin) / _PRIOR_SPREAD])
 
     # No kernel beats the hardware's peak.

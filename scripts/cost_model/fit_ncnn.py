@@ -5,16 +5,17 @@ python scripts/cost_model/fit_ncnn.py
 
 import csv
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 from fit import SUMMARY, held, median_error, print_table, share, summary
 from ncnn_tables import TIMINGS
 
-from npubench.quant.cost.device import NCNN_FOLDER, WIDENING, Evidence
+from npubench.quant.cost.device import NCNN_FOLDER, Evidence
 from npubench.quant.cost.evidence import Fitted, fit_device
-from npubench.quant.cost.fitting import Timing
+from npubench.quant.cost.fitting import Timing, fit
 from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, run_timings, timed_by
-from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice
+from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice, load_ncnn_device
 from npubench.quant.cost.ncnn.layers import Work
 
 #: The same round guesses for every device, so that a fit owes nothing to the timings that it leaves out.
@@ -79,8 +80,15 @@ GPUS = {
     "RaspberryPi5": ("VideoCore VII.", "RaspberryPi5"),
     "RK3588": ("Mali-G610, under Android.", "RK3588-Android"),
 }
-#: The O6 has no timing on several big cores without crowding, so these come from the RK3588.
+#: The O6 has no timing on several big cores without crowding, so these start from the Jetson AGX
+#: Orin's, whose twelve Cortex-A78AE are timed at five thread counts.
 _THREADING = ("parallel_efficiency", "memory_efficiency", "barrier_cycles")
+#: The other Arm machines with eight big cores or more that are timed on one thread and on eight.
+EIGHT_CORES = ("JetsonAGXXavier", "FT-2000", "Kunpeng-2251K", "Kunpeng-3211K", "Kunpeng-7260", "Cobalt100")
+_IDLING = (
+    "In the published run this GPU's time for one model varied up to eightfold, as if its clock rose and "
+    "fell. The estimate is for the fast state."
+)
 _NO_EVIDENCE = Evidence(timings=0, low=1, high=1, macs=(0, 0), batches=(1, 1), operators=[])
 
 
@@ -128,11 +136,18 @@ def _fit(base: NcnnDevice, runs: list[Run]) -> tuple[Fitted, list[Timing], NcnnD
     return fit_device(timed_by(base, runs), timings), timings, base
 
 
+@cache
+def threading_lender() -> NcnnDevice:
+    base = unfitted_cpu("OrionO6").model_copy(update={"big_cores": 12, "cache_mib": 6.0})
+    timings = published_timings(published_runs("JetsonAGXOrin", gpu=False), base)
+    return base.model_copy(update={"parameters": fit(timings, base.parameters)})
+
+
 def fit_built_in() -> Iterator[tuple[Fitted, list[Timing], NcnnDevice]]:
     """Each device's fit, its timings, and the device that the fit started from."""
     cpus = {}
     for board in BOARDS:
-        base = unfitted_cpu(board, cpus["RK3588"] if board == "OrionO6" else None)
+        base = unfitted_cpu(board, threading_lender() if board == "OrionO6" else None)
         yield (result := _fit(base, published_runs(board, gpu=False)))
         cpus[board] = result[0].device
     for board, (source, timed) in GPUS.items():
@@ -141,42 +156,37 @@ def fit_built_in() -> Iterator[tuple[Fitted, list[Timing], NcnnDevice]]:
         yield _fit(base, published_runs(timed, gpu=True))
 
 
-def unseen_threads(lender: NcnnDevice) -> Iterator[tuple[int, list[Timing], np.ndarray, Evidence]]:
-    """The O6's method on a board that has timings to test it: fit one thread, and estimate several."""
-    base = unfitted_cpu("OrionO6", lender).model_copy(update={"big_cores": 12, "cache_mib": 6.0})
-    runs = published_runs("JetsonAGXOrin", gpu=False)
-    device = _fit(base, [run for run in runs if run.threads == 1])[0].device
-    for run in runs:
-        if run.threads > 1:
-            timings = published_timings([run], device)
-            ms = np.array([timing.demand.ms(device.parameters).sum() for timing in timings])
-            yield run.threads, timings, ms, device.evidence
+def eight_threads_from_one(machine: str) -> tuple[list[Timing], np.ndarray]:
+    """The O6's method on a machine that has the timings to test it."""
+    base, runs = unfitted_cpu("OrionO6", threading_lender()), published_runs(machine, gpu=False)
+    one, eight = (published_timings([x for x in runs if x.threads == count], base) for count in (1, 8))
+    parameters = fit(one, base.parameters)
+    return eight, np.array([timing.demand.ms(parameters).sum() for timing in eight])
 
 
 def main() -> None:
     results = list(fit_built_in())
     for result, _, _ in results:
-        result.device.write(NCNN_FOLDER / f"{result.device.name}.json")
+        device = result.device
+        if device.name == "OrionO6-GPU":
+            device = device.model_copy(
+                update={"evidence": device.evidence.model_copy(update={"caveats": [_IDLING]})}
+            )
+        device.write(NCNN_FOLDER / f"{device.name}.json")
     print_table(SUMMARY, (summary(result, timings, base.parameters) for result, timings, base in results))
     rows = []
     for result, timings, _ in results:
         for threads in result.device.timed_threads * (not result.device.is_gpu):
-            own = [index for index, timing in enumerate(timings) if timing.name.endswith(f"({threads})")]
+            own = [index for index, timing in enumerate(timings) if timing.name.endswith(f" {threads})")]
             error = median_error([timings[index] for index in own], result.left_out_ms[own])
             rows.append([result.device.name, threads, len(own), f"{100 * error:.1f} %"])
     print_table("Device | Threads | Rows | Median error", rows)
-    lender = next(result.device for result, _, _ in results if result.device.name == "RK3588-CPU")
-    print_table(
-        "Jetson AGX Orin, threads | Median error | In the widened range",
-        (
-            [
-                threads,
-                f"{100 * median_error(timings, ms):.1f} %",
-                share(held(timings, ms, known.low / WIDENING, known.high * WIDENING), timings),
-            ]
-            for threads, timings, ms, known in unseen_threads(lender)
-        ),
-    )
+    known, rows = load_ncnn_device("OrionO6").evidence.widened(), []
+    for machine in EIGHT_CORES:
+        timings, ms = eight_threads_from_one(machine)
+        inside = share(held(timings, ms, known.low, known.high), timings)
+        rows.append([machine, len(timings), f"{100 * median_error(timings, ms):.1f} %", inside])
+    print_table("Eight threads from one | Rows | Median error | In the O6's range", rows)
 
 
 if __name__ == "__main__":

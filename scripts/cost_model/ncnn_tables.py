@@ -17,6 +17,8 @@ from npubench.quant.cost.ncnn.layers import Work, layer_work
 from npubench.quant.cost.ncnn.operators import FREE
 from npubench.quant.targets.ncnn.param import parse_layers
 
+# No board that is estimated has more cores.
+_MOST_THREADS = 12
 TIMINGS = Path(__file__).with_name("ncnn_timings.csv")
 #: The board that each section of the README times, by words of its heading.
 SECTIONS = {
@@ -31,6 +33,12 @@ SECTIONS = {
     "Station P2": "RK3568",
     "Rock3A": "RK3568",
     "NVIDIA Jetson AGX Orin (Cortex-A78AE 2.2": "JetsonAGXOrin",
+    "NVIDIA Jetson AGX Xavier": "JetsonAGXXavier",
+    "Phytium FT-2000+/64": "FT-2000",
+    "HUAWEI KunPeng 920 2251K": "Kunpeng-2251K",
+    "HUAWEI KunPeng 920 3211K": "Kunpeng-3211K",
+    "HUAWEI Kunpeng 920 7260": "Kunpeng-7260",
+    "Microsoft Azure Standard D64ps v6": "Cobalt100",
 }
 
 
@@ -69,6 +77,8 @@ def write_timings(folder: Path) -> None:
         for heading, board in SECTIONS.items():
             if section.startswith(heading):
                 for run in parse_runs(section, heading)[0]:
+                    if run.threads > _MOST_THREADS:
+                        continue
                     unit = "GPU" if run.gpu else "CPU"
                     rows.append(
                         {"board": board, "unit": unit, "threads": run.threads, "section": heading, **run.ms}

@@ -50,10 +50,12 @@ def benchmark_works() -> Mapping[str, Sequence[Work]]:
 def run_timings(runs: Sequence[Run], device: NcnnDevice, works: Mapping[str, Sequence[Work]]) -> list[Timing]:
     return [
         Timing(
-            name if device.is_gpu else f"{name} ({run.threads})",
+            name if device.is_gpu else f"{name} (threads: {run.threads})",
             _family(name),
             ms,
             *_by_operator(works[name], demand(works[name], device, run.threads, Flags())),
+            # A GPU's governor can leave it at its idle clock for all of a model's loops.
+            may_be_throttled=run.gpu,
         )
         for run in runs
         for name, ms in run.ms.items()

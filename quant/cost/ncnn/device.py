@@ -122,8 +122,8 @@ def load_ncnn_device(name: str | Path) -> NcnnDevice:
     if not path.suffix and not path.is_file():
         boards = dict.fromkeys(each.rpartition("-")[0] for each in device_names(NCNN_FOLDER))
         raise InputError(
-            f"No timings of ncnn are known for {str(name)!r}. Choose from {', '.join(boards)}, or give a file "
-            "from `bench refit`."
+            f"No timings of ncnn are known for {str(name)!r}. Choose from {', '.join(boards)}, or give a "
+            "file from `bench refit`."
         )
     return NcnnDevice.read(path)
 

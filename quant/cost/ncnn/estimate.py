@@ -98,30 +98,31 @@ class NcnnCostModel:
             )
 
     def _about_the_threads(self) -> Iterator[Doubt]:
-        device, threads, timed = self._device, self._threads, self._device.timed_threads
-        default = "ncnn's default" if threads == device.big_cores else f"where ncnn takes {device.big_cores}"
-        message = f"This is for {_count(threads)}, {default} on this board."
-        others = {count: self._total_ms(count) for count in sorted({1, device.big_cores, *timed})}
+        threads, cores, timed = self._threads, self._device.big_cores, self._device.timed_threads
+        others = {count: self._total_ms(count) for count in sorted({1, cores, *timed})}
         fastest = min(others, key=others.__getitem__)
         if self._ms.sum() > _MUCH_FASTER * others[fastest]:
-            message += f" With {_count(fastest)} it would take about {others[fastest]:.3g} ms."
-        yield Doubt(message, 1, 1)
+            default = ", ncnn's default on this board," * (fastest == cores)
+            faster = f"With {_count(fastest)}{default} it would take about {_time(others[fastest])}."
+            yield Doubt(f"This is for {_count(threads)}. {faster}", 1, 1)
         if threads in timed:
             return
-        known = " and ".join(f"{others[count]:.3g} ms with {count}" for count in timed)
-        message = f"No timing with {_count(threads)} was fitted. The fitted counts give {known}."
-        if threads > device.big_cores:
+        default = ", ncnn's default on this board," * (threads == cores)
+        known = " and ".join(f"{_time(others[count])} with {count}" for count in timed)
+        message = f"No timing with {_count(threads)}{default} was fitted. The fitted counts give {known}."
+        uncrowded = [count for count in timed if count <= cores]
+        if threads > cores:
             yield Doubt(f"{message} More threads than big cores can be far slower.", higher=UNMODELLED)
+        elif uncrowded and min(uncrowded) < threads < max(uncrowded):
+            yield Doubt(message, 1, 1)
         else:
-            uncrowded = [count for count in timed if count <= device.big_cores]
-            between = uncrowded and min(uncrowded) < threads < max(uncrowded)
-            yield Doubt(message, 1, 1) if between else Doubt(message)
+            yield Doubt(message)
 
     def _about_the_host(self, names: list[str]) -> Iterator[Doubt]:
         if left := [name for name, work in zip(names, self._works, strict=True) if not on_gpu(work)]:
             yield Doubt(
-                f"{len(left)} of {len(names)} layers count as run on the CPU with {_count(self._threads)}, with "
-                f"the waits and copies around them: {name_some(left)}.",
+                f"{len(left)} of {len(names)} layers count as run on the CPU with {_count(self._threads)}, "
+                f"with the waits and copies around them: {name_some(left)}.",
                 1,
                 1,
             )
@@ -144,3 +145,7 @@ class NcnnCostModel:
 
 def _count(threads: int) -> str:
     return f"{threads} thread{'s' * (threads > 1)}"
+
+
+def _time(ms: float) -> str:
+    return f"{ms:.0f} ms" if ms >= 100 else f"{ms:.3g} ms"

@@ -51,7 +51,8 @@ VULKAN = (
     | COPYING.keys()
     | NORMALISING.keys()
     | {"CELU", "DeepCopy", "Gemm", "InnerProduct", "Interp", "MultiHeadAttention", "Normalize", "Permute"}
-    | {"Pooling", "PriorBox", "Reduction", "Reorg", "RotaryEmbed", "SDPA", "Shrink", "Softplus", "Unfold"}
+    | {"Pooling", "PriorBox", "Reduction", "Reorg", "RotaryEmbed", "SDPA", "Shrink", "Softplus"}
+    | {"Tile", "Unfold"}
 )
 
 #: A timing of one member speaks for the others.

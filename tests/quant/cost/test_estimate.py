@@ -189,3 +189,20 @@ def test_device_spellings_and_mistakes(tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             load_device(name)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda net, x: net.add("Mul", x, net.add("Sigmoid", x)),
+        lambda net, x: net.add("Pow", x, np.float32(2)),
+        lambda net, x: net.add("MatMul", ones(3, 2), x),
+    ],
+)
+def test_a_shape_that_depends_on_the_data_is_left_out_and_named(after):
+    def body(net, x):
+        return after(net, net.add("Cast", net.add("NonZero", x, name="pick"), to=1))
+
+    result = estimate(network(body, (1, 16)), P3)
+    assert 0 < result.ms < 1
+    assert any("The sizes in pick" in caveat for caveat in result.caveats)
