@@ -71,7 +71,7 @@ def headline(result: Result) -> list[tuple[str, str]]:
     sentences = []
     for (name, _), runs in groups.items():
         labels = [run.label for run in runs]
-        if len(result.workloads) > 1 or len(labels) > 3:
+        if len(result.workloads) > 1 or len(labels) > 4:
             subject = count(len(labels), "run")
         else:
             subject = " and ".join(filter(None, [name_some(labels[:-1]), labels[-1]]))

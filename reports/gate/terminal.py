@@ -10,8 +10,7 @@ from npubench.reports.text import STYLES, plain
 def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
     """One unbroken line for each problem, so that a CI log can be searched."""
     console = console or Console()
-    lines = [Text.assemble(("note ", STYLES["note"]), plain(note)) for note in outcome.notes]
-    lines += [
+    lines = [
         Text.assemble(
             (f"{check.answer} ", STYLES[check.answer]),
             plain(f"{check.subject}: ", "bold"),
@@ -19,6 +18,8 @@ def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
         )
         for check in outcome.problems
     ]
+    # Last, since one note on changed defaults can explain a screenful of failures.
+    lines += [Text.assemble(("note ", STYLES["note"]), plain(note)) for note in outcome.notes]
     style = STYLES["warning" if outcome.answer == "pass" and outcome.reservations else outcome.answer]
     for line in [*lines, plain(outcome.headline, style)]:
         console.print(line, soft_wrap=True)
