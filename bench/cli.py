@@ -20,14 +20,14 @@ from npubench.storage import is_refused_write, writing_temporary_files
 
 @contextmanager
 def _printing() -> Iterator[None]:
-    """Output that goes to a file on a full disk stays in the buffer, so flushing fails again."""
+    """A failed write names no file, so standard output is tried to see whether it was the one."""
     try:
         yield
-    except OSError:
-        try:
-            sys.stdout.flush()
-        except OSError as error:
-            if is_refused_write(error):
+    except OSError as error:
+        if error.filename is None and is_refused_write(error):
+            try:
+                print(flush=True)
+            except OSError:
                 # Or Python's own last flush would fail too, and change the exit code.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 raise InputError(f"Cannot write to standard output ({error.strerror}).") from error

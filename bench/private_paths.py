@@ -31,7 +31,13 @@ def hide_paths(runs: Iterable[Run], folders: Iterable[Path] = ()) -> None:
 def _names_of_folders(folders: Iterable[Path]) -> dict[str, str]:
     working = Path.cwd()
     # An editable install keeps the five folders beside src/.
-    code = (*sys.path, sys.prefix, sys.base_prefix, *npubench.__path__, Path(__file__).resolve().parents[1])
+    code = (
+        *sys.path,
+        sys.prefix,
+        sys.base_prefix,
+        *npubench.__path__,
+        str(Path(__file__).resolve().parents[1]),
+    )
     names = {
         **{x.absolute(): "<data>" for x in folders if not x.absolute().is_relative_to(working)},
         **{Path(x): "<python>" for x in code if Path(x).is_absolute()},

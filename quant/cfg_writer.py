@@ -61,7 +61,7 @@ def write_cfg(
 
 def _ports(graph: Graph) -> dict[str, str]:
     """A list cannot hold every name. Without it, the model's own order and shapes hold."""
-    ports = {}
+    ports: dict[str, str] = {}
     if all(map(_can_be_listed, graph.inputs)):
         shapes = ",".join(json.dumps(spec.shape) for spec in graph.input_specs)
         ports |= {"input": ",".join(graph.inputs), "input_shape": shapes}

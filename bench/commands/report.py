@@ -37,14 +37,13 @@ def command(
       bench report out --baseline baseline.json --format markdown --out - >> "$GITHUB_STEP_SUMMARY"
       bench report bench-out
     """
-    from tempfile import TemporaryDirectory
-
     from npubench.bench.output_folder import output_folder
     from npubench.reports.figures import visible
     from npubench.reports.gate.judge import load_gate
     from npubench.reports.rendering import open_saved, writers
     from npubench.reports.result import Result
     from npubench.reports.terminal import print_result
+    from npubench.storage import scratch_folder
 
     saved, outcome = open_saved(path.expanduser()), None
     if baseline is not None or policy is not None:
@@ -59,8 +58,8 @@ def command(
     if out == _STDOUT:
         if len(wanted) > 1:
             raise InputError("--out - prints one report. Give one --format, or a folder.")
-        with TemporaryDirectory() as scratch:
-            click.echo(known[wanted[0]](Path(scratch)).read_bytes(), nl=False)
+        with scratch_folder() as scratch:
+            click.echo(known[wanted[0]](scratch).read_bytes(), nl=False)
         return
     with output_folder(out or saved.folder, "") as folder:
         assert folder

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -18,6 +18,7 @@ from npubench.backends.ascend.client import AclCallError, Binding, Device, Devic
 from npubench.bench.msame.files import find_samples, new_folder, read_input, write_output
 from npubench.errors import InputError
 from npubench.models.graph import Array
+from npubench.storage import writing_to
 
 _COMPUTE, _UPLOAD, _DOWNLOAD = "NPU_compute_time", "H2D_latency", "D2H_latency"
 
@@ -49,10 +50,10 @@ def run_msame(settings: Settings, echo: Echo) -> None:
             model = DeviceModel(device, settings.model, settings.output_sizes)
         except AclCallError as error:
             raise InputError(str(error)) from error
-        try:
+        with (
+            writing_to(settings.output, "Give --output another folder.") if settings.output else nullcontext()
+        ):
             _Run(settings, model, echo).run()
-        except OSError as error:
-            raise InputError(f"Cannot write the results: {error}.") from error
 
 
 class _Run:

@@ -23,7 +23,7 @@ from npubench.quant.tuning.scoring import CLEARLY_WORSE, Goal, Score
 from npubench.quant.tuning.trials import Budget
 from npubench.quant.verdicts import BROKEN_DB
 from npubench.reports import tuning as records
-from npubench.reports.own_files import check_replaceable, own_files
+from npubench.reports.own_files import check_replaceable, own_files, remove_own
 
 _TUNERS = {"noe": tune_noe, "ascend": tune_ascend}
 _FILES = {"noe": NOE_FILES, "ascend": (KEEP_FILE,)}
@@ -104,6 +104,9 @@ def tune(
         with own_files(folder, _RECORD) as scratch:
             files = [folder / path.name for path in tuned.write(scratch)]
             record.save(scratch / _RECORD)
+        # An earlier tuning may have written other kinds, such as an npz where this one has an npy.
+        earlier = {path for name in _FILES[backend] for path in folder.glob(name)} - set(files)
+        remove_own(folder, [path for path in earlier if path.name not in workload.calibration.origin])
         page = records.write_tuning_report(record, folder / _REPORT)
     return Finished(record, [*files, folder / _RECORD, page], tuned.next_step)
 

@@ -6,7 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from npubench.bench.private_paths import hide_paths
 from npubench.files import cache_root, shown
+from npubench.reports.loading import load_result
+from npubench.reports.result import Run
 
 from support.ascend import RGB_AIPP, encoded, smooth_picture
 from support.commands import bench
@@ -71,10 +74,31 @@ def project(tmp_path_factory):
 def test_no_file_names_the_project_folder(line, project, tmp_path):
     done = bench(*line.replace("OUT", tmp_path.name).split())
     assert done.exit_code == 0, done.output
-    # tuned.onnx needs the path to find its original after a move.
-    files = [x for x in Path(tmp_path.name).rglob("*") if x.is_file() and x.name != "tuned.onnx"]
+    files = [x for x in Path(tmp_path.name).rglob("*") if x.is_file()]
     assert files
     assert [file.name for file in files if bytes(project) in file.read_bytes()] == []
+
+
+def test_a_failed_row_names_no_folder_of_this_machine(project, fake_backends, tmp_path):
+    line = f"run net.onnx --backend fake-a --set fake.fault=raise {QUICKLY} --out {tmp_path.name}"
+    assert bench(*line.split()).exit_code == 1
+    log = load_result(tmp_path.name).runs[0].log
+    assert "KeyError" in log
+    assert "fakes.py" in log
+    assert 'File "/' not in log
+
+
+def test_hiding_paths_keeps_file_and_tensor_names(project, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    said = {
+        f"No {project}/a b/x.npy in {project}.": "No a b/x.npy in ..",
+        "'/home/ann/x.cfg' and /home/anna/y": "'~/x.cfg' and /home/anna/y",
+        f"{cache_root()}/artifacts/1": "<cache>/artifacts/1",
+        "/mnt/client/net.onnx at /stem/home/ann/Conv": "<data>/net.onnx at /stem/home/ann/Conv",
+    }
+    runs = [Run(workload="w", backend="b", status="failed", message=text) for text in said]
+    hide_paths(runs, [Path("/mnt/client"), Path("/")])
+    assert [run.message for run in runs] == list(said.values())
 
 
 def test_paths_are_shown_from_the_working_folder(project):

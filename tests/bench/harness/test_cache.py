@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from jinja2 import DictLoader, Environment
 
 from npubench.backends.base import Artifact
 from npubench.bench.cli import main
 from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
 from npubench.errors import InputError
 from npubench.findings import Finding
+from npubench.reports.html.template_cache import TemplateCache
 
 A, B, C = (cache_key(name) for name in "abc")
 
@@ -37,8 +39,15 @@ def test_a_later_run_finds_what_was_stored(compiled):
     assert (stored.artifact.folder / "model").read_bytes() == b"weights"
 
 
+def rot(path):
+    """The size and the time stay, and the manifest stays valid JSON."""
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"weights", b"weighty").replace(b"12.5", b"92.5"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 @pytest.mark.parametrize("name", ["files/model", "entry.json"])
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"{")])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"{"), rot])
 def test_a_damaged_entry_is_built_again(compiled, name, damage):
     with ArtifactCache() as cache:
         cache.store(A, compiled())
@@ -46,6 +55,27 @@ def test_a_damaged_entry_is_built_again(compiled, name, damage):
     with ArtifactCache() as cache:
         assert cache.find(A) is None
         assert (cache.store(A, compiled(b"again")).artifact.folder / "model").read_bytes() == b"again"
+
+
+def test_an_entry_under_another_s_name_is_not_used(compiled):
+    with ArtifactCache() as cache:
+        cache.store(A, compiled())
+    (cache.folder / A).rename(cache.folder / B)
+    with ArtifactCache() as cache:
+        assert cache.find(B) is None
+
+
+def test_a_damaged_template_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUBENCH_CACHE_DIR", str(tmp_path))
+
+    def render():
+        templates = Environment(loader=DictLoader({"page": "weights"}), bytecode_cache=TemplateCache())
+        return templates.get_template("page").render()
+
+    render()
+    (kept,) = tmp_path.glob("templates/*")
+    rot(kept)
+    assert render() == "weights"
 
 
 def test_the_least_recently_used_entry_goes_first(compiled, monkeypatch):

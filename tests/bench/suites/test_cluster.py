@@ -26,7 +26,7 @@ from distributed import Worker
 
 async def main():
     async with Worker(sys.argv[1], host="127.0.0.1", dashboard_address="127.0.0.1:0", dashboard=False,
-    nthreads=2, local_directory=sys.argv[2]) as worker: await worker.finished()
+    nthreads=2, local_directory=sys.argv[2], port=int(sys.argv[3])) as worker: await worker.finished()
 
 asyncio.run(main())
 """
@@ -61,17 +61,22 @@ def cluster(fake_backends, tmp_path_factory):
             )
         )
         scheduler.processes_by_pid = {}
-        for name in "ab":
-            command = [sys.executable, "-c", WORKER, scheduler.scheduler_address, folder / name]
+
+        def start_worker(name, port=0):
+            command = [sys.executable, "-c", WORKER, scheduler.scheduler_address, folder / name, str(port)]
             environment = os.environ | {
                 "PYTHONPATH": path,
                 "NPUBENCH_CACHE_DIR": str(folder / name / "cache"),
             }
             process = held.enter_context(
-                subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+                subprocess.Popen(command, env=environment, cwd=folder, stderr=subprocess.DEVNULL)
             )
             held.callback(process.kill)
             scheduler.processes_by_pid[process.pid] = process
+
+        scheduler.start_worker = start_worker
+        for name in "ab":
+            start_worker(name)
         wait_until(lambda: len(scheduler.scheduler.workers) == 2)
         yield scheduler
 
@@ -134,6 +139,52 @@ def test_a_suite_finishes_when_the_worker_that_runs_a_cell_is_killed(cluster, pa
         cluster.processes_by_pid[victim].kill()
     assert accuracy(running.result()) == accuracy(npubench.run(path))
     assert len(cluster.scheduler.workers) == 1
+
+
+def test_a_worker_that_comes_back_at_its_address_gets_the_files_again(cluster, path, monkeypatch):
+    from npubench.bench.suites.cluster import Cluster
+
+    call, restarted = Cluster._call, []
+
+    def restarting(self, worker, function, *arguments, **keywords):
+        if function.__name__ == "run_cell" and not restarted:
+            restarted.append(worker)
+            for process in cluster.processes_by_pid.values():
+                process.kill()
+                process.wait()
+            wait_until(lambda: not cluster.scheduler.workers)
+            cluster.start_worker("again", worker.rpartition(":")[2])
+            wait_until(lambda: self._workers() == [worker])
+        return call(self, worker, function, *arguments, **keywords)
+
+    monkeypatch.setattr(Cluster, "_call", restarting)
+    result = npubench.run(path, backend="fake-a", scheduler=cluster.scheduler_address)
+    assert list(cluster.scheduler.workers) == restarted
+    assert [run.outputs[0].mse for run in result.runs] == pytest.approx([0.01, 0.04], rel=1e-3)
+
+
+@pytest.mark.parametrize("absolute", [True, False])
+def test_a_cfg_s_opt_config_reaches_a_worker_from_anywhere(cluster, path, absolute, monkeypatch):
+    from npubench.bench.suites.cluster import Cluster
+
+    layers, call = Path("layers.json").absolute(), Cluster._call
+    layers.write_text("{}")
+    cfg = path.with_name("build.cfg")
+    cfg.write_text(
+        "[Parser]\ninput_model = double.onnx\n[Optimizer]\ncalibration_data = x.npy\n"
+        f"opt_config = {layers if absolute else layers.name}\n"
+    )
+
+    def without_the_file(self, worker, function, *arguments, **keywords):
+        if function.__name__ == "run_cell":
+            layers.unlink()
+        return call(self, worker, function, *arguments, **keywords)
+
+    monkeypatch.setattr(Cluster, "_call", without_the_file)
+    result = npubench.run(
+        cfg, backend="noe", time_budget=0.001, threads=1, scheduler=cluster.scheduler_address
+    )
+    assert result.runs[0].status == "ok"
 
 
 def test_an_address_without_a_scheduler_is_bad_input(path, monkeypatch):

@@ -88,6 +88,20 @@ def test_the_same_command_resumes_and_a_finished_suite_runs_anew(interrupted, su
     assert interrupted == ["3", "1", "2", "3"]
 
 
+def test_a_cell_whose_record_is_damaged_is_redone(interrupted, suite, tmp_path):
+    (entry,) = (x for x in tmp_path.glob("bench-out/*/.unfinished*/*") if "bias=2" in x.read_text())
+    entry.write_text(entry.read_text().replace('"samples": 3', '"samples": 7'))
+    bench(suite(SWEEP))
+    assert interrupted == ["2", "3"]
+
+
+def test_a_smaller_suite_leaves_none_of_the_larger_one_s_cells(suite, tmp_path):
+    for text in (SWEEP.replace(", 3]", "]"), SWEEP.replace("[1, 2, 3]", "[5]")):
+        result = npubench.run(suite(text), out="out", save_outputs=True)
+    assert list(tmp_path.glob("out/**/*.npz")) == [tmp_path / "out" / result.runs[0].files["outputs"]]
+    assert len(list(tmp_path.glob("out/cells/*"))) == 1
+
+
 def test_a_cell_whose_settings_changed_is_redone(interrupted, suite):
     bench(suite(SWEEP.replace("[1, 2,", "[1, 5,")))
     assert interrupted == ["2", "3"]

@@ -1,3 +1,5 @@
+import hashlib
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,12 +8,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from safetensors.numpy import save
 
 from npubench.bench.cli import main
+from npubench.files import cache_root
 from npubench.models.executor import Executor
 from npubench.models.loading import load_model
 from npubench.models.zoo import recipes
 from npubench.models.zoo.catalog import BUILT_INS, DEFAULT
+from npubench.models.zoo.hub import download_weights
 
 
 def matte_errors(remember):
@@ -37,6 +42,33 @@ def test_the_default_is_small_and_mattes_a_backdrop_that_it_never_saw():
 
 def test_the_default_gains_from_its_state():
     assert matte_errors(remember=True).mean() < matte_errors(remember=False).mean()
+
+
+def test_a_damaged_model_or_clip_is_made_again(tmp_path, monkeypatch):
+    matting = BUILT_INS[DEFAULT]
+    made = matting.model_path(), matting.labels_path()
+    shutil.copytree(cache_root() / "zoo", tmp_path / "zoo")
+    monkeypatch.setenv("NPUBENCH_CACHE_DIR", str(tmp_path))
+    for locate, whole in zip((matting.model_path, matting.labels_path), made, strict=True):
+        with locate().open("r+b") as file:
+            file.seek(-200, 2)
+            file.write(b"rot")
+        assert locate().read_bytes() == whole.read_bytes()
+
+
+def test_damaged_weights_are_downloaded_again(tmp_path, monkeypatch):
+    whole = save({"w": np.ones(4, np.float32)})
+    blob = tmp_path / hashlib.sha256(whole).hexdigest()
+    blob.write_bytes(whole[:-1] + b"\0")
+
+    def download(repository, name, force_download=False):
+        if force_download:
+            blob.write_bytes(whole)
+        return blob
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    download_weights("a/b")
+    assert blob.read_bytes() == whole
 
 
 def test_runs_at_once_build_a_model_once(tmp_path, monkeypatch):
