@@ -88,16 +88,19 @@ class Executor:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        self._run_options = None
+        self._run_options = onnxruntime.RunOptions()
         if capped:
             _register_capped_pool()
             options.add_session_config_entry("session.use_env_allocators", "1")
-            self._run_options = onnxruntime.RunOptions()
             self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         self._session = onnxruntime.InferenceSession(
             graph, options, ["CPUExecutionProvider"], disabled_optimizers=list(disabled_optimizers)
         )
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def stop(self) -> None:
+        """From another thread. This run and all later ones raise."""
+        self._run_options.terminate = True
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         try:

@@ -119,7 +119,9 @@ class ModelFile:
 
         @cache
         def feeds() -> Tensors:
-            return next(iter(RandomDataset(specs))).feeds | next(iter(examples), Sample({})).feeds
+            # A lone integer may be a step, and ONNX Runtime's STFT kills the process on a step of 0.
+            ones = {x.name: np.ones(x.shape, x.dtype) for x in specs if x.size == 1 and x.dtype.kind == "i"}
+            return next(iter(RandomDataset(specs))).feeds | ones | next(iter(examples), Sample({})).feeds
 
         with self._refusing(fixed):
             source, repadded = spell_out_pools(settle_pool_sizes(source))

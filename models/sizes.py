@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from threading import Timer
 
 import onnx
 
@@ -17,6 +18,8 @@ from npubench.models.graph import Graph, Node, Tensors
 from npubench.models.inputs import show_shape
 from npubench.models.serde import bodies, infer_specs, read_body
 from npubench.models.tidying import lift_constants
+
+_LONGEST_TRIAL_SECONDS = 10
 
 
 def check_inlined_nodes(model: onnx.ModelProto) -> None:
@@ -71,7 +74,14 @@ def check_tensors(graph: Graph) -> None:
 def check_by_running(graph: Graph, feeds: Tensors) -> None:
     """For the sizes that only a run shows. Made-up `feeds` may be refused for other reasons, which pass."""
     with suppress(*REFUSALS):
-        Executor(graph, optimise=False, capped=True).run(feeds)
+        executor = Executor(graph, optimise=False, capped=True)
+        # A Loop may never end, and only a backend's process has a time limit.
+        timer = Timer(_LONGEST_TRIAL_SECONDS, executor.stop)
+        timer.start()
+        try:
+            executor.run(feeds)
+        finally:
+            timer.cancel()
 
 
 def has_unknown_sizes(graph: Graph) -> bool:

@@ -159,3 +159,10 @@ def test_weights_that_are_cast_may_grow_with_the_file(tmp_path, monkeypatch):
     text = "g (float[1,64] x) => (float[1,64] y) { f = Cast<to=1>(w) y = MatMul(x, f) }"
     graph = load_model(write_onnx(tmp_path / "m.onnx", text, w=weight)).graph
     np.testing.assert_array_equal(graph.constants["f"], weight)
+
+
+def test_an_endless_loop_does_not_hold_up_loading(tmp_path, monkeypatch):
+    monkeypatch.setattr("npubench.models.sizes._LONGEST_TRIAL_SECONDS", 0.05)
+    text = """g (float[1] x) => (float[1] y) { y = Loop("", "", x) <body = b (int64 i, bool c, float[1] a)
+        => (bool d, float[1] z) { d = Identity(c) z = Neg(a) }> }"""
+    assert [node.op for node in load_model(write_onnx(tmp_path / "m.onnx", text)).graph.nodes] == ["Loop"]

@@ -56,3 +56,12 @@ def test_a_graph_with_large_weights_runs_after_it_crosses_to_a_worker(tmp_path):
     )
     graph = pickle.loads(pickle.dumps(load_model(path).graph))
     np.testing.assert_allclose(Executor(graph).run({"x": x})["y"], x @ weight, atol=1e-3)
+
+
+def test_a_step_that_is_an_input_is_not_made_up_as_zero(tmp_path):
+    text = """g (float[1,32,1] x, int64 a, int64 b, int64 c) => (float[?,?,?,?] y) {
+        m = Min(a, b, c) y = STFT(x, m, w)
+    }"""
+    graph = load_model(write_onnx(tmp_path / "m.onnx", text, 17, w=np.ones(16, np.float32))).graph
+    step = dict.fromkeys("abc", np.array(8))
+    assert Executor(graph).run({"x": noise(1, 32, 1)} | step)["y"].shape == (1, 3, 9, 2)

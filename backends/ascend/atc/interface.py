@@ -62,11 +62,11 @@ def output_ports(graph: Graph, output_type: str) -> tuple[Port, ...]:
 
 def _open_forms(graph: Graph) -> dict[str, tuple[tuple[int, ...], str]]:
     """The rank and type of outputs whose sizes depend on the data."""
-    zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in graph.input_specs}
+    ones = {spec.name: np.ones(spec.shape, spec.dtype) for spec in graph.input_specs}
     try:
-        results = Executor(graph, optimise=False, capped=True).run(zeros)
+        results = Executor(graph, optimise=False, capped=True).run(ones)
     except REFUSALS:
-        # Zero is no valid value for an input that holds a shape, a step or a scale.
+        # An input that holds a shape or axes may take only its real values.
         return {name: ((_UNKNOWN_RANK,), dtype.name) for name, dtype in infer_output_types(graph).items()}
     return {name: ((-1,) * value.ndim, value.dtype.name) for name, value in results.items()}
 
