@@ -10,7 +10,6 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from npubench.errors import InputError
-from npubench.files import shown
 from npubench.findings import Finding
 from npubench.quant.targets.noe.settings import JSON_KEYS, KEYS, Settings
 
@@ -112,7 +111,7 @@ class Cfg:
             yield Finding(
                 "cfg-path-ambiguous",
                 f"{self.path.name} names {name}, and the files of that name beside it and in the working "
-                f"folder differ. {shown(own)} was used, but cixbuild run from here reads {shown(others[0])}.",
+                f"folder differ. The one beside it was used, but cixbuild run from here reads the other.",
             )
 
     @property

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from npubench.errors import InputError
@@ -29,13 +30,13 @@ def numbers_in_list(labels: Collection[str], names: Sequence[str]) -> dict[str, 
     """Of the labels that pick one class: by its whole line, or else by a word of `n01440764 tench, Tinca`."""
     exact: defaultdict[str, set[int]] = defaultdict(set)
     whole: defaultdict[str, set[int]] = defaultdict(set)
-    partial: defaultdict[str, set[int]] = defaultdict(set)
+    parts: defaultdict[str, set[int]] = defaultdict(set)
     for number, name in enumerate(names):
         exact[name].add(number)
         whole[_plain(name)].add(number)
         for part in re.split(r"(?<=^n[0-9]{8})\s|[,\t]", name):
-            partial[_plain(part)].add(number)
-    found = {label: exact[label] or whole[_plain(label)] or partial[_plain(label)] for label in labels}
+            parts[_plain(part)].add(number)
+    found = {label: exact[label] or whole[_plain(label)] or parts[_plain(label)] for label in labels}
     return {label: min(numbers) for label, numbers in found.items() if len(numbers) == 1}
 
 
@@ -50,7 +51,9 @@ def numbers_by_sorting(names: Collection[str], count: int, origin: str) -> dict[
         raise InputError(
             f"{origin} spells one class in two ways. Make them the same, or give --classes FILE."
         )
-    return {name: number for number, name in enumerate(sorted(names))}
+    return {
+        name: number for number, name in enumerate(sorted(names, key=partial(unicodedata.normalize, "NFC")))
+    }
 
 
 def _plain(name: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ _LABEL_HEADING = re.compile(
 )
 _FILE_HEADING = re.compile(r"(file|image|img|picture|photo)? ?(name|path|file|id)?")
 _INDEX_HEADING = re.compile(r"|index|idx|sample|row|id")
+_KEY_HEADINGS = ("id", "sample", "row", "file", "filename", "image", "image id")
 # What a spreadsheet puts below a column.
 _SUMMARY = re.compile(
     r"((grand |sub ?)?totals?|sum|average|mean|count|summe|gesamt|合计|总计)\W*", re.IGNORECASE
@@ -55,7 +57,7 @@ def read_label_table(path: Path) -> list[LabelRow]:
     else:
         # Whatever comes before the first number or file is a title, or a heading in other words.
         start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells)), 0)
-        rows = rows[start:]
+        heading, rows = rows[start - 1][1] if start else [], rows[start:]
         if len(rows) > 1 and all(_CLASS.fullmatch(",".join(cells)) and cells[1:] for _, cells in rows):
             raise InputError(
                 f"{path}: {','.join(rows[0][1])} may be one number with a decimal comma, or two columns. "
@@ -64,6 +66,9 @@ def read_label_table(path: Path) -> list[LabelRow]:
         if len(rows) == 1 and all(map(_CLASS.fullmatch, rows[0][1])):
             rows = [(rows[0][0], [cell]) for cell in rows[0][1]]
         key_column, label_column = _unnamed_columns([cells for _, cells in rows], path)
+        is_of_keys = len(heading) == 1 and _plain(heading[0]) in _KEY_HEADINGS
+        if key_column is None and rows and (is_of_keys or _names_a_file(rows[0][1])):
+            raise InputError(f"{path} lists files or ids, but no labels. Add a column headed `label`.")
     table = []
     for line, cells in rows:
         cells = cells + [""] * (max(label_column, key_column or 0) + 1 - len(cells))
@@ -84,12 +89,12 @@ def read_lines(path: Path) -> list[str]:
     text = content.decode(json.detect_encoding(content), "replace")
     if "\0" in text:
         raise InputError(f"{path} is not text. Save the labels as CSV, text or npy.")
-    return text.replace("\ufeff", "").splitlines(keepends=True)
+    return unicodedata.normalize("NFC", text).replace("\ufeff", "").splitlines(keepends=True)
 
 
 def _cells(path: Path) -> list[tuple[int, list[str]]]:
     """The rows that hold something, with their line numbers."""
-    lines = ["\n" if line.startswith(("# ", "sep=")) else line for line in read_lines(path)]
+    lines = ["\n" if line.startswith(("# ", "sep=", "```")) else line for line in read_lines(path)]
     # Ties go to the earlier mark, since a comma may be a decimal one.
     marks = Counter({mark: sum(mark in line for line in lines) for mark in "\t;|,"})
     mark, marked_lines = marks.most_common(1)[0]
@@ -112,6 +117,8 @@ def _split_at_spaces(line: str) -> list[str]:
     words = line.split()
     if all(map(_CLASS.fullmatch, words)):
         return words
+    if _names_a_file(words[-1:]) and not _CLASS.fullmatch(words[0]):
+        return [line]
     if not _is_data(words[-1:]) and _names_a_file(words[:1]):
         return line.split(None, 1)
     label_first = _CLASS.fullmatch(words[0]) and not _CLASS.fullmatch(words[-1])

@@ -119,6 +119,7 @@ class VideoStream(Stream):
     preprocessed = True
 
     def __init__(self, path: Path, spec: InputSpec, settings: Preprocess) -> None:
+        from npubench.models.data.display_matrix import is_mirrored
         from npubench.models.data.pictures import Preprocessor
         from npubench.models.data.video import count_frames, read_frames
 
@@ -127,6 +128,8 @@ class VideoStream(Stream):
         self._path, self.contents = path, [path]
         self._preprocess = Preprocessor(spec, settings, (width, height))
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
+        # A baseline that scored such a clip turned, and not mirrored, saw other data.
+        self.recipe += " mirrored" if is_mirrored(path) else ""
         self.count, self.left_out = _batches(frames, self._preprocess.batch, path, spec)
         self.findings = _sized_by(f"the frames of {path.name}", spec, self.shape)
         if frames < _FEWEST_DECODED * announced - 1:

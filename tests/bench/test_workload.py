@@ -233,8 +233,15 @@ def test_an_index_past_its_table_is_bad_input(tmp_path, kind, body, largest):
     good = np.array([[-1, 0], [1, largest]])
     workload = prepared(model, input=good, calib=good + np.array([[0, 0], [0, 1]]))
     assert stacked(workload.evaluation)[:, 0].tolist() == good.tolist()
-    with pytest.raises(InputError, match=r"Sample 1 .* its table has entries 0 to"):
+    with pytest.raises(InputError, match=r"Sample 1 .* but it takes 0 to"):
         list(workload.calibration)
+
+
+def test_a_length_past_its_sequence_is_bad_input(tmp_path):
+    text = "g (float[4,1,3] x, int32[1] n) => (float[] y) { y = GRU<hidden_size=2>(x, w, r, , n) }"
+    model = write_onnx(tmp_path / "m.onnx", text, w=noise(1, 6, 3), r=noise(1, 6, 2))
+    with pytest.raises(InputError, match=r"Sample 1 .* length 5, but it takes 0 to 4"):
+        list(prepared(model, calib={"x": noise(2, 4, 1, 3), "n": np.int32([[4], [5]])}).calibration)
 
 
 def test_a_reference_must_match_the_model(scorer, accumulator, tmp_path):

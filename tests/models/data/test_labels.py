@@ -47,6 +47,7 @@ def mattes(labels, data, output=MATTE, value_range=(0.0, 1.0)):
         "7.000000000000000000e+00\n0.000000000000000000e+00\n9.000000000000000000e+00\n",
         "7E+00\n0E+00\n9E+00",
         "7,0,9\n",
+        "```csv\nfile,label\n001.jpg,7\n002.jpg,0\né 3.jpg,9\n```\n",
         "7 0 9\n",
         ",label\n0,7\n1,0\n2,9\n",
         "index,label\n0,7\n1,0\n2,9\n",
@@ -71,6 +72,8 @@ def test_labels_as_people_save_them(photos, content):
         ("file,label,target\n001.jpg,1,2\n", "either of which could be the label"),
         ("file;label\n001.jpg;1.000\n", "'1.000' is not a class number"),
         ("", "holds no labels"),
+        ("id\n2\n0\n1\n", "lists files or ids, but no labels"),
+        ("001.jpg\n002.jpg\né 3.jpg\n", "lists files or ids, but no labels"),
         ("7,0\n7,0\n9,0\n", "decimal comma, or two columns"),
         ("001.jpg,7\n002.jpg,0\né 3.jpg,9\n".encode("cp1252"), "no label for photos/é 3.jpg.* save as UTF-8"),
         (b"PK\3\4\x14\0\0\0", "is not text"),
@@ -266,6 +269,10 @@ def test_class_names_in_a_table(photos, tmp_path, content):
     assert from_table(tmp_path, content, photos, 3) == [2, 0, 1]
     (tmp_path / "classes.txt").write_text("ant\r\nSea_Lion\r\ny\r\ncat\r\n\r\n", "utf-8-sig")
     assert from_table(tmp_path, content, photos, 4, names=tmp_path / "classes.txt") == [2, 3, 1]
+
+
+def test_an_accent_is_one_letter_however_it_is_stored(tmp_path):
+    assert from_table(tmp_path, "label\ne\u0301el\nfox\n\u00e9el\n", ROWS, 2) == [1, 0, 1]
 
 
 def test_class_names_in_an_array(tmp_path):
