@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import onnx
-
 from npubench.bench.quantize import noe_options
 from npubench.bench.tuning.checking import beyond_cfg, run_command, unstated_findings
 from npubench.bench.tuning.job import Job, Tuned
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.graph import Graph
-from npubench.models.onnx_file import graphs, read_onnx
+from npubench.models.handover import strip_exporter_notes
+from npubench.models.onnx_file import read_onnx
 from npubench.models.origin import Origin
 from npubench.models.serde import to_proto
 from npubench.quant.cfg import read_cfg
@@ -58,7 +57,7 @@ def tune_noe(job: Job) -> Tuned:
     def write(folder: Path) -> list[Path]:
         graph = built.plan.network.graph
         proto = to_proto(graph.computing(graph.outputs))
-        _strip_exporter_notes(proto)
+        strip_exporter_notes(proto)
         origin.store_in(proto)
         (folder / _MODEL).write_bytes(proto.SerializeToString())
         files = write_cfg(folder / _CFG, folder / _MODEL, graph, built.plan.settings, job.samples, like)
@@ -88,14 +87,6 @@ def tune_noe(job: Job) -> Tuned:
     settings = options.model_dump(include={"exact_ranges"}, exclude_none=True)
     command = run_command(cfg, "noe", beyond_cfg(job.described), settings)
     return Tuned(before, after, scored_on, steps, _raised(built), findings, write, command, built.names)
-
-
-def _strip_exporter_notes(model: onnx.ModelProto) -> None:
-    """The bodies of If and Loop are copied whole, with PyTorch's stack traces and so the user's paths."""
-    for graph in graphs(model.graph):
-        for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-            part.ClearField("doc_string")
-            part.ClearField("metadata_props")
 
 
 def _origin(job: Job) -> Origin:

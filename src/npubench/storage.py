@@ -11,8 +11,8 @@ from npubench.errors import InputError
 CACHE_REMEDY = "Run `bench cache --clear`, or set NPUBENCH_CACHE_DIR to another folder."
 
 _REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-# The two failures that carry no such code: numpy's short write, and tempfile's search for a folder.
-_UNCODED = ("requested and", "No usable temporary directory")
+# Failures that carry no such code: numpy's short write, tempfile's search for a folder, and shutil's list.
+_UNCODED = ("requested and", "No usable temporary directory", *(f"[Errno {code}]" for code in _REFUSALS))
 _PROBE_BYTES = 1 << 16
 
 

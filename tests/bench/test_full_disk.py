@@ -1,5 +1,6 @@
 """A folder that is full or read-only is named, and exits with 2, since 1 means a failed gate."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 import npubench
 from npubench.bench.workers.worker import Worker
 from npubench.errors import InputError
+from npubench.reports.own_files import own_files
 from npubench.storage import scratch_folder
 
 from support.commands import bench
@@ -87,6 +89,11 @@ def test_a_report_for_standard_output_names_the_temporary_folder(fill, tmp_path,
     fill(".")
     done = bench("report", "old", "--out", "-")
     assert (done.exit_code, "TMPDIR" in done.stderr) == (2, True)
+
+
+def test_copying_a_folder_to_a_full_disk(fill):
+    with pytest.raises(InputError, match="Cannot write to out"), own_files(Path("out")) as scratch:
+        shutil.copytree("old", scratch, copy_function=no_room, dirs_exist_ok=True)
 
 
 def test_the_python_api_raises_bad_input(fill, tmp_path, monkeypatch):
