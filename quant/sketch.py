@@ -5,6 +5,7 @@ Results store them, so any change to what they compute needs a new version of re
 
 from hashlib import shake_128
 from math import sqrt
+from string import ascii_letters
 
 import numpy as np
 
@@ -47,12 +48,14 @@ class OutputSketch:
         step = folded - self._mean
         self._mean += step / self._samples
         self.variation += np.roll(signs * step, start) * sqrt(1 - 1 / self._samples)
-        if self.channels is not None:
-            axes = list(range(numbers.ndim))
-            norms = np.sqrt(np.einsum(numbers, axes, numbers, axes, [self._axis], dtype=np.float64))
+        if self.channels is not None and self._axis is not None:
+            axes = ascii_letters[: numbers.ndim]
+            norms = np.sqrt(
+                np.einsum(f"{axes},{axes}->{axes[self._axis]}", numbers, numbers, dtype=np.float64)
+            )
             if loudest := norms.max():
                 sizes = np.maximum(norms, loudest * _FAINTEST_CHANNEL)
-                sizes = sizes.reshape([-1 if axis == self._axis else 1 for axis in axes])
+                sizes = sizes.reshape([-1 if axis == self._axis else 1 for axis in range(numbers.ndim)])
                 levelled = np.divide(numbers, sizes, out=np.empty_like(numbers))
                 self.channels += np.roll(signs * self._fold(levelled), start)
 
