@@ -40,7 +40,6 @@ def _ncnn_estimate(
     workload: Workload, name: str | None, options: BackendOptions, threads: int | None
 ) -> Estimate:
     """It takes the settings of the row that carries this device's estimate."""
-    from npubench.backends.ncnn.backend import NcnnCpuBackend
     from npubench.backends.ncnn.binding import Binding
     from npubench.backends.ncnn.estimate import board_estimate
 
@@ -58,13 +57,16 @@ def _ncnn_estimate(
     if not (device := device or of_board):
         raise InputError(f"No timing of the GPU of {settings.board} is known. Fit it with `bench refit`.")
     model = _load(workload)
-    # Every row runs one conversion, and this one needs neither Vulkan nor a simulation.
-    shared = {key: value for key, value in values.items() if key in NcnnCpuBackend.options_type.model_fields}
-    converter = NcnnCpuBackend(NcnnCpuBackend.options_type(**shared), threads=1)
+    # Every row runs one conversion. ncnn-cpu needs no Vulkan and takes int8, but only ncnn-arm writes masks.
+    converting = row if values.get("masks") else "ncnn-cpu"
+    values["board"] = name or settings.board
+    kind = backend_type(converting)
+    shared = {key: value for key, value in values.items() if key in kind.options_type.model_fields}
+    converter = kind(parse_options(converting, shared), threads=1)
     with TemporaryDirectory() as scratch:
         folder = converter.compile(model, RandomDataset(model.graph.input_specs), Path(scratch)).folder
         threads = threads or settings.board_threads
-        return board_estimate(folder, Binding.load(folder), device, threads, settings, model.graph)
+        return board_estimate(folder, Binding.load(folder), device, threads, settings, name_nodes=True)
 
 
 def cost_model(workload: Workload, device: str | None, options: BackendOptions | None = None) -> CostModel:

@@ -37,8 +37,7 @@ def doubts(
         )
     if unsized := [kernel.name for kernel in kernels if not kernel.sized]:
         yield Doubt(
-            f"The sizes in {name_some(unsized)} depend on the data, so that work is left out. The real time "
-            "may lie far above the range.",
+            f"The sizes in {name_some(unsized)} depend on the data, so that work is left out.",
             1,
             UNMODELLED,
         )

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from npubench.errors import UnsupportedError
+from npubench.findings import name_some
 from npubench.models.graph import Graph
 from npubench.quant.cost.caveats import Doubt, doubts
 from npubench.quant.cost.device import BYTES, Device, DeviceFile, load_device
 from npubench.quant.cost.layers import Work, kernels
+from npubench.quant.cost.operators import PRODUCTS
 from npubench.quant.cost.timing import BOUNDS, demand
 
 
@@ -101,15 +104,29 @@ def estimate(
 
 
 class CostModel:
-    """One graph as it would be built for one device."""
+    """One graph as it would be built for one device. `small_channel` is ATC's `--enable_small_channel`."""
 
     def __init__(
-        self, graph: Graph, device: Device, precisions: Mapping[str, str] | None = None, aipp: bool = False
+        self,
+        graph: Graph,
+        device: Device,
+        precisions: Mapping[str, str] | None = None,
+        aipp: bool = False,
+        small_channel: bool = False,
     ) -> None:
         self._graph, self.device, self.kernels = graph, device, kernels(graph)
+        if unsized := [
+            kernel.name for kernel in self.kernels if kernel.work.op in PRODUCTS and not kernel.sized
+        ]:
+            raise UnsupportedError(
+                f"The work of {name_some(unsized)} depends on the data, so no time follows from the shapes. "
+                "Export that part with fixed shapes, and estimate it alone."
+            )
         self.batch = next((spec.shape[0] for spec in graph.input_specs if len(spec.shape) == 4), 1)
         self._factors, self._results = self._precisions(precisions or {})
-        self.demand = demand(self._with_casts(), device.hardware, self._factors, self._results, aipp)
+        self.demand = demand(
+            self._with_casts(), device.hardware, self._factors, self._results, aipp, small_channel
+        )
 
     def estimate(self) -> Estimate:
         device, asked, factors = self.device, self.demand, self._factors

@@ -9,7 +9,6 @@ from npubench.quant.cost.operators import (
     COPYING,
     ELEMENTWISE,
     POOLING,
-    PRODUCTS,
     REDUCING,
     REORDERING,
     RESHAPING,
@@ -121,7 +120,7 @@ class _Describer:
             work = work._replace(reads=0, writes=0, weights=0)
         nodes = tuple(name for node in layer.nodes for name in self._sources[node.name])
         sized = all(name in self._graph.specs for name in (*inputs, *layer.outputs) if name)
-        modelled = _is_modelled(head, product) or (not sized and head.op in PRODUCTS)
+        modelled = _is_modelled(head, product)
         return Kernel(layer.name, nodes, tuple(inputs), tuple(layer.outputs), work, weights, modelled, sized)
 
     def _vector(self, node: Node) -> int:

@@ -27,6 +27,7 @@ REDUCING = {
     **each(8, "LogSoftmax LRN Softmax"),
 }
 
+#: These hold most of a model's time, so an estimate cannot leave one out.
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 
 POOLING = frozenset({"AveragePool", "LpPool", "MaxPool"})

@@ -11,7 +11,7 @@ from npubench.quant.cost.layers import BLOCK, INPUT, OUTPUT, START, Work
 from npubench.quant.cost.operators import COPYING
 
 BOUNDS = ("matrix", "vector", "memory", "layout", "launch")
-# With AIPP, ATC can store a picture in blocks of four channels.
+# With --enable_small_channel=1, ATC stores a picture in blocks of four channels.
 _SMALL_BLOCK = 4
 
 
@@ -46,7 +46,12 @@ class Demand(NamedTuple):
 
 
 def demand(
-    works: Sequence[Work], hardware: Hardware, factors: Sequence[str], results: Sequence[str], aipp: bool
+    works: Sequence[Work],
+    hardware: Hardware,
+    factors: Sequence[str],
+    results: Sequence[str],
+    aipp: bool,
+    small_channel: bool,
 ) -> Demand:
     """`factors` is the precision in which each kernel multiplies, and `results` that of the rest."""
     table = np.array([work[1:] for work in works], float).T
@@ -58,8 +63,9 @@ def demand(
     # Narrow groups share a block, on its diagonal.
     packed = np.clip(BLOCK // np.maximum(np.maximum(channels, columns), 1), 1, np.maximum(groups, 1))
     depth = _padded(channels * packed) * taps
-    if aipp:
+    if small_channel:
         depth = np.where((groups == 1) & (channels <= _SMALL_BLOCK), _padded(_SMALL_BLOCK * taps), depth)
+    if aipp:
         reordered = reordered * (ops != INPUT)
     padded = np.ceil(groups / packed) * _padded(rows) * _padded(columns * packed) * depth
     on_matrix = macs_per_cycle > 0

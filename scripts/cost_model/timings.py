@@ -103,7 +103,9 @@ def _timing(model: str, ms: float, device: Device, precision: str, aipp: bool = 
     works = _works()[model]
     family = next((name for name, pattern in _FAMILIES.items() if re.search(pattern, model)), model)
     precisions = [precision] * len(works)
-    return Timing(model, family, ms, demand(works, device.hardware, precisions, precisions, aipp), works)
+    # The zoo's builds with AIPP are taken to pass --enable_small_channel=1 too.
+    asked = demand(works, device.hardware, precisions, precisions, aipp, small_channel=aipp)
+    return Timing(model, family, ms, asked, works)
 
 
 @cache

@@ -89,7 +89,7 @@ class NcnnCostModel:
         yield from unlike_the_fitted(device, operators, ms, sum(work.macs for work in works), batch, ALIKE)
         fitted = [device.precision, *["int8"] * device.timed_int8]
         yield from unfitted_precisions(self._precisions, ms, fitted)
-        if self._flags.bf16_storage:
+        if self._flags.bf16_storage and not (device.fp16 and self._flags.fp16_storage):
             yield Doubt("No timing with bf16 was fitted. Only its smaller blobs and weights are counted.")
         denied = [work.height > 0 and not allows_winograd(work, self._flags) for work in works]
         if ms[denied].sum() > NOTICEABLE * ms.sum():

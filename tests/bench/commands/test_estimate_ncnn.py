@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from npubench.backends.ncnn.arm_backend import NcnnArmBackend
+from npubench.backends.ncnn.options import NcnnArmOptions
+from npubench.models.loading import load_model
 from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, run_timings
 from npubench.quant.cost.ncnn.device import board_cpu, board_device, load_ncnn_device
 from npubench.quant.work import multiply_accumulates
@@ -13,7 +16,7 @@ from npubench.quant.work import multiply_accumulates
 from support.commands import bench
 from support.costs import conv, network, ones
 from support.graphs import save
-from support.ncnn import normal
+from support.ncnn import compile_graph, normal
 
 MODELS = ("squeezenet", "mobilenet", "shufflenet", "googlenet", "resnet18", "resnet18_int8", "vgg16")
 
@@ -55,6 +58,17 @@ def test_layers_have_the_names_and_the_macs_of_their_nodes():
     assert layers[0]["nodes"] == ["stem", "relu"]
     assert [x["macs"] for x in layers] == [sum(macs[name] for name in x["nodes"]) for x in layers]
     assert sum(layer["macs"] for layer in layers) == sum(macs.values())
+
+
+def test_a_row_carries_the_estimate_of_the_command():
+    settings = {"board": "RK3568", "board_threads": 2, "masks": "*=3"}
+    row = compile_graph(
+        NcnnArmBackend(NcnnArmOptions(**settings), 1), load_model(Path("net.onnx")).graph, Path()
+    )
+    document = estimated("net.onnx", *(f"--set=ncnn-arm.{key}={value}" for key, value in settings.items()))
+    assert row.facts["estimate"].items() <= document.items()
+    assert (document["device"], document["threads"]) == ("RK3568-CPU", 2)
+    assert document["layers"][0]["precision"] == "float32"
 
 
 def test_the_users_own_int8_param_is_followed():

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from npubench.errors import InputError
+from npubench.errors import InputError, UnsupportedError
 from npubench.quant.cost.device import device_names, load_device
-from npubench.quant.cost.estimate import estimate
+from npubench.quant.cost.estimate import CostModel, estimate
 from npubench.quant.targets.ascend.soc import SOCS
 
 from support.costs import chain, conv, network, ones
@@ -92,9 +92,13 @@ def test_a_concat_through_a_block_needs_conversions(device, channels, converts):
     assert (layer(estimate(graph, device), "join").parts_ms["layout"] > 0) == converts
 
 
-def test_aipp_makes_the_first_convolution_cheaper():
+def test_only_small_channel_makes_the_first_convolution_cheaper():
     graph = network(lambda net, x: conv(net, x, 3, 64, 7, "conv"), (1, 3, 224, 224))
-    plain, fed = (layer(estimate(graph, P3, aipp=aipp), "conv").parts_ms["matrix"] for aipp in (False, True))
+    plain, default, fed = (
+        layer(CostModel(graph, load_device(P3), None, *flags).estimate(), "conv").parts_ms["matrix"]
+        for flags in ((False, False), (True, False), (True, True))
+    )
+    assert default == plain
     assert fed < plain / 3
 
 
@@ -196,7 +200,6 @@ def test_device_spellings_and_mistakes(tmp_path):
     [
         lambda net, x: net.add("Mul", x, net.add("Sigmoid", x)),
         lambda net, x: net.add("Pow", x, np.float32(2)),
-        lambda net, x: net.add("MatMul", ones(3, 2), x),
     ],
 )
 def test_a_shape_that_depends_on_the_data_is_left_out_and_named(after):
@@ -206,3 +209,11 @@ def test_a_shape_that_depends_on_the_data_is_left_out_and_named(after):
     result = estimate(network(body, (1, 16)), P3)
     assert 0 < result.ms < 1
     assert any("The sizes in pick" in caveat for caveat in result.caveats)
+
+
+def test_a_product_whose_size_depends_on_the_data_gets_no_estimate():
+    def body(net, x):
+        return net.add("MatMul", ones(3, 2), net.add("Cast", net.add("NonZero", x), to=1), name="decoder")
+
+    with pytest.raises(UnsupportedError, match="work of decoder depends on the data"):
+        estimate(network(body, (1, 16)), P3)
