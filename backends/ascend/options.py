@@ -38,6 +38,8 @@ class AscendOptions(Options):
     insert_op_conf: Path | None = None
     input_fp16_nodes: Annotated[str, merged_list(";")] = ""
     output_type: Annotated[str, merged_list(";", ":")] = ""
+    #: It changes only the estimate.
+    enable_small_channel: bool = False
     is_weight_clip: bool = True
     overflow_mode: Overflow | None = None
     dvpp_resize: Literal["stretch", "crop", "letterbox"] = "stretch"
