@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from npubench.backends.ncnn.backend import NcnnCpuBackend, NcnnGpuBackend
+from npubench.backends.ncnn.options import FLOAT32
 from npubench.errors import UnavailableError
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
@@ -20,8 +21,8 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def graph_of(body, shape=(1, 4, 6, 8)):
-    builder = GraphBuilder()
+def graph_of(body, shape=(1, 4, 6, 8), opset=13):
+    builder = GraphBuilder(opset)
     outputs = body(builder, builder.input("x", shape))
     return builder.finish([outputs] if isinstance(outputs, str) else outputs)
 
@@ -30,12 +31,20 @@ def conv(builder, x, **attributes):
     return builder.add("Conv", x, normal(4, 4, 3, 3), normal(4), pads=[1] * 4, **attributes)
 
 
+def several(builder, count, op, *operands, **attributes):
+    """The outputs of a node that has more than one."""
+    builder.add(op, *operands, **attributes)
+    outputs = builder.graph.nodes[-1].outputs
+    outputs += [builder.fresh("output") for _ in range(count - 1)]
+    return list(outputs)
+
+
 def cpu(**options):
-    return NcnnCpuBackend(NcnnCpuBackend.options_type(**options), threads=1)
+    return NcnnCpuBackend(NcnnCpuBackend.options_type(**FLOAT32 | options), threads=1)
 
 
 def gpu(**options):
-    backend = NcnnGpuBackend(NcnnGpuBackend.options_type(**options), threads=1)
+    backend = NcnnGpuBackend(NcnnGpuBackend.options_type(**FLOAT32 | options), threads=1)
     try:
         backend.probe()
     except UnavailableError as error:

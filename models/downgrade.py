@@ -1,0 +1,191 @@
+"""Writing a static graph at an older operator set. onnx's own converter lacks most of the steps down."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper, inliner
+
+from npubench.errors import UnsupportedError
+from npubench.models import limits
+from npubench.models.builder import GraphBuilder
+from npubench.models.folding import fold_constants
+from npubench.models.graph import Graph, Node
+from npubench.models.serde import from_proto, infer_specs, to_proto
+from npubench.models.tidying import lift_constants, remove_pass_throughs, unused_name
+
+_GRID_SAMPLE_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+
+
+def downgrade(graph: Graph, opset: int) -> tuple[Graph, dict[str, str]]:
+    """`graph` at `opset`, which is 13 or newer, and for each new node the name of the one it stands for.
+
+    Raises `UnsupportedError` for a node that has no form there.
+    """
+    origins: dict[str, str] = {}
+    if graph.opset <= opset:
+        return graph, origins
+    # An operator's definition may use others that are too new as well.
+    while stuck := [node for node in graph.nodes if not _respelt(GraphBuilder(opset), graph, node)]:
+        graph = _inline(graph, stuck, opset, origins)
+    builder = GraphBuilder(opset, reserved=graph.names())
+    nodes = [new for node in graph.nodes if (new := _respelt(builder, graph, node))]
+    older = replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants, opset=opset)
+    return _with_specs(older.computing(graph.outputs), graph), origins
+
+
+def renamed(node: Node, name: str, tensors: dict[str, str]) -> Node:
+    """A copy of `node` under `name`, with new names for those of its tensors that are in `tensors`."""
+    inputs, outputs = ([tensors.get(each, each) for each in side] for side in (node.inputs, node.outputs))
+    return replace(node, name=name, inputs=inputs, outputs=outputs)
+
+
+def _with_specs(graph: Graph, before: Graph) -> Graph:
+    return replace(graph, specs=before.specs | infer_specs(graph).specs)
+
+
+def _respelt(builder: GraphBuilder, graph: Graph, node: Node) -> Node | None:
+    """The same operator as the builder's operator set spells it, or None if that lacks what `node` uses."""
+    opset = builder.graph.opset
+    if node.domain or (new := onnx.defs.get_schema(node.op, graph.opset)).since_version <= opset:
+        return node
+    if not onnx.defs.has(node.op, opset):
+        return None
+    old = onnx.defs.get_schema(node.op, opset)
+    node = replace(node, inputs=list(node.inputs), attributes=dict(node.attributes))
+    step, change = _CHANGES.get(node.op, (0, None))
+    if change and opset < step <= graph.opset and not change(builder, graph, node):
+        return None
+    for key in node.attributes.keys() - old.attributes.keys():
+        default = helper.get_attribute_value(new.attributes[key].default_value)
+        if node.attributes.pop(key) != (default.decode() if isinstance(default, bytes) else default):
+            return None
+    while node.inputs and not node.inputs[-1]:
+        node.inputs.pop()
+    return node if len(node.inputs) <= old.max_input else None
+
+
+def _inline(graph: Graph, stuck: list[Node], opset: int, origins: dict[str, str]) -> Graph:
+    """`graph` with ONNX's own definition in place of each of those nodes."""
+    nodes, taken = [], graph.names()
+    replaced = {id(node) for node in stuck}
+    for node in graph.nodes:
+        if id(node) not in replaced:
+            nodes.append(replace(node))
+            continue
+        origin = origins.get(node.name, node.name)
+        inputs, outputs = list(dict.fromkeys(node.reads)), [name for name in node.outputs if name]
+        alone = replace(graph, nodes=[node], inputs=inputs, outputs=outputs, constants={})
+        proto = inliner.inline_selected_functions(
+            to_proto(alone), [("", node.op)], inline_schema_functions=True
+        )
+        body = from_proto(proto)
+        if any(inner.op == node.op for inner in body.nodes):
+            raise UnsupportedError(
+                f"Node {origin!r} ({node.op}) has no form at opset {opset}. Export the model at that "
+                "opset, or replace the node."
+            )
+        names = {
+            name: unused_name(f"{outputs[0]}.{index}", taken)
+            for index, name in enumerate(body.producers())
+            if name not in outputs
+        }
+        for index, inner in enumerate(body.nodes):
+            nodes.append(renamed(inner, unused_name(f"{node.name}.{inner.op}_{index}", taken), names))
+            origins[nodes[-1].name] = origin
+    inlined = replace(graph, nodes=nodes, constants=dict(graph.constants))
+    lift_constants(inlined)
+    remove_pass_throughs(inlined)
+    return _with_specs(fold_constants(infer_specs(inlined), limits.MODEL_BYTES), graph)
+
+
+def _reduce(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """The axes were an attribute."""
+    axes = graph.constants.get(node.inputs.pop()) if node.input(1) else np.zeros(0)
+    if axes is not None and axes.size:
+        node.attributes["axes"] = axes.tolist()
+        node.attributes.pop("noop_with_empty_axes", None)
+    return axes is not None
+
+
+def _split(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """Unequal parts had to be listed."""
+    if node.attributes.pop("num_outputs", None) and graph.specs.keys() >= set(node.outputs):
+        sizes = [graph.specs[name].shape[node.attributes.get("axis", 0)] for name in node.outputs]
+        node.inputs[1:] = [builder.constant(np.array(sizes, np.int64))]
+    return True
+
+
+def _reshape(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """A zero always stood for the input's size."""
+    shape = graph.constants.get(node.inputs[1])
+    if shape is not None and shape.all():
+        node.attributes.pop("allowzero", None)
+    return True
+
+
+def _resize(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """Scales and sizes were given for every axis."""
+    if "axes" not in node.attributes:
+        return True
+    if node.input(1) or not graph.constants.keys() >= set(node.reads[1:]):
+        return False
+    axes, shape = node.attributes.pop("axes"), graph.specs[node.inputs[0]].shape
+    for index, whole in ((2, np.ones(len(shape), np.float32)), (3, np.array(shape, np.int64))):
+        if node.input(index):
+            whole[axes] = graph.constants[node.inputs[index]]
+            node.inputs[index] = builder.constant(whole)
+    return True
+
+
+def _pad(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """Padding was given for every axis."""
+    if node.input(3) and graph.constants.keys() >= {node.inputs[1], node.inputs[3]}:
+        pads = np.zeros((2, len(graph.specs[node.inputs[0]].shape)), np.int64)
+        pads[:, graph.constants[node.inputs.pop()]] = graph.constants[node.inputs[1]].reshape(2, -1)
+        node.inputs[1] = builder.constant(pads.ravel())
+    return node.attributes.get("mode") != "wrap"
+
+
+def _average_pool(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """There was no dilation."""
+    return max(node.attributes.pop("dilations", [1])) == 1
+
+
+def _grid_sample(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """It took only pictures, and its modes had other names."""
+    mode = node.attributes.get("mode", "linear")
+    node.attributes["mode"] = _GRID_SAMPLE_MODES.get(mode, mode)
+    return len(graph.specs[node.inputs[0]].shape) == 4
+
+
+def _dft(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """The axis was an attribute, with another default."""
+    axis = graph.constants.get(node.inputs.pop()) if node.input(2) else np.array(-2)
+    if axis is not None:
+        node.attributes["axis"] = axis.item() % len(graph.specs[node.inputs[0]].shape)
+    return axis is not None
+
+
+def _group_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
+    """It had a scale for each group, not for each channel."""
+    return False
+
+
+# The last operator set that changed more than an operator's types or added more than options, and how to undo
+# that in place. False says that it cannot be undone.
+_CHANGES: dict[str, tuple[int, Callable[[GraphBuilder, Graph, Node], bool]]] = {
+    "AveragePool": (19, _average_pool),
+    "DFT": (20, _dft),
+    "GridSample": (20, _grid_sample),
+    "GroupNormalization": (21, _group_normalization),
+    "Pad": (19, _pad),
+    "Reshape": (14, _reshape),
+    "Resize": (18, _resize),
+    "Split": (18, _split),
+    **{
+        f"Reduce{kind}": (18, _reduce)
+        for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+    },
+}
