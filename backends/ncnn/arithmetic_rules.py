@@ -33,6 +33,16 @@ def reduction(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     return builder.add(node.op, node.inputs[0], axes.repeat(2), **node.attributes)
 
 
+def axis_by_axis(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """pnnx knows a maximum or minimum over one axis at a time."""
+    x, axes = node.inputs[0], graph.constants.get(node.input(1), node.attributes.get("axes", ()))
+    if len(axes) < 2:
+        return None
+    for axis in axes:
+        x = builder.reduce(node.op, x, [int(axis)])
+    return builder.reshape(x, graph.specs[node.outputs[0]].shape)
+
+
 def pairwise(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     """pnnx drops every operand of a Max or Min after the second."""
     if len(node.inputs) < 3:
@@ -58,3 +68,14 @@ def lp_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> str | N
     norm = builder.reduce(f"ReduceL{node.attributes.get('p', 2)}", x, [axis, axis])
     # A vector of zeros stays zero.
     return builder.add("Div", x, builder.add("Clip", norm, np.finfo(np.float32).tiny))
+
+
+def softmax_guard(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """PyTorch's attention replaces a Softmax's NaNs, which only a row that is masked entirely has."""
+    producers, weights = graph.producers(), node.inputs[2]
+    test, source = producers.get(node.inputs[0]), producers.get(weights)
+    if not (test and source and (test.op, test.inputs, source.op) == ("IsNaN", [weights], "Softmax")):
+        return None
+    if graph.specs[weights].shape != graph.specs[node.outputs[0]].shape:
+        return None
+    return builder.copy(source, source.inputs)[0]

@@ -1,47 +1,100 @@
 """Converting a model with pnnx, and refusing a conversion that cannot be trusted."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from npubench.backends.ncnn.binding import Binding, Port
+import numpy as np
+
+from npubench.backends.ncnn.binding import MOST_AXES, Binding, Port
+from npubench.backends.ncnn.fp16_weights import store_in_fp16
+from npubench.backends.ncnn.isolation import isolated
 from npubench.backends.ncnn.matching import match_blobs
-from npubench.backends.ncnn.parity import find_difference
+from npubench.backends.ncnn.parity import find_difference, run_exactly
 from npubench.backends.ncnn.pnnx import Outcome, run_pnnx
-from npubench.backends.ncnn.rewrites import rewrite, without_idle_inputs
-from npubench.backends.ncnn.source import write_source
+from npubench.backends.ncnn.rewrites import rewrite
+from npubench.backends.ncnn.source import write_rewritten, write_source
 from npubench.errors import BackendError, UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph, Node, Tensors, TensorSpec
+from npubench.storage import scratch_folder
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A conversion and its first run. `failure` says why ncnn gave no `results` for what pnnx wrote."""
+
+    outcome: Outcome
+    binding: Binding
+    results: list[Tensors]
+    failure: str | None = None
 
 
 def convert(
     original: Graph, probes: list[Tensors], folder: Path, fp16_weights: bool, threads: int
 ) -> tuple[Binding, list[Finding]]:
     graph, findings = rewrite(original)
+    trial = _try(graph, probes, folder, threads)
+    agrees = _agrees(original, trial, probes, threads)
+    if not agrees:
+        further, findings = rewrite(original, thorough=True)
+        if further.opset < graph.opset or len(further.nodes) > len(graph.nodes):
+            graph, trial = further, _try(further, probes, folder, threads)
+            agrees = _agrees(original, trial, probes, threads)
+    if not agrees:
+        raise UnsupportedError(_explain(original, graph, trial, probes, folder, threads))
+    if findings:
+        write_rewritten(graph, folder)
+    if trial.outcome.warnings:
+        message = f"The conversion agrees with the model in float32.{_quote(trial.outcome)}"
+        findings.append(Finding("converter-warning", message))
+    if fp16_weights:
+        findings += store_in_fp16(folder, graph)
+    return trial.binding, findings
+
+
+def _agrees(original: Graph, trial: _Trial, probes: list[Tensors], threads: int) -> bool:
+    return bool(trial.results) and not find_difference(original, probes, trial.results, threads)
+
+
+def _explain(
+    original: Graph, graph: Graph, trial: _Trial, probes: list[Tensors], folder: Path, threads: int
+) -> str:
+    """Why `trial`, of the rewritten `graph`, is refused, with the original node at fault."""
+    labels = {node.name: f"node {node.name!r} ({node.op})" for node in original.nodes}
+    if trial.outcome.fault:
+        reason = f"pnnx {trial.outcome.fault} at {labels[_first_faulty(graph, trial, [], threads).name]}."
+    elif trial.failure:
+        node = _first_faulty(graph, trial, probes, threads)
+        reason = f"pnnx's conversion of {labels[node.name]} does not run: {trial.failure}"
+    else:
+        difference = find_difference(original, probes, trial.results, threads)
+        assert difference
+        node = (
+            _first_unmatched(graph, folder, trial.binding, probes, threads)
+            or graph.producers()[difference.output]
+        )
+        reason = f"pnnx's conversion computes something else than the model from {labels[node.name]} on. "
+        reason += difference.sentence
+    return reason + _quote(trial.outcome)
+
+
+def _try(graph: Graph, probes: list[Tensors], folder: Path, threads: int) -> _Trial:
     aliases = write_source(graph, folder)
     outcome = run_pnnx(folder)
-    if outcome.fault:
-        node = _first_unconvertible(graph, outcome.fault)
-        raise UnsupportedError(f"pnnx {outcome.fault} at node {node.name!r} ({node.op}).{_quote(outcome)}")
     binding = Binding(
         inputs=_ports(graph.input_specs, "in", outcome),
         outputs=_ports([graph.specs[name] for name in graph.outputs], "out", outcome),
         aliases=aliases,
     )
-    if difference := find_difference(original, probes, folder, binding, threads):
-        suspect = _first_unmatched(graph, set(match_blobs(folder, binding, threads, probes[0])))
-        where = f" from node {suspect.name!r} ({suspect.op}) on" if suspect else ""
-        raise UnsupportedError(
-            f"pnnx's conversion computes something else than the model{where}. {difference}{_quote(outcome)}"
-        )
-    if fp16_weights and (fault := run_pnnx(folder, fp16_weights=True).fault):
-        raise BackendError(f"pnnx {fault} when asked for fp16 weights.")
-    if outcome.warnings:
-        message = f"The conversion agrees with the model in float32.{_quote(outcome)}"
-        findings.append(Finding("converter-warning", message))
-    return binding, findings
+    if outcome.fault or not probes:
+        return _Trial(outcome, binding, [])
+    try:
+        return _Trial(outcome, binding, run_exactly(folder, binding, probes, threads))
+    except BackendError as error:
+        return _Trial(outcome, binding, [], str(error))
 
 
 def _ports(specs: list[TensorSpec], prefix: str, outcome: Outcome) -> list[Port]:
@@ -49,25 +102,41 @@ def _ports(specs: list[TensorSpec], prefix: str, outcome: Outcome) -> list[Port]
     return [Port.of(spec, blob, outcome.batch_axes.get(blob)) for blob, spec in blobs.items()]
 
 
-def _first_unconvertible(graph: Graph, fault: str) -> Node:
-    """The last node of the shortest start of the graph that has the same fault."""
+def _first_faulty(graph: Graph, whole: _Trial, probes: list[Tensors], threads: int) -> Node:
+    """The last node of the shortest start of the graph that fails as the whole does.
 
-    def has_fault(last: int) -> bool:
+    With `probes` the starts are run as well, so they end only in tensors that ncnn can give.
+    """
+
+    def can_end(spec: TensorSpec | None) -> bool:
+        return spec is not None and (
+            not probes or (spec.dtype == np.float32 and len(spec.shape) <= MOST_AXES)
+        )
+
+    def fails(last: int) -> bool:
         start = replace(graph, nodes=graph.nodes[: last + 1])
         readers = start.consumers()
-        ends = [name for name in start.producers() if name not in readers and name in graph.specs]
-        start = without_idle_inputs(start.computing(ends))
-        with TemporaryDirectory() as folder:
-            write_source(start, Path(folder))
-            return run_pnnx(Path(folder)).fault == fault
+        ends = [name for name in start.producers() if name not in readers and can_end(graph.specs.get(name))]
+        if not ends:
+            return False
+        with scratch_folder() as folder:
+            # A cut can part nodes that pnnx knows only together.
+            trial = _try(rewrite(start.computing(ends))[0], probes, folder, threads)
+        return bool(trial.failure) if probes else trial.outcome.fault == whole.outcome.fault
 
-    return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=has_fault)]
+    return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=fails)]
 
 
-def _first_unmatched(graph: Graph, matched: set[str]) -> Node | None:
+def _first_unmatched(
+    graph: Graph, folder: Path, binding: Binding, probes: list[Tensors], threads: int
+) -> Node | None:
     """The first node that leads to no tensor which ncnn gets right."""
-    sound = {node.name for node in graph.computing(matched).nodes}
-    return next((node for node in graph.nodes if node.name not in sound), None)
+    for feeds in probes:
+        with suppress(BackendError, StopIteration):
+            matched = isolated(partial(match_blobs, folder, binding, threads, feeds))
+            sound = {name for node in graph.computing(matched).nodes for name in node.outputs}
+            return next(node for node in graph.nodes if sound.isdisjoint(node.outputs))
+    return None
 
 
 def _quote(outcome: Outcome) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from npubench.backends.ncnn.binding import PARAM, SOURCE, Binding
+from npubench.backends.ncnn.fp16_weights import unrounded
 from npubench.backends.ncnn.parity import random_feeds
 from npubench.backends.ncnn.session import Engine, NcnnSession, extract
 from npubench.errors import BackendError
@@ -18,7 +19,7 @@ from npubench.models.serde import from_proto
 from npubench.quant.targets.ncnn.param import parse_layers
 
 _SKETCH_SIZE = 512
-# Wide enough for fp16 weights.
+# Wide enough for a user's own conversion with fp16 weights.
 _TOLERANCE = 1e-2
 _ROUNDING = 1e-6
 
@@ -61,7 +62,7 @@ def match_blobs(
         top for layer in layers if layer.type not in ("Input", "MemoryData", "Split") for top in layer.tops
     ]
     with (
-        closing(NcnnSession(folder, binding, Engine.exact(threads))) as session,
+        closing(NcnnSession(unrounded(folder), binding, Engine.exact(threads))) as session,
         session.start(feeds) as extractor,
     ):
         extractor.set_light_mode(False)

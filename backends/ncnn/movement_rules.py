@@ -1,6 +1,7 @@
 """Rewrites of the nodes that only move values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -40,7 +41,15 @@ def strided_slice(builder: GraphBuilder, graph: Graph, node: Node) -> str | None
         return builder.add("MaxPool", window, kernel_shape=[1, 1], strides=strides[2:].tolist())
     if len(axes) > 1:
         return None
-    return _pick(builder, x, axes[0], range(shape[axes[0]])[starts[0] : ends[0] : steps[0]])
+    positions = range(shape[axes[0]])[starts[0] : ends[0] : steps[0]]
+    if positions == range(shape[axes[0]])[::-1]:
+        return flip(builder, x, axes[0])
+    return _pick(builder, x, axes[0], positions)
+
+
+def flip(builder: GraphBuilder, x: str, axis: int) -> str:
+    """The one spelling that pnnx turns into ncnn's Flip."""
+    return builder.add("Slice", x, *np.array([[-1], [-np.iinfo(np.int64).max], [axis], [-1]], np.int64))
 
 
 def depth_to_space(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
@@ -83,8 +92,12 @@ def gather(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     if node.inputs[0] in graph.constants:
         return _embedding(builder, graph, node)
     indices, axis = graph.constants.get(node.inputs[1]), node.attributes.get("axis", 0)
-    if indices is None or indices.ndim > 1:
+    if indices is None:
         return None
+    if indices.ndim > 1:
+        positions = (indices.ravel() % graph.specs[node.inputs[0]].shape[axis]).tolist()
+        picked = _pick(builder, node.inputs[0], axis, positions)
+        return picked and builder.reshape(picked, graph.specs[node.outputs[0]].shape)
     if indices.ndim == 0:
         if axis == 0 and graph.specs[node.inputs[0]].shape[0] == 1:
             return builder.reshape(node.inputs[0], graph.specs[node.outputs[0]].shape)
@@ -93,10 +106,39 @@ def gather(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def _pick(builder: GraphBuilder, x: str, axis: int, positions: Sequence[int]) -> str | None:
-    if not 0 < len(positions) <= _MOST_PICKED:
+    """A Slice for each run of neighbours."""
+    runs = np.split(np.array(positions), np.flatnonzero(np.diff(positions) != 1) + 1)
+    if not positions or len(runs) > _MOST_PICKED:
         return None
-    parts = [builder.add("Slice", x, *np.array([[at], [at + 1], [axis]], np.int64)) for at in positions]
+    parts = [builder.add("Slice", x, *np.array([run[:1], run[-1:] + 1, [axis]], np.int64)) for run in runs]
     return builder.add("Concat", *parts, axis=int(axis))
+
+
+def unbind(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Attention's stacked query, key and value, taken apart by a Transpose, a Slice and a Squeeze.
+
+    pnnx loses the batch axis among the five, so the part is picked before it is turned.
+    """
+    cut = _producer(graph, node.inputs[0], "Slice", MOST_AXES)
+    turn = cut and _producer(graph, cut.inputs[0], "Transpose", MOST_AXES)
+    if not cut or not turn or not graph.constants.keys() >= {*cut.inputs[1:], cut.input(3), node.input(1)}:
+        return None
+    axes, start = graph.constants[cut.inputs[3]], graph.constants[cut.inputs[1]]
+    if "perm" not in turn.attributes or not axes.tolist() == graph.constants[node.inputs[1]].tolist() == [0]:
+        return None
+    axis, *others = turn.attributes["perm"]
+    position = range(graph.specs[turn.inputs[0]].shape[axis])[start[0] :][0]
+    part = builder.add("Gather", turn.inputs[0], np.int64(position), axis=axis)
+    return builder.add("Transpose", part, perm=[each - (each > axis) for each in others])
+
+
+def split(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
+    """Without sizes, pnnx writes a layer that crashes ncnn."""
+    if node.input(1):
+        return None
+    axis = node.attributes.get("axis", 0)
+    sizes = np.array([graph.specs[name].shape[axis] for name in node.outputs], np.int64)
+    return builder.copy(replace(node, attributes={"axis": axis}), [node.inputs[0], sizes])
 
 
 def pad(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
@@ -108,10 +150,10 @@ def shuffle(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     """Reshape, Transpose and Reshape over more axes than a blob has, as in cutting a picture into
     patches. The axes are brought forward one run at a time, which needs only four."""
     turn = _producer(graph, node.inputs[0], "Transpose", MOST_AXES + 1)
-    split = turn and _producer(graph, turn.inputs[0], "Reshape", MOST_AXES + 1)
-    if not turn or not split or "perm" not in turn.attributes:
+    cut = turn and _producer(graph, turn.inputs[0], "Reshape", MOST_AXES + 1)
+    if not turn or not cut or "perm" not in turn.attributes:
         return None
-    x, sizes = split.inputs[0], graph.specs[turn.inputs[0]].shape
+    x, sizes = cut.inputs[0], graph.specs[turn.inputs[0]].shape
     blocks = _PIXEL_SHUFFLES.get(tuple(turn.attributes["perm"]))
     if blocks and sizes[blocks[0]] == sizes[blocks[1]] and len(graph.specs[node.outputs[0]].shape) == 4:
         return None

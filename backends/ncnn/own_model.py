@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
-from npubench.backends.ncnn.parity import find_difference
+from npubench.backends.ncnn.parity import find_difference, run_exactly
 from npubench.backends.ncnn.session import missing_types
 from npubench.backends.ncnn.source import write_source
 from npubench.errors import BackendError, InputError, UnsupportedError
@@ -45,9 +45,14 @@ def adopt(
             outputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in outputs.items()],
             aliases=aliases,
         )
-        if not (fault := find_difference(graph, probes, folder, binding, threads, tolerance)):
+        try:
+            results = run_exactly(folder, binding, probes, threads)
+        except BackendError as error:
+            faults.append(str(error))
+            continue
+        if not (difference := find_difference(graph, probes, results, threads, tolerance)):
             return binding, findings
-        faults.append(fault)
+        faults.append(difference.sentence)
     raise BackendError(f"{param.name} does not compute what the ONNX model does. {faults[0]}")
 
 

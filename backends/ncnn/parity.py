@@ -2,10 +2,13 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from npubench.backends.ncnn.binding import Binding
+from npubench.backends.ncnn.isolation import isolated
 from npubench.backends.ncnn.session import Engine, NcnnSession, extract
-from npubench.errors import BackendError
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
@@ -15,32 +18,41 @@ from npubench.models.parity import relative_error
 _TOLERANCE = 1e-3
 
 
+class Difference(NamedTuple):
+    output: str
+    sentence: str
+
+
 def random_feeds(graph: Graph) -> Tensors:
     return next(iter(RandomDataset(graph.input_specs))).feeds
 
 
-def find_difference(
-    graph: Graph,
-    probes: list[Tensors],
-    folder: Path,
-    binding: Binding,
-    threads: int,
-    tolerance: float = _TOLERANCE,
-) -> str | None:
-    """A sentence on how the folder's model, run in float32 on the CPU, departs from `graph`."""
-    reference = Executor(graph, threads)
-    try:
+def run_exactly(folder: Path, binding: Binding, probes: list[Tensors], threads: int) -> list[Tensors]:
+    """The outputs in float32 on the CPU, in ncnn's shapes. Raises `BackendError`, also for a crash."""
+
+    def outputs(session: NcnnSession, feeds: Tensors) -> Tensors:
+        with session.start(feeds) as extractor:
+            return {port.name: extract(extractor, port.blob, port.batch_axis) for port in binding.outputs}
+
+    def run() -> list[Tensors]:
         with closing(NcnnSession(folder, binding, Engine.exact(threads))) as session:
-            for feeds in probes:
-                expected = reference.run(feeds)
-                with session.start(feeds) as extractor:
-                    for port in binding.outputs:
-                        actual, wanted = extract(extractor, port.blob, port.batch_axis), expected[port.name]
-                        if actual.squeeze().shape != wanted.squeeze().shape:
-                            return f"{port.name!r} has the shape {actual.shape} in place of {port.shape}."
-                        error = relative_error(wanted.astype(float), actual.reshape(port.shape))
-                        if not error <= tolerance:
-                            return f"In float32, {port.name!r} differs by {error:.1%}."
-    except BackendError as error:
-        return str(error)
+            return [outputs(session, feeds) for feeds in probes]
+
+    return isolated(run)
+
+
+def find_difference(
+    graph: Graph, probes: list[Tensors], results: list[Tensors], threads: int, tolerance: float = _TOLERANCE
+) -> Difference | None:
+    """The first output in which ncnn's `results` depart from what `graph` gives."""
+    reference = Executor(graph, threads)
+    for feeds, result in zip(probes, results, strict=True):
+        for name, wanted in reference.run(feeds).items():
+            actual = result[name]
+            if actual.squeeze().shape != wanted.squeeze().shape:
+                return Difference(name, f"{name!r} has the shape {actual.shape} in place of {wanted.shape}.")
+            error = relative_error(wanted.astype(float), actual.reshape(wanted.shape))
+            if not error <= tolerance:
+                how = f"by {error:.1%}" if np.isfinite(error) else "in which values are finite"
+                return Difference(name, f"In float32, {name!r} differs {how}.")
     return None

@@ -1,5 +1,6 @@
 """Running the pnnx program."""
 
+import os
 import re
 import shutil
 import signal
@@ -7,12 +8,12 @@ import subprocess
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from npubench.backends.ncnn.binding import PARAM, SOURCE, WEIGHTS
 from npubench.backends.ncnn.session import missing_types
 from npubench.errors import UnavailableError
 from npubench.quant.targets.ncnn.param import parse_layers
+from npubench.storage import scratch_folder
 
 _NO_BATCH_AXIS = 233
 # The example script that pnnx writes is its only record of the axis that it took for the batch.
@@ -43,15 +44,16 @@ def find_pnnx() -> Path:
     return program
 
 
-def run_pnnx(folder: Path, fp16_weights: bool = False) -> Outcome:
-    """Convert the folder's `SOURCE` to its `PARAM` and `WEIGHTS`."""
+def run_pnnx(folder: Path) -> Outcome:
+    """Convert the folder's `SOURCE` to its `PARAM` and `WEIGHTS`, in float32."""
     # pnnx writes many files beside its input, and mangles the paths that it is given.
-    with TemporaryDirectory() as name:
-        scratch = Path(name)
+    with scratch_folder() as scratch:
         (scratch / SOURCE).symlink_to((folder / SOURCE).absolute())
         process = subprocess.run(
-            [find_pnnx(), SOURCE, f"fp16={int(fp16_weights)}"],
+            [find_pnnx(), SOURCE, "fp16=0"],
             cwd=scratch,
+            # glibc then zeroes new memory, so a value that pnnx forgets to set is the same on every run.
+            env=os.environ | {"MALLOC_PERTURB_": "255"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",

@@ -1,53 +1,87 @@
 """Exact rewrites of the nodes that pnnx is known to break."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from npubench.backends.ncnn import arithmetic_rules, movement_rules, window_rules
+from npubench.backends.ncnn import (
+    arithmetic_rules,
+    batch_rules,
+    movement_rules,
+    recurrent_rules,
+    window_rules,
+)
+from npubench.errors import UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.builder import GraphBuilder
+from npubench.models.downgrade import downgrade, renamed
 from npubench.models.graph import Graph, Node, TensorSpec
 from npubench.models.serde import infer_specs
 
-# Adds nodes that do the work of one, and gives their result. None leaves the node alone.
-Rule = Callable[[GraphBuilder, Graph, Node], str | None]
+# Adds nodes that do the work of one, and gives their result or results. None leaves the node alone.
+Rule = Callable[[GraphBuilder, Graph, Node], str | Sequence[str] | None]
 
+# The last before reductions took their axes as an input. pnnx lacks many operators that came later.
+_BEST_OPSET = 17
+_RECURRENT = ("GRU", "LSTM", "RNN")
 _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-def rewrite(graph: Graph) -> tuple[Graph, list[Finding]]:
-    """Tensors keep their names."""
+def rewrite(graph: Graph, thorough: bool = False) -> tuple[Graph, list[Finding]]:
+    """Tensors keep their names. `thorough` costs layers, so it is for a model that fails without."""
+    graph, changed = _at_best_opset(graph) if thorough else (graph, {})
     graph = _with_float_inputs(graph)
-    builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *graph.producers()])
-    nodes, changed = builder.graph.nodes, []
-    for node in graph.nodes:
-        start = len(nodes)
-        is_static = all(name in graph.specs for name in (*node.reads, *node.outputs))
-        if (
-            node.op in _RULES
-            and is_static
-            and len(node.outputs) == 1
-            and _RULES[node.op](builder, graph, node)
-        ):
-            nodes[-1].outputs = node.outputs
-            nodes[start:] = [replace(new, name=node.name) for new in nodes[start:]]
-            changed.append(node)
-        else:
-            nodes.append(node)
-    graph = replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants)
-    graph = without_idle_inputs(graph.computing(graph.outputs))
+    for rules in (_RULES, _BATCH_RULES) if thorough else (_RULES,):
+        graph, more = _apply(rules, graph)
+        changed = more | changed
     if not changed:
         return graph, []
-    labels = name_some([f"{node.name} ({node.op})" for node in changed])
-    message = f"pnnx is not reliable on {labels} as written, so equivalent nodes were converted."
-    finding = Finding("rewritten-for-pnnx", message, "note", tuple(node.name for node in changed))
-    inferred = infer_specs(graph)
-    return replace(inferred, specs=inferred.specs | graph.specs), [finding]
+    labels = name_some([f"{name} ({op})" for name, op in changed.items()])
+    message = (
+        f"pnnx is not reliable on {labels} as written, so equivalent nodes were converted. Deploy the files "
+        "that `bench export --backend ncnn` writes, not those of your own pnnx run."
+    )
+    return graph, [Finding("rewritten-for-pnnx", message, "note", tuple(changed))]
 
 
-def without_idle_inputs(graph: Graph) -> Graph:
+def _at_best_opset(graph: Graph) -> tuple[Graph, dict[str, str]]:
+    """Also gives the operator of each node that reads differently there."""
+    try:
+        older, origins = downgrade(graph, _BEST_OPSET)
+    except UnsupportedError:
+        return graph, {}
+    older = replace(
+        older, nodes=[replace(node, name=origins.get(node.name, node.name)) for node in older.nodes]
+    )
+    forms = {node.name: (node.op, node.reads) for node in older.nodes}
+    return older, {
+        node.name: node.op for node in graph.nodes if forms.get(node.name) != (node.op, node.reads)
+    }
+
+
+def _apply(rules: dict[str, Rule], graph: Graph) -> tuple[Graph, dict[str, str]]:
+    """Also gives the operator of each node that was rewritten. The new nodes take that node's name."""
+    builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *graph.names()])
+    nodes, changed = builder.graph.nodes, {}
+    for node in graph.nodes:
+        start = len(nodes)
+        is_static = all(name in graph.specs for name in (*node.reads, *node.outputs) if name)
+        rule = rules.get(node.op) if is_static and not node.domain else None
+        found = rule(builder, graph, node) if rule else None
+        results = [found] if isinstance(found, str) else found or []
+        if len(results) == len(node.outputs):
+            names = {new: old for new, old in zip(results, node.outputs, strict=True) if new and old}
+            nodes[start:] = [renamed(new, node.name, names) for new in nodes[start:]]
+            changed[node.name] = node.op
+        else:
+            nodes[start:] = [node]
+    graph = replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants)
+    graph = _without_idle_inputs(graph.computing(graph.outputs))
+    return replace(graph, specs=infer_specs(graph).specs | graph.specs) if changed else graph, changed
+
+
+def _without_idle_inputs(graph: Graph) -> Graph:
     """pnnx crashes on an input that nothing reads."""
     readers = graph.consumers()
     return replace(graph, inputs=[name for name in graph.inputs if name in readers or name in graph.outputs])
@@ -90,12 +124,22 @@ _RULES: dict[str, Rule] = {
     "Reshape": movement_rules.shuffle,
     "Slice": movement_rules.strided_slice,
     "SpaceToDepth": movement_rules.space_to_depth,
+    "Split": movement_rules.split,
+    "Squeeze": movement_rules.unbind,
     "Tile": movement_rules.tile,
     "Transpose": movement_rules.transpose,
     "Gemm": arithmetic_rules.gemm,
     "LpNormalization": arithmetic_rules.lp_normalization,
     "Mean": arithmetic_rules.mean,
     "Softsign": arithmetic_rules.softsign,
+    "Where": arithmetic_rules.softmax_guard,
+    **dict.fromkeys(_RECURRENT, recurrent_rules.recurrent),
     **dict.fromkeys(["Max", "Min"], arithmetic_rules.pairwise),
+    **dict.fromkeys(["ReduceMax", "ReduceMin"], arithmetic_rules.axis_by_axis),
     **dict.fromkeys(["ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"], arithmetic_rules.reduction),
+}
+_BATCH_RULES: dict[str, Rule] = {
+    "Expand": batch_rules.first_axis,
+    **dict.fromkeys([*batch_rules.ALONG_ONE_AXIS, *batch_rules.ALONG_SOME_AXES], batch_rules.first_axis),
+    **dict.fromkeys(_RECURRENT, batch_rules.steps),
 }

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from npubench.backends.ncnn import conversion, pnnx
+from npubench.backends.ncnn import conversion, pnnx, rewrites
 from npubench.backends.ncnn.binding import PARAM
 from npubench.errors import UnsupportedError
 
-from support.ncnn import assert_computes, codes, compile_graph, conv, cpu, graph_of, normal
+from support.ncnn import assert_computes, codes, compile_graph, conv, cpu, graph_of, normal, several
 
 
 def ints(*values):
@@ -22,6 +22,15 @@ def tiled_attributes(b, x):
 
 def shuffled(b, x, order, shape):
     return b.reshape(b.add("Transpose", b.reshape(x, (1, 4, 3, 2, 4, 2)), perm=order), shape)
+
+
+def unbound(b, x):
+    """A ViT's query, key and value, as PyTorch's default exporter writes them."""
+    stacked = b.add("MatMul", b.reshape(conv(b, x), (1, 24, 8)), normal(8, 12))
+    stacked = b.add("Transpose", b.reshape(stacked, (1, 24, 3, 2, 2)), perm=[2, 0, 3, 1, 4])
+    return [
+        b.add("Squeeze", b.add("Slice", stacked, ints(n), ints(n + 1), ints(0)), ints(0)) for n in range(3)
+    ]
 
 
 REWRITTEN = {
@@ -63,6 +72,14 @@ REWRITTEN = {
     "patches": lambda b, x: shuffled(b, conv(b, x), [0, 2, 4, 3, 5, 1], (1, 12, 16)),
     "max-of-three": lambda b, x: b.add("Max", x, conv(b, x), b.add("Abs", x)),
     "mean-and-softsign": lambda b, x: b.add("Softsign", b.add("Mean", x, conv(b, x))),
+    "equal-split": lambda b, x: [b.add("Abs", y) for y in several(b, 2, "Split", conv(b, x), axis=1)],
+    "attention-guard": lambda b, x: b.add(
+        "Where", b.add("IsNaN", y := b.add("Softmax", x)), np.float32(0), y
+    ),
+    "unbind": unbound,
+    "as-strided": lambda b, x: b.add("Gather", b.reshape(x, [-1]), np.arange(192).reshape(1, 8, 24)),
+    "max-of-two-axes": lambda b, x: b.reduce("ReduceMax", conv(b, x), [2, 3], keepdims=False),
+    "tiled-batch": lambda b, x: b.add("Tile", conv(b, x), ints(2, 1, 1, 1)),
     "unit-length": lambda b, x: b.add("LpNormalization", b.add("Relu", x), axis=1),
 }
 
@@ -70,6 +87,34 @@ REWRITTEN = {
 @pytest.mark.parametrize("body", REWRITTEN.values(), ids=REWRITTEN)
 def test_what_pnnx_breaks_is_rewritten(body, tmp_path):
     graph = graph_of(body)
+    artifact = compile_graph(cpu(), graph, tmp_path)
+    assert codes(artifact) == ["rewritten-for-pnnx"]
+    assert_computes(cpu(), artifact, graph)
+
+
+ALONG_THE_BATCH = {
+    "last-item": lambda b, x: b.add("Gather", x, np.int64(-1), axis=0),
+    "softmax": lambda b, x: b.add("Softmax", x, axis=0),
+    "joined": lambda b, x: conv(b, b.add("Concat", x, b.add("Abs", x), axis=0)),
+    "mean": lambda b, x: b.reduce("ReduceMean", x, [0]),
+}
+
+
+@pytest.mark.parametrize("body", ALONG_THE_BATCH.values(), ids=ALONG_THE_BATCH)
+def test_work_along_the_batch_axis_is_rewritten(body, tmp_path):
+    graph = graph_of(lambda b, x: body(b, conv(b, x)), (3, 4, 6, 8))
+    assert_computes(cpu(), compile_graph(cpu(), graph, tmp_path), graph)
+
+
+NEWER = {
+    "uneven-split": lambda b, x: several(b, 3, "Split", conv(b, x), axis=3, num_outputs=3),
+    "max-over-an-axis": lambda b, x: b.reduce("ReduceMax", conv(b, x), [1]),
+}
+
+
+@pytest.mark.parametrize("body", NEWER.values(), ids=NEWER)
+def test_forms_of_newer_opsets_are_rewritten(body, tmp_path):
+    graph = graph_of(body, opset=20)
     artifact = compile_graph(cpu(), graph, tmp_path)
     assert codes(artifact) == ["rewritten-for-pnnx"]
     assert_computes(cpu(), artifact, graph)
@@ -134,10 +179,6 @@ REFUSED = {
         ),
         r"something else than the model from node 'up' \(Resize\) on\. In float32, .* differs",
     ),
-    "other-shape": (
-        lambda b, x: b.add("Tile", conv(b, x), ints(2, 1, 1, 1), name="more"),
-        r"node 'more'.* has the shape \(4, 6, 8\) .* pnnx warned: .*batch",
-    ),
     "integer-output": (lambda b, x: b.add("ArgMax", x, name="best"), r"'best' \(ArgMax\) .* int64"),
     "rank-6": (lambda b, x: b.reshape(x, (1, 2, 2, 2, 3, 8)), "at most 5 axes"),
 }
@@ -157,6 +198,35 @@ def test_a_crash_of_pnnx_names_the_node(tmp_path, monkeypatch):
     graph = graph_of(lambda b, x: conv(b, b.add("Tanh", conv(b, x), name="culprit")))
     with pytest.raises(UnsupportedError, match=r"pnnx crashes \(SIGSEGV\) at node 'culprit' \(Tanh\)"):
         compile_graph(cpu(), graph, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rule", "body", "message"),
+    [
+        (
+            "Split",
+            lambda b, x: conv(b, b.add("Add", *several(b, 2, "Split", conv(b, x), axis=2, name="culprit"))),
+            r"node 'culprit' \(Split\) does not run: ncnn crashes \(SIGSEGV\)",
+        ),
+        (
+            "RNN",
+            lambda b, x: b.add(
+                "RNN",
+                b.reshape(x, (24, 1, 8)),
+                normal(1, 2, 8),
+                normal(1, 2, 2),
+                hidden_size=2,
+                name="culprit",
+            ),
+            r"node 'culprit' \(RNN\) does not run",
+        ),
+    ],
+    ids=["crash", "no-load"],
+)
+def test_a_model_that_ncnn_cannot_run_names_the_node(rule, body, message, tmp_path, monkeypatch):
+    monkeypatch.delitem(rewrites._RULES, rule)
+    with pytest.raises(UnsupportedError, match=message):
+        compile_graph(cpu(), graph_of(body), tmp_path)
 
 
 def test_a_fault_that_only_real_data_shows_is_caught(tmp_path, monkeypatch):

@@ -60,9 +60,19 @@ def test_an_int8_conversion_is_measured_with_a_note(tmp_path):
         (PLAIN, BIN[:20], BackendError, "could not load the weights"),
         (PLAIN.replace("2 2", "3 3") + "Input more 0 1 extra\n", BIN, InputError, r"inputs \['x', 'extra'\]"),
         (PLAIN.replace("2 2", "3 3"), BIN, InputError, "announces 3 layers and has 2"),
+        (PLAIN.replace("Convolution", "Slice").replace("0=2 1=1", "1=0"), b"", BackendError, "ncnn crashes"),
         ("hello", BIN, InputError, "not an ncnn .param"),
     ],
-    ids=["missing-layer", "other-values", "other-shape", "short-bin", "other-inputs", "cut-off", "no-param"],
+    ids=[
+        "missing-layer",
+        "other-values",
+        "other-shape",
+        "short-bin",
+        "other-inputs",
+        "cut-off",
+        "crash",
+        "no-param",
+    ],
 )
 def test_a_wrong_conversion_is_refused(text, weights, error, message, tmp_path):
     with pytest.raises(error, match=message):
