@@ -1,5 +1,6 @@
 """The interface that every backend implements."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -74,6 +75,30 @@ class Inspector(ABC):
     def run(self, feeds: Mapping[str, Array]) -> Inspection: ...
 
 
+@dataclass(frozen=True)
+class ExportJob:
+    """`artifact` is what was compiled from `model`. Files go into the empty `folder`, named after `stem`."""
+
+    model: Model
+    calibration: Dataset
+    artifact: Artifact
+    folder: Path
+    stem: str
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """How to use an export's files.
+
+    `command` is the vendor's next step, run in their folder. `facts` go into `export.json`. `findings` are
+    those that hold for these files.
+    """
+
+    command: tuple[str, ...] = ()
+    facts: Facts = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+
+
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
@@ -90,6 +115,11 @@ class Backend(ABC, Generic[OptionsT]):
     def __init__(self, options: OptionsT, threads: int) -> None:
         self.options = options
         self.threads = threads
+
+    @classmethod
+    def default_threads(cls, cores: int) -> int:
+        """The threads to take without `--threads`, where the process may use that many physical cores."""
+        return cores
 
     @abstractmethod
     def probe(self) -> Facts:
@@ -115,3 +145,10 @@ class Backend(ABC, Generic[OptionsT]):
         A tap on an input gives it as the first layer sees it, after any preprocessing.
         """
         return None
+
+    def export(self, job: ExportJob) -> Deployment:
+        """Write the files that the user takes to the vendor's tools or to the board."""
+        for name in job.artifact.files:
+            (job.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(job.artifact.folder / name, job.folder / name)
+        return Deployment(findings=job.artifact.findings)

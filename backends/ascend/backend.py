@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 
 from npubench.backends.ascend.header import Gear
 from npubench.backends.ascend.options import AscendOptions
-from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
+from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
+from npubench.backends.estimating import with_estimate
 from npubench.errors import UnsupportedError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
@@ -55,8 +56,13 @@ class AscendBackend(Backend[AscendOptions]):
             findings += (Finding("atc-would-refuse", f"ATC would refuse this file. {refusal}"),)
         (folder / _SOURCE).write_bytes(to_proto(model.graph).SerializeToString())
         facts: Facts = {"precision_mode": self.options.precision_mode, "overflow_mode": self.options.overflow}
-        facts["estimate"] = self.cost_model(model.graph).estimate().summary()
-        return Artifact(folder, (_OM,), facts, findings)
+        artifact = Artifact(folder, (_OM,), facts, findings)
+        return with_estimate(artifact, lambda: self.cost_model(model.graph).estimate())
+
+    def export(self, job: ExportJob) -> Deployment:
+        from npubench.backends.ascend.export import export_ascend
+
+        return export_ascend(job, self.options)
 
     def cost_model(self, graph: Graph) -> "CostModel":
         from npubench.backends.ascend.atc.precision import read_precision

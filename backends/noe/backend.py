@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 
 import onnxruntime
 
-from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
+from npubench.backends.base import (
+    Artifact,
+    Backend,
+    Deployment,
+    ExportJob,
+    Facts,
+    Inspection,
+    Inspector,
+    Session,
+)
+from npubench.backends.estimating import with_estimate
 from npubench.backends.noe.cix import read_cix, write_cix
 from npubench.backends.noe.client import Client
 from npubench.backends.noe.constants import TARGET
@@ -49,13 +59,18 @@ class NoeBackend(Backend[BaseNoeOptions]):
         facts: Facts = {
             "settings": dict(plan.settings.describe()),
             "quantized_share": quantized_share(plan),
-            "estimate": self.cost_model(model.graph, plan.network).estimate().summary(),
             "tensors": {
                 port.name: {"scale": port.scale, "zp": port.zero, "dtype": port.buffer_dtype.upper()}
                 for port in (*program.inputs, *program.outputs)
             },
         }
-        return Artifact(folder, (_MODEL,), facts, (*self.options.findings(), *plan_findings(plan)))
+        artifact = Artifact(folder, (_MODEL,), facts, (*self.options.findings(), *plan_findings(plan)))
+        return with_estimate(artifact, lambda: self.cost_model(model.graph, plan.network).estimate())
+
+    def export(self, job: ExportJob) -> Deployment:
+        from npubench.backends.noe.export import export_noe
+
+        return export_noe(job, self.options)
 
     def cost_model(self, graph: Graph, network: "Network | None" = None) -> "CostModel":
         """The precisions follow from the settings alone, so this needs no calibration."""

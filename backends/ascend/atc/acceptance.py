@@ -10,17 +10,21 @@ _WITHOUT_KERNEL = ("String", "RegexFullMatch", "TfIdfVectorizer", "ImageDecoder"
 def opset_refusal(model: Model, soc: Soc) -> AtcError | None:
     """Exporting again cures these, so the simulation's figures still hold."""
     opset, accepted = model.source_opset, soc.opsets
+    cure = (
+        f"Export the model again with opset_version={accepted[-1]}, or deploy the file that "
+        f"`bench export --backend ascend --soc {soc.name}` writes."
+    )
     if opset not in accepted:
         return AtcError(
             "E19010",
             f"No parser is registered for opset {opset}: ATC for {soc.name} takes opsets {accepted[0]} to "
-            f"{accepted[-1]}. Export the model again with opset_version={min(accepted[-1], 17)}.",
+            f"{accepted[-1]}. {cure}",
         )
     if opset == 10 and "Resize" in model.source_operators:
         return AtcError(
             "E19010",
             f"No parser is registered for Op [{model.source_operators['Resize']}, optype "
-            "[ai.onnx::10::Resize]]. Export the model again with opset 11 or later.",
+            f"[ai.onnx::10::Resize]]. {cure}",
         )
     return None
 

@@ -60,6 +60,7 @@ def test_a_new_opset_gets_a_number_and_a_finding(tmp_path):
     model = model_of(replace(scaling(), opset=21), tmp_path)
     (finding,) = AscendBackend(AscendOptions(), 1).compile(model, None, tmp_path).findings
     assert (finding.code, "opset 21" in finding.message) == ("atc-would-refuse", True)
+    assert "opset_version=18, or deploy the file that `bench export --backend ascend" in finding.message
 
 
 def test_fp16_buffers_keep_the_models_types(run):

@@ -1,0 +1,80 @@
+"""The files that ATC takes, and its command."""
+
+import shutil
+from itertools import islice
+
+from npubench.backends.ascend.atc.precision import read_precision
+from npubench.backends.ascend.options import AscendOptions
+from npubench.backends.base import Deployment, ExportJob, Facts
+from npubench.errors import UnsupportedError
+from npubench.findings import Finding
+from npubench.models.data.synthetic import RandomDataset
+from npubench.models.downgrade import downgrade
+from npubench.models.executor import REFUSALS, Executor
+from npubench.models.folding import RANDOM_OPS
+from npubench.models.graph import Graph
+from npubench.models.handover import write_onnx
+from npubench.models.parity import first_difference
+
+_ONNX = 5
+_TEXT_FLAGS = ("precision_mode", "input_fp16_nodes", "output_type")
+
+
+def export_ascend(job: ExportJob, options: AscendOptions) -> Deployment:
+    """The model as it was measured, at an opset that the chip's ATC takes."""
+    source, folder, newest = job.model.graph, job.folder, options.soc.opsets[-1]
+    graph, origins = downgrade(source, newest)
+    findings = [each for each in job.artifact.findings if each.code != "atc-would-refuse"]
+    if graph is not source:
+        _check(job, graph)
+        message = (
+            f"The model was rewritten from opset {source.opset} to {newest}, and gives the same outputs."
+        )
+        findings.append(Finding("opset-lowered", message, "note"))
+    model = f"{job.stem}_ascend.onnx"
+    write_onnx(graph, folder / model)
+
+    flags: dict[str, object] = {
+        "model": model,
+        "framework": _ONNX,
+        "output": job.stem,
+        "soc_version": options.soc_version,
+    }
+    # A scalar has no spelling here, and the file's shapes are fixed anyway.
+    if all(spec.shape for spec in graph.input_specs):
+        shapes = (f"{spec.name}:{','.join(map(str, spec.shape))}" for spec in graph.input_specs)
+        flags["input_shape"] = ";".join(shapes)
+    flags |= options.model_dump(include=set(_TEXT_FLAGS), exclude_defaults=True)
+    if not options.is_weight_clip:
+        flags["is_weight_clip"] = 0
+    for flag, path, ending in (
+        ("insert_op_conf", options.insert_op_conf, "aipp.cfg"),
+        ("modify_mixlist", options.modify_mixlist, "mixlist.json"),
+    ):
+        if path:
+            flags[flag] = shutil.copyfile(path, folder / f"{job.stem}.{ending}").name
+    # A node that became several has new names, so the list is written anew.
+    keep = read_precision(options, source).keep
+    if kept := [node.name for node in graph.nodes if origins.get(node.name, node.name) in keep]:
+        flags["keep_dtype"] = name = f"{job.stem}.keep_dtype.cfg"
+        (folder / name).write_text("".join(f"{each}\n" for each in kept), encoding="utf-8")
+    facts: Facts = {"model": model, "opset": graph.opset}
+    return Deployment(
+        ("atc", *(f"--{flag}={value}" for flag, value in flags.items())), facts, tuple(findings)
+    )
+
+
+def _check(job: ExportJob, graph: Graph) -> None:
+    """On random input and on one calibration sample."""
+    advice = f"Export the model at opset {graph.opset}."
+    samples = [next(iter(RandomDataset(graph.input_specs))), *islice(job.calibration, 1)]
+    try:
+        runs = Executor(job.model.graph, optimise=False), Executor(graph, optimise=False)
+        differences = [first_difference(*(each.run(sample.feeds) for each in runs)) for sample in samples]
+    except REFUSALS as error:
+        raise UnsupportedError(f"The model is not valid at opset {graph.opset}: {error}. {advice}") from None
+    if any(differences) and not any(node.op in RANDOM_OPS for node in graph.nodes):
+        difference = next(filter(None, differences))
+        raise UnsupportedError(
+            f"The model gives other results at opset {graph.opset}: {difference}. {advice}"
+        )
