@@ -19,7 +19,7 @@ from npubench.reports.gate.terminal import print_outcome
 from npubench.reports.loading import load_result
 from npubench.reports.result import Result, Run
 
-_DROP = "max_sqnr_drop_db"
+_DROP = "max_cosine_drop"
 
 
 class WorkloadFixture:

@@ -9,12 +9,20 @@ from npubench.reports.result import Output, Run
 
 #: An error this small is float32's own rounding, which differs between processors.
 NOISE_FLOOR_DB = 80.0
+#: An error this small is float16's own rounding, which other weights draw afresh.
+NEW_WEIGHTS_FLOOR_DB = 50.0
 
 RENEW = "If that is meant, renew the baseline."
 
 
 def check_limit(
-    figure: Figure, key: str, limit: float, now: Run | Output, then: Run | Output | None, asked: bool
+    figure: Figure,
+    key: str,
+    limit: float,
+    now: Run | Output,
+    then: Run | Output | None,
+    asked: bool,
+    new_model: bool,
 ) -> Check | None:
     """None if the figure does not apply. `asked` says that a rule set the limit, and not a default."""
     value, before = figure.read(now), figure.read(then) if then else None
@@ -23,8 +31,9 @@ def check_limit(
         return Check("fail", figure.title, f"{value:.4g}{figure.unit}", key, "missing", "Renew the baseline.")
     if before is None and (relative or value is None):
         return None
-    bound = _allowed(figure, limit, before) if relative and before is not None else limit
-    answer, advice = _judge(figure, relative, value, bound, now, then)
+    floor_db = NEW_WEIGHTS_FLOOR_DB if new_model and not asked else NOISE_FLOOR_DB
+    bound = _allowed(figure, limit, before, floor_db) if relative and before is not None else limit
+    answer, advice = _judge(figure, relative, value, bound, now, then, floor_db)
     digits = _digits(value, bound)
 
     def shown(number: float | None) -> str:
@@ -38,11 +47,11 @@ def check_limit(
     return Check(answer, figure.title, shown(value), f"{side} {shown(bound)} by {source}", baseline, advice)
 
 
-def _allowed(figure: Figure, change: float, before: float) -> float:
+def _allowed(figure: Figure, change: float, before: float, floor_db: float) -> float:
     if figure.regression.endswith("_percent"):
         return before * (1 + change / 100)
     if figure.unit == " dB" and isfinite(before):
-        return min(before - change, NOISE_FLOOR_DB)
+        return min(before - change, floor_db)
     return before - change if figure.higher_is_better else before + change
 
 
@@ -53,6 +62,7 @@ def _judge(
     bound: float,
     now: Run | Output,
     then: Run | Output | None,
+    floor_db: float,
 ) -> tuple[Answer, str]:
     if value is None or not isfinite(value):
         return "fail", ""
@@ -67,8 +77,8 @@ def _judge(
     if value >= bound - slack if figure.higher_is_better else value <= bound + slack:
         return "pass", ""
     grew = relative and figure.regression.endswith("_percent")
-    if grew and isinstance(now, Output) and (now.sqnr_db or 0) >= NOISE_FLOOR_DB:
-        return "pass", "The error is within float32's own rounding."
+    if grew and isinstance(now, Output) and (now.sqnr_db or 0) >= floor_db:
+        return "pass", "The error is within the number format's own rounding."
     return "fail", ""
 
 

@@ -57,6 +57,7 @@ class _Gate:
         self._result, self._baseline, self._policy = result, baseline, policy
         self._notes: list[str] = []
         self._reservations: list[str] = []
+        self._new_models: set[str] = set()
         self._applied: set[tuple[Rule, str]] = set()
         self._checked: list[Run] = []
         self._passed_over = False
@@ -126,6 +127,7 @@ class _Gate:
             digests = (f"digest {it.labels_digest[:8]}" if it.labels_digest else "none" for it in (now, then))
             yield same("labels", now.labels_digest == then.labels_digest, *digests)
         if now.reference.digest != then.reference.digest:
+            self._new_models.add(now.name)
             self._notes.append(
                 f"{now.name}: the float model has changed, and each side is scored against its own."
             )
@@ -276,11 +278,14 @@ class _Gate:
 
     def _limits(self, run: Run, now: Run | Output, then: Run | Output | None) -> Iterator[Check]:
         output = now.name if isinstance(now, Output) else None
+        new_model = run.workload in self._new_models
         for key, (limit, rules) in self._settings(run, output).items():
             figure = BY_KEY.get(key)
             if figure is None or (figure.of == "run") != (output is None):
                 continue
-            check = None if limit is False else check_limit(figure, key, limit, now, then, bool(rules))
+            check = (
+                None if limit is False else check_limit(figure, key, limit, now, then, bool(rules), new_model)
+            )
             if check or limit is False:
                 self._applied.update((rule, key) for rule in rules)
             if check:

@@ -40,6 +40,21 @@ def test_float32_s_own_rounding_is_no_regression(sqnr_db, answer):
 
 
 @pytest.mark.parametrize(
+    ("digest", "sqnr_db", "rules", "answer"),
+    [
+        ("other", 61, [], "pass"),
+        ("other", 49, [], "fail"),
+        ("model", 61, [], "fail"),
+        ("other", 61, [{"max_sqnr_drop_db": 1}], "fail"),
+    ],
+)
+def test_by_default_other_weights_may_round_otherwise_in_float16(digest, sqnr_db, rules, answer):
+    before, now = (result(run(outputs=[output(sqnr_db=it)])) for it in (64, sqnr_db))
+    now.workloads[0].reference.digest = digest
+    assert gate(now, before, policy(*rules)).answer == answer
+
+
+@pytest.mark.parametrize(
     ("now", "failure"),
     [
         (changed(backend="noe2"), ("net, noe", "run")),
