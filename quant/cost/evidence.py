@@ -66,7 +66,8 @@ def fit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
 def refit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
     """As `fit_device`, for a `base` that was fitted itself: the models behind it stay familiar."""
     result = fit_device(base, timings)
-    old, new = base.evidence, result.device.evidence
+    old: Evidence = base.evidence
+    new: Evidence = result.device.evidence
     both = {
         "macs": (min(*old.macs, *new.macs), max(*old.macs, *new.macs)),
         "batches": (min(*old.batches, *new.batches), max(*old.batches, *new.batches)),

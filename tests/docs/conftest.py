@@ -25,6 +25,7 @@ TEXTS = {
     "build.cfg": "[Parser]\ninput_model = model.onnx\n[Optimizer]\ncalibration_data = calib.npy",
     "detector.toml": 'model = "model.onnx"',
     "labels.csv": "file,label\n0.jpg,1\n1.jpg,3",
+    "benchncnn.txt": "num_threads = 4\ngpu_device = -1\nsqueezenet  min = 5.0  max = 6.0  avg = 5.5",
     "timings.csv": "model,ms\nmodel.onnx,0.2",
     "out/2026_01_05-10_00_00_summary.json": json.dumps({"NPU_compute_time": {"mean": 0.2, "median": 0.2}}),
 }

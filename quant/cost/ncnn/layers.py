@@ -17,6 +17,7 @@ from npubench.quant.cost.ncnn.operators import (
     SCALAR,
     VULKAN,
 )
+from npubench.quant.targets.ncnn.masks import mask_of
 from npubench.quant.targets.ncnn.param import Layer
 
 #: Each blob's batch, and then its own axes, outermost first. A blob that is empty or unknown is left out.
@@ -24,7 +25,6 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # The settings that say that a layer's weights are an input.
 _DYNAMIC_WEIGHT = {"Convolution": 19, "Deconvolution": 28}
-_FEATURE_MASK = 31
 
 
 class Work(NamedTuple):
@@ -62,7 +62,7 @@ def layer_work(layer: Layer, shapes: Shapes) -> Work:
         writes=sum(map(prod, outputs)),
         int8=layer.is_int8,
         vulkan=layer.type in VULKAN,
-        mask=layer.integer(_FEATURE_MASK),
+        mask=mask_of(layer),
     )
     if not (work.reads and work.writes):
         return work._replace(scalar=work.reads, kernel="" if layer.type in SCALAR else "unknown")

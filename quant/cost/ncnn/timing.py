@@ -11,6 +11,7 @@ from npubench.models.graph import Array
 from npubench.quant.cost.device import BYTES
 from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice
 from npubench.quant.cost.ncnn.layers import Work
+from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 
 #: What is counted, by the part of a layer's time that it belongs to.
 _TERMS = {
@@ -22,8 +23,8 @@ _TERMS = {
 }
 #: The last is the time that a GPU leaves to its host.
 BOUNDS = (*_TERMS, "CPU")
-# The bits of a layer's feature mask, each of which turns something off.
-_FP16_ARITHMETIC, _FP16_STORAGE, _BF16, _VULKAN, _WINOGRAD, _THREADS = 1, 2, 4, 16, 64, 128
+# The bits of a layer's mask that matter only for its time.
+_NO_BF16, _NO_VULKAN, _NO_THREADS = 4, 16, 128
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,11 @@ def _columns(kind: type[CpuParameters | GpuParameters]) -> tuple[list[str], Arra
 
 
 def on_gpu(work: Work) -> bool:
-    return work.vulkan and not work.mask & _VULKAN
+    return work.vulkan and not work.mask & _NO_VULKAN
 
 
 def allows_winograd(work: Work, flags: Flags) -> bool:
-    return flags.winograd and not work.mask & _WINOGRAD
+    return flags.winograd and not work.mask & NO_WINOGRAD
 
 
 def precision(work: Work, device: NcnnDevice, flags: Flags) -> str:
@@ -84,12 +85,12 @@ def precision(work: Work, device: NcnnDevice, flags: Flags) -> str:
     if work.int8:
         return "int8"
     fp16 = device.fp16 and flags.fp16_storage and flags.fp16_arithmetic
-    return "float16" if fp16 and not work.mask & (_FP16_ARITHMETIC | _FP16_STORAGE) else "float32"
+    return "float16" if fp16 and not work.mask & (NO_FP16_ARITHMETIC | NO_FP16_STORAGE) else "float32"
 
 
 def element_bytes(work: Work, device: NcnnDevice, flags: Flags) -> int:
-    fp16 = device.fp16 and flags.fp16_storage and not work.mask & _FP16_STORAGE
-    return BYTES["float16" if fp16 or (flags.bf16_storage and not work.mask & _BF16) else "float32"]
+    fp16 = device.fp16 and flags.fp16_storage and not work.mask & NO_FP16_STORAGE
+    return BYTES["float16" if fp16 or (flags.bf16_storage and not work.mask & _NO_BF16) else "float32"]
 
 
 def weight_bytes(work: Work, device: NcnnDevice, flags: Flags) -> int:
@@ -99,7 +100,10 @@ def weight_bytes(work: Work, device: NcnnDevice, flags: Flags) -> int:
 def demand(works: Sequence[Work], device: NcnnDevice, threads: int, flags: Flags) -> Demand:
     """On a GPU, `threads` is for the layers that run on its host."""
     rows = [_counts(work, device, flags) for work in works]
-    host_ms, used = np.zeros(len(works)), np.array([1 if work.mask & _THREADS else threads for work in works])
+    host_ms, used = (
+        np.zeros(len(works)),
+        np.array([1 if work.mask & _NO_THREADS else threads for work in works]),
+    )
     if device.host:
         stays = np.array([on_gpu(work) for work in works])
         host_ms = demand(works, device.host, threads, flags).ms(device.host.parameters) * ~stays
@@ -167,7 +171,7 @@ def _winograd_tile(work: Work, device: NcnnDevice, flags: Flags) -> int:
     if work.int8:
         return 4 * (fewer >= 8)
     fp16 = precision(work, device, flags) == "float16"
-    if not fp16 and device.fp16 and flags.fp16_storage and not work.mask & _FP16_STORAGE:
+    if not fp16 and device.fp16 and flags.fp16_storage and not work.mask & NO_FP16_STORAGE:
         return 0
     least = 16 if fp16 else 8
     return 0 if more < least else 6 if more <= 128 else 4 if fewer >= least else 2
