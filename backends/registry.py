@@ -20,6 +20,7 @@ _BUILT_IN = {
     "noe": "npubench.backends.noe.backend:NoeBackend",
     "ncnn-cpu": "npubench.backends.ncnn.backend:NcnnCpuBackend",
     "ncnn-gpu": "npubench.backends.ncnn.backend:NcnnGpuBackend",
+    "ncnn-arm": "npubench.backends.ncnn.arm_backend:NcnnArmBackend",
 }
 
 

@@ -9,28 +9,37 @@ from typing import Any, TypeVar
 
 import ncnn
 
-from npubench.backends.base import Artifact, Backend, Facts, Inspector, Session
+from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
+from npubench.backends.estimating import with_estimate
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
 from npubench.backends.ncnn.limits import check_limits
-from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, NcnnGpuOptions, NcnnOptions
+from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, BoardOptions, NcnnGpuOptions, NcnnOptions
 from npubench.backends.ncnn.pnnx import find_pnnx
 from npubench.backends.ncnn.session import Engine, NcnnSession
 from npubench.errors import InputError, UnavailableError
 from npubench.findings import Finding, name_some
 from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
+from npubench.quant.cost.ncnn.device import board_device
 
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
-_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback")
+_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback", "no-estimate")
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 
 
-class _NcnnBackend(Backend[NcnnOptionsT]):
+class NcnnBackend(Backend[NcnnOptionsT]):
+    """What the ncnn backends share: one conversion, which real ncnn runs."""
+
     latency_kind = "measured"
 
+    @classmethod
+    def default_threads(cls, cores: int) -> int:
+        """ncnn leaves out a CPU's little cores."""
+        return min(cores, int(ncnn.get_physical_big_cpu_count()))
+
     def probe(self) -> Facts:
-        facts: Facts = {"ncnn": metadata.version("ncnn")}
+        facts: Facts = {"ncnn": metadata.version("ncnn"), "threads": self.threads}
         if self.options.param is None:
             find_pnnx()
             facts["pnnx"] = metadata.version("pnnx")
@@ -49,14 +58,15 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
             binding, findings = adopt(model.graph, probes, self.options.param, folder, self.threads)
         else:
             binding, findings = convert(model.graph, probes, folder, self.options.fp16_weights, self.threads)
+        binding = binding.with_nodes(model.graph)
         binding.save(folder)
         return self._artifact(folder, binding, findings)
 
     def adapt(self, sibling: Artifact, folder: Path) -> Artifact | None:
-        """The CPU and the GPU run one conversion, and its check is on the CPU."""
+        """Every ncnn backend runs one conversion, and its check is on this CPU."""
         precision = sibling.facts.get("precision")
         weights = precision.get("fp16_weights") if isinstance(precision, dict) else None
-        if self.options.param or weights != self.options.fp16_weights:
+        if self.options.param or weights != self.options.fp16_weights or sibling.facts.get("masks"):
             return None
         shutil.copytree(sibling.folder, folder, dirs_exist_ok=True)
         findings = [finding for finding in sibling.findings if finding.code not in _ABOUT_THE_DEVICE]
@@ -66,16 +76,16 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
         engine = self._engine()
         with engine.plan(folder) as net:
             layers = [layer for layer in net.layers() if layer.type != "Input"]
-            flags = _flags_in_effect(net, layers)
+            flags = self._flags_in_effect(net, layers)
             on_cpu = [f"{layer.name} ({layer.type})" for layer in layers if not layer.support_vulkan]
         # Nothing but the bytes of a user's .bin says how it stores weights.
         precision: Facts = {
             "fp16_weights": None if self.options.param else self.options.fp16_weights,
             **flags,
         }
-        if ignored := [
-            flag for flag, value in precision.items() if getattr(self.options, flag) and not value
-        ]:
+        # A default that does nothing, as fp16 on x86, is how ncnn is meant to work.
+        asked = [flag for flag in precision if flag in self.options.model_fields_set]
+        if ignored := [flag for flag in asked if getattr(self.options, flag) and not precision[flag]]:
             message = f"{', '.join(ignored)} had no effect with this device, model and other flags."
             findings.append(Finding("flag-ignored", message))
         blobs: Facts = {port.name: port.blob for port in (*binding.inputs, *binding.outputs)}
@@ -85,7 +95,31 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
             if on_cpu:
                 message = f"{len(on_cpu)} of {len(layers)} layers run on the CPU: {name_some(on_cpu)}."
                 findings.append(Finding("cpu-fallback", message))
-        return Artifact(folder, (PARAM, WEIGHTS), facts, tuple(findings))
+        artifact, options = Artifact(folder, (PARAM, WEIGHTS), facts, tuple(findings)), self.options
+        if isinstance(options, BoardOptions) and (
+            device := board_device(options.board, engine.gpu is not None)
+        ):
+            from npubench.backends.ncnn.estimate import board_estimate
+
+            threads = options.board_threads
+            return with_estimate(artifact, lambda: board_estimate(folder, binding, device, threads, options))
+        return artifact
+
+    def _flags_in_effect(self, net: Any, layers: list[Any]) -> dict[str, bool]:
+        """ncnn clears the flags that a GPU lacks, but a CPU's layers just pass over them."""
+        flags = {flag: bool(getattr(net.opt, f"use_{flag}")) for flag in HALF_PRECISION_FLAGS}
+        if not net.opt.use_vulkan_compute:
+            fp16 = flags["fp16_storage"] and self._stores_fp16(layers)
+            bf16 = flags["bf16_storage"] and not fp16 and any(layer.support_bf16_storage for layer in layers)
+            flags = dict.fromkeys(flags, False) | {
+                "fp16_storage": fp16,
+                "fp16_arithmetic": fp16 and flags["fp16_arithmetic"],
+                "bf16_storage": bf16,
+            }
+        return flags | {"winograd": bool(net.opt.use_winograd_convolution)}
+
+    def _stores_fp16(self, layers: list[Any]) -> bool:
+        return any(layer.support_fp16_storage for layer in layers)
 
     def load(self, artifact: Artifact) -> Session:
         return NcnnSession(artifact.folder, Binding.load(artifact.folder), self._engine())
@@ -93,13 +127,18 @@ class _NcnnBackend(Backend[NcnnOptionsT]):
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
         from npubench.backends.ncnn.inspector import NcnnInspector
 
-        return NcnnInspector(artifact.folder, self._engine(), taps)
+        return NcnnInspector(artifact.folder, self._engine(), taps, self.hides_overflow)
+
+    def export(self, job: ExportJob) -> Deployment:
+        from npubench.backends.ncnn.export import export_ncnn
+
+        return export_ncnn(job, self.options, vulkan=self._engine().gpu is not None)
 
     def _engine(self) -> Engine:
         return Engine(self.options, self.threads)
 
 
-class NcnnCpuBackend(_NcnnBackend[NcnnOptions]):
+class NcnnCpuBackend(NcnnBackend[NcnnOptions]):
     name = "ncnn-cpu"
     options_type = NcnnOptions
 
@@ -107,7 +146,7 @@ class NcnnCpuBackend(_NcnnBackend[NcnnOptions]):
         return {"device": "CPU", **super().probe()}
 
 
-class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
+class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
     name = "ncnn-gpu"
     options_type = NcnnGpuOptions
 
@@ -141,17 +180,3 @@ class NcnnGpuBackend(_NcnnBackend[NcnnGpuOptions]):
             )
             raise InputError(f"There is no Vulkan device {self.options.device}. Choose from {devices}.")
         return self.options.device
-
-
-def _flags_in_effect(net: Any, layers: list[Any]) -> dict[str, bool]:
-    """ncnn clears the flags that a GPU lacks, but a CPU's layers just pass over them."""
-    flags = {flag: bool(getattr(net.opt, f"use_{flag}")) for flag in HALF_PRECISION_FLAGS}
-    if not net.opt.use_vulkan_compute:
-        fp16 = flags["fp16_storage"] and any(layer.support_fp16_storage for layer in layers)
-        bf16 = flags["bf16_storage"] and any(layer.support_bf16_storage for layer in layers)
-        flags = dict.fromkeys(flags, False) | {
-            "fp16_storage": fp16,
-            "fp16_arithmetic": fp16 and flags["fp16_arithmetic"],
-            "bf16_storage": bf16,
-        }
-    return flags | {"winograd": bool(net.opt.use_winograd_convolution)}

@@ -5,7 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from npubench.models.graph import TensorSpec
+from npubench.models.graph import Graph, TensorSpec
+from npubench.quant.targets.ncnn.param import Layer, parse_layers
 
 PARAM = "model.ncnn.param"
 WEIGHTS = "model.ncnn.bin"
@@ -35,12 +36,27 @@ class Port(BaseModel, frozen=True):
         return cls(name=spec.name, blob=blob, shape=spec.shape, dtype=dtype, batch_axis=batch_axis)
 
 
+class NodeLinks(BaseModel, frozen=True):
+    """One of the model's nodes, with no more than its place in the graph."""
+
+    name: str
+    reads: list[str]
+    outputs: list[str]
+
+
 class Binding(BaseModel, frozen=True):
     """`aliases` gives the name in `SOURCE` of each of the model's tensors."""
 
     inputs: list[Port]
     outputs: list[Port]
     aliases: dict[str, str]
+    nodes: list[NodeLinks] = []
+
+    def with_nodes(self, graph: Graph) -> Self:
+        nodes = [
+            NodeLinks(name=node.name, reads=list(node.reads), outputs=node.outputs) for node in graph.nodes
+        ]
+        return self.model_copy(update={"nodes": nodes})
 
     def save(self, folder: Path) -> None:
         (folder / _BINDING).write_text(self.model_dump_json(), encoding="utf-8")
@@ -48,3 +64,7 @@ class Binding(BaseModel, frozen=True):
     @classmethod
     def load(cls, folder: Path) -> Self:
         return cls.model_validate_json((folder / _BINDING).read_bytes())
+
+
+def read_layers(folder: Path) -> list[Layer]:
+    return parse_layers((folder / PARAM).read_text(encoding="utf-8"))

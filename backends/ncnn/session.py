@@ -11,8 +11,8 @@ import ncnn
 import numpy as np
 
 from npubench.backends.base import Session
-from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
-from npubench.backends.ncnn.options import NcnnOptions
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
+from npubench.backends.ncnn.options import FLOAT32, NcnnOptions
 from npubench.errors import BackendError
 from npubench.models.graph import Array, Tensors
 from npubench.quant.targets.ncnn.param import Layer
@@ -29,10 +29,13 @@ class Engine:
     @classmethod
     def exact(cls, threads: int) -> "Engine":
         """The CPU in float32, without Winograd's rounding."""
-        return cls(NcnnOptions(winograd=False), threads)
+        return cls(NcnnOptions(**FLOAT32, winograd=False), threads)
 
     def plan(self, folder: Path) -> Any:
-        """A net with its layers chosen and its flags settled, but no weights."""
+        """The folder's net, with its layers chosen and its flags settled, but no weights."""
+        return self.plan_text((folder / PARAM).read_bytes())
+
+    def plan_text(self, param: bytes) -> Any:
         net = ncnn.Net()
         net.opt.num_threads = self.threads
         for flag, value in self.options.net_flags().items():
@@ -40,7 +43,7 @@ class Engine:
         if self.gpu is not None:
             net.opt.use_vulkan_compute = True
             net.set_vulkan_device(self.gpu)
-        _check(net.load_param_mem((folder / PARAM).read_bytes()), "read the .param")
+        check(net.load_param_mem(param), "read the .param")
         if self.gpu is not None and not net.opt.use_vulkan_compute:
             raise BackendError(f"ncnn could not open Vulkan device {self.gpu}, and would have used the CPU.")
         return net
@@ -52,7 +55,7 @@ class NcnnSession(Session):
         # A net that outlives ncnn's Vulkan instance crashes the process as it exits.
         self._release = weakref.finalize(self, self._net.clear)
         self._inputs, self._outputs = binding.inputs, binding.outputs
-        _check(self._net.load_model(os.fsencode(folder / WEIGHTS)), "load the weights")
+        check(self._net.load_model(os.fsencode(folder / WEIGHTS)), "load the weights")
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         with self.start(feeds) as extractor:
@@ -62,7 +65,8 @@ class NcnnSession(Session):
         """A new extractor with its inputs set. A used one would answer with its last result."""
         extractor = self._net.create_extractor()
         for port in self._inputs:
-            _check(extractor.input(port.blob, _to_mat(feeds[port.name], port)), "set an input")
+            mat = to_mat(np.asarray(feeds[port.name], port.dtype), port.batch_axis)
+            check(extractor.input(port.blob, mat), "set an input")
         return extractor
 
     def finish(self, extractor: Any) -> Tensors:
@@ -80,24 +84,26 @@ def missing_types(layers: list[Layer]) -> list[str]:
     return [kind for kind in dict.fromkeys(layer.type for layer in layers) if ncnn.create_layer(kind) is None]
 
 
-def extract(extractor: Any, blob: str, batch_axis: int | None = None) -> Array:
-    """A copy of a blob, in ncnn's shape."""
+def extract(extractor: Any, blob: str, batch_axis: int | None = None, batched: bool = False) -> Array:
+    """A copy of a blob, in ncnn's shape. With `batched`, a batch of one has its axis too."""
     mat = ncnn.Mat()
     if (code := extractor.extract(blob, mat)) or mat.empty():
         raise BackendError(f"ncnn could not compute the blob {blob} (code {code}).")
-    return np.array(mat if mat.n == 1 else mat.numpy(batch_index=batch_axis or 0), np.float32, order="C")
+    if mat.n > 1:
+        return np.array(mat.numpy(batch_index=batch_axis or 0), np.float32, order="C")
+    return np.array(np.asarray(mat)[None] if batched else mat, np.float32, order="C")
 
 
-def _to_mat(value: Array, port: Port) -> Any:
+def to_mat(value: Array, batch_axis: int | None) -> Any:
     # ncnn.Mat ignores strides and types, and borrows memory that layers then overwrite.
-    value = np.ascontiguousarray(value, port.dtype)
-    if port.batch_axis is not None:
-        if value.shape[port.batch_axis] > 1:
-            return ncnn.Mat(value, batch_index=port.batch_axis)
-        value = value.squeeze(port.batch_axis)
+    value = np.ascontiguousarray(value)
+    if batch_axis is not None:
+        if value.shape[batch_axis] > 1:
+            return ncnn.Mat(value, batch_index=batch_axis)
+        value = value.squeeze(batch_axis)
     return ncnn.Mat(value).clone()
 
 
-def _check(code: int, action: str) -> None:
+def check(code: int, action: str) -> None:
     if code:
         raise BackendError(f"ncnn could not {action} (code {code}).")

@@ -42,7 +42,7 @@ class Lane:
         self.timings = Timings(budget=0)
         self.worker = Worker(backend, timeout)
         self._threads, self._timeout = threads, timeout
-        self._options: Mapping[str, Any] = {}
+        self.given_options: Mapping[str, Any] = {}
         self._cached, self._probed = True, False
         self._first_run_ms = 0.0
         self._first: tuple[Tensors, Tensors] | None = None
@@ -65,7 +65,7 @@ class Lane:
             self.close()
 
     def probe(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+        self.given_options = options
         self.description = self.worker.call(Host.probe, options, self._threads)
         self._probed = True
 
@@ -98,7 +98,7 @@ class Lane:
     def ready(self) -> None:
         """Wait for a renewed worker."""
         if not self._probed:
-            self.probe(self._options)
+            self.probe(self.given_options)
 
     def restart(self) -> None:
         """Leave this process for a new one, which `ready` waits for."""

@@ -40,7 +40,7 @@ def describe_run(
     )
     if lane.description:
         run.options, run.runtime = lane.description.options, lane.description.facts
-        run.options_given = sorted(lane._options)
+        run.options_given = sorted(lane.given_options)
     compiler_findings = lane.compiled.artifact.findings if lane.compiled else ()
     run.artifact = dict(lane.compiled.artifact.facts) if lane.compiled else {}
     if estimate := run.artifact.pop("estimate", None):

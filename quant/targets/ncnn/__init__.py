@@ -1,1 +1,1 @@
-"""The ncnn model format, and the arithmetic of its Arm build."""
+"""The ncnn model format: the layers of a .param and the weights of a .bin."""

@@ -1,5 +1,6 @@
-"""Reading ncnn's text .param format."""
+"""Reading and writing ncnn's text .param format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _MAGIC = "7767517"
@@ -49,3 +50,13 @@ def parse_layers(text: str) -> list[Layer]:
         settings = dict(setting.partition("=")[::2] for setting in rest[blobs:])
         layers.append(Layer(kind, name, rest[:reads], rest[reads:blobs], settings))
     return layers
+
+
+def format_layers(layers: Sequence[Layer]) -> str:
+    """The text of a .param."""
+    lines = [_MAGIC, f"{len(layers)} {sum(len(layer.tops) for layer in layers)}"]
+    for layer in layers:
+        head = f"{layer.type:24} {layer.name:24} {len(layer.bottoms)} {len(layer.tops)}"
+        settings = (f"{key}={value}" for key, value in layer.settings.items())
+        lines.append(" ".join([head, *layer.bottoms, *layer.tops, *settings]))
+    return "\n".join(lines) + "\n"

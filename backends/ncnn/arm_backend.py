@@ -1,0 +1,95 @@
+"""The `ncnn-arm` backend."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import ncnn
+
+from npubench.backends.base import Artifact, Facts, Inspector, Session
+from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu, flags_of
+from npubench.backends.ncnn.backend import NcnnBackend
+from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
+from npubench.backends.ncnn.options import NcnnArmOptions, parse_masks
+from npubench.backends.ncnn.session import Engine
+from npubench.errors import InputError
+from npubench.findings import Finding, name_some
+from npubench.quant.targets.ncnn.masks import with_masks
+from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn_arm.jit import check_cpu
+from npubench.quant.targets.ncnn_arm.simulator import check_float_layers, check_masks
+
+#: This host is itself an Armv8.2 CPU, so ncnn's real build runs and nothing is simulated.
+IS_NATIVE = platform.machine() in ("aarch64", "arm64") and bool(ncnn.cpu_support_arm_asimdhp())
+
+
+class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
+    """What ncnn computes on the board's CPU."""
+
+    name = "ncnn-arm"
+    options_type = NcnnArmOptions
+    latency_kind = "measured" if IS_NATIVE else "simulator"
+    hides_overflow = True
+
+    _loaded: tuple[Path, SimulatedSession] | None = None
+
+    def __init__(self, options: NcnnArmOptions, threads: int) -> None:
+        super().__init__(options, threads)
+        self._cpu = board_as_cpu(options, threads)
+        # Arm prefers fp16 to bf16, which it only stores, just as this host's ncnn does.
+        stores_bf16 = options.bf16_storage and not (options.fp16_storage and self._cpu.has_fp16)
+        self._is_simulated = not (IS_NATIVE or stores_bf16)
+
+    def probe(self) -> Facts:
+        check_cpu()
+        kind = "Armv8.2 CPU" if self._cpu.has_fp16 else "Armv8.0 CPU"
+        return {"device": "CPU" if IS_NATIVE else f"{kind} (simulated)", **super().probe()}
+
+    def load(self, artifact: Artifact) -> Session:
+        return self._simulation(artifact.folder) if self._is_simulated else super().load(artifact)
+
+    def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
+        if not self._is_simulated:
+            return super().inspect(artifact, taps)
+        return SimulatedInspector(artifact.folder, self._simulation(artifact.folder), taps)
+
+    def _simulation(self, folder: Path) -> SimulatedSession:
+        """One for the session and its inspectors, so that no sample is simulated twice."""
+        if not self._loaded or self._loaded[0] != folder:
+            self._loaded = folder, SimulatedSession.load(folder, self.options, self._cpu)
+        return self._loaded[1]
+
+    def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
+        layers = read_layers(folder)
+        if masks := _masks_by_layer(self.options.masks, layers):
+            layers = with_masks(layers, masks, self._cpu.fp16_types)
+            (folder / PARAM).write_text(format_layers(layers), encoding="utf-8")
+        if self._is_simulated:
+            check_float_layers(layers)
+        check_masks(layers, flags_of(self.options), self._cpu)
+        artifact = super()._artifact(folder, binding, findings)
+        return replace(artifact, facts=artifact.facts | {"masks": dict(masks)})
+
+    def _stores_fp16(self, layers: list[Any]) -> bool:
+        return self._cpu.has_fp16
+
+    def _engine(self) -> Engine:
+        """Real ncnn on an Armv8.2 host stands for an older board with its fp16 off."""
+        without_fp16 = self.options.model_copy(update={"fp16_storage": False})
+        return Engine(without_fp16 if IS_NATIVE and not self._cpu.has_fp16 else self.options, self.threads)
+
+
+def _masks_by_layer(text: str, layers: Sequence[Layer]) -> dict[str, int]:
+    names = [layer.name for layer in layers if layer.type != "Input"]
+    masks: dict[str, int] = {}
+    for pattern, bits in parse_masks(text).items():
+        if not (found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]):
+            raise InputError(
+                f"masks names {pattern!r}, which is no layer of the converted model. Those are "
+                f"{name_some(names)}: `bench export --backend ncnn` writes the .param that lists them."
+            )
+        masks |= {name: masks.get(name, 0) | bits for name in found}
+    return masks

@@ -1,0 +1,109 @@
+"""Running a converted model through the simulation of an Arm CPU."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from npubench.backends.base import Session
+from npubench.backends.ncnn.binding import Binding, Port, read_layers
+from npubench.backends.ncnn.inspector import BlobInspector
+from npubench.backends.ncnn.options import NcnnArmOptions, NcnnOptions
+from npubench.backends.ncnn.session import Engine, check, extract, to_mat
+from npubench.backends.ncnn.weights import load_weights
+from npubench.models.graph import Array, Tensors
+from npubench.quant.cost.ncnn.device import board_cpu
+from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn.weights import Weight, write_weights
+from npubench.quant.targets.ncnn_arm.kernel import Flags
+from npubench.quant.targets.ncnn_arm.simulator import Cpu, Simulator, Step, Trace
+
+
+def flags_of(options: NcnnOptions) -> Flags:
+    return Flags(options.fp16_storage, options.fp16_arithmetic, options.winograd)
+
+
+def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:
+    return Cpu(HostLayer, threads, board_cpu(options.board).fp16)
+
+
+class HostLayer:
+    """One layer of real ncnn in float32, as a net of its own."""
+
+    def __init__(self, layer: Layer, weights: Sequence[Weight], threads: int) -> None:
+        self._bottoms = [f"bottom{index}" for index in range(len(layer.bottoms))]
+        self._tops = [f"top{index}" for index in range(len(layer.tops))]
+        inputs = [Layer("Input", name, [], [name], {}) for name in self._bottoms]
+        alone = replace(layer, bottoms=self._bottoms, tops=self._tops)
+        self._net = Engine.exact(threads).plan_text(format_layers([*inputs, alone]).encode())
+        self._net.load_model_mem(write_weights(weights))
+
+    def __call__(self, bottoms: Sequence[Array]) -> list[Array]:
+        with self._net.create_extractor() as extractor:
+            for name, value in zip(self._bottoms, bottoms, strict=True):
+                check(extractor.input(name, to_mat(value, 0)), "set an input")
+            return [extract(extractor, name, batched=True) for name in self._tops]
+
+
+class SimulatedSession(Session):
+    def __init__(self, simulator: Simulator, binding: Binding) -> None:
+        self.simulator, self.binding = simulator, binding
+        self._last: tuple[Tensors, Trace] | None = None
+
+    @classmethod
+    def load(cls, folder: Path, options: NcnnOptions, cpu: Cpu) -> Self:
+        layers, flags = read_layers(folder), flags_of(options)
+        steps = [Step(*pair, flags, cpu) for pair in zip(layers, load_weights(folder), strict=True)]
+        return cls(Simulator(steps), Binding.load(folder))
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        blobs = self.input_blobs(feeds)
+        trace = self.simulator.run(blobs, [port.blob for port in self.binding.outputs])
+        self._last = blobs, trace
+        return self.outputs(trace)
+
+    def trace(self, feeds: Mapping[str, Array], taps: Collection[str] = ()) -> Trace:
+        """The outputs' blobs and those in `taps`. The last run answers where it can."""
+        blobs = self.input_blobs(feeds)
+        if (
+            not taps
+            and self._last
+            and all(np.array_equal(x, self._last[0][name]) for name, x in blobs.items())
+        ):
+            return self._last[1]
+        return self.simulator.run(blobs, {*taps, *(port.blob for port in self.binding.outputs)})
+
+    def input_blobs(self, feeds: Mapping[str, Array]) -> Tensors:
+        return {
+            port.blob: _batch_first(np.array(feeds[port.name], port.dtype), port)
+            for port in self.binding.inputs
+        }
+
+    def outputs(self, trace: Trace) -> Tensors:
+        return {port.name: _as_tensor(trace.blobs[port.blob], port) for port in self.binding.outputs}
+
+    def close(self) -> None:
+        self._last = None
+
+
+class SimulatedInspector(BlobInspector):
+    def __init__(self, folder: Path, session: SimulatedSession, taps: Sequence[str]) -> None:
+        super().__init__(folder, session.binding, taps, threads=1)
+        self._session = session
+
+    def _look(
+        self, feeds: Mapping[str, Array], blobs: Collection[str]
+    ) -> tuple[Tensors, Tensors, dict[str, int]]:
+        trace = self._session.trace(feeds, blobs)
+        taps = {name: np.array(trace.blobs[name], order="C") for name in blobs}
+        return self._session.outputs(trace), taps, trace.overflows
+
+
+def _batch_first(value: Array, port: Port) -> Array:
+    return np.atleast_1d(value)[None] if port.batch_axis is None else np.moveaxis(value, port.batch_axis, 0)
+
+
+def _as_tensor(blob: Array, port: Port) -> Array:
+    return np.array(np.moveaxis(blob, 0, port.batch_axis or 0), order="C").reshape(port.shape)

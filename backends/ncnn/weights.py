@@ -1,0 +1,39 @@
+"""Each layer's weights. A .bin has no index, so ncnn's own layers are asked what they load."""
+
+from pathlib import Path
+
+import ncnn
+
+from npubench.backends.ncnn.binding import WEIGHTS
+from npubench.backends.ncnn.session import Engine
+from npubench.errors import UnsupportedError
+from npubench.quant.targets.ncnn.weights import Weight, WeightReader
+
+_TAGGED = 0
+
+
+class _Recorder(ncnn.ModelBin):  # type: ignore[misc]
+    """Notes what a layer asks of a .bin: each array's size, and whether a tag leads it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requests: list[tuple[int, bool]] = []
+
+    def load(self, size: int, kind: int) -> object:
+        self.requests.append((size, kind == _TAGGED))
+        stand_in = ncnn.Mat(size)
+        stand_in.fill(1.0)
+        return stand_in
+
+
+def load_weights(folder: Path) -> list[list[Weight]]:
+    """The arrays of each layer of the folder's float model, in the order of its .param."""
+    reader, weights = WeightReader((folder / WEIGHTS).read_bytes()), []
+    with Engine.exact(1).plan(folder) as net:
+        for layer in net.layers():
+            layer.load_model(recorder := _Recorder())
+            try:
+                weights.append([reader.read(*request) for request in recorder.requests])
+            except ValueError as error:
+                raise UnsupportedError(f"The weights of {layer.name} cannot be read: {error}.") from None
+    return weights

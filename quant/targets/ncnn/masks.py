@@ -1,0 +1,44 @@
+"""Layer masks (ncnn's `featmask`, the setting `31=`), which turn options off for single layers."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from npubench.quant.targets.ncnn.param import Layer
+
+NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_SGEMM, NO_WINOGRAD = 1, 2, 32, 64
+_KEY = 31
+
+
+def mask_of(layer: Layer) -> int:
+    return layer.integer(_KEY)
+
+
+def with_masks(layers: Sequence[Layer], masks: Mapping[str, int], fp16_types: Collection[str]) -> list[Layer]:
+    """The layers with those bits added, by name. `fp16_types` are the types that store fp16 unless masked.
+
+    ncnn does not widen the input of a layer that is masked to float32, which then misreads it. A Dropout does
+    nothing but is given float32, so one goes in between.
+    """
+    masked = [
+        replace(layer, settings=layer.settings | {str(_KEY): str(mask_of(layer) | masks[layer.name])})
+        if masks.get(layer.name)
+        else layer
+        for layer in layers
+    ]
+    misread = {blob for _, blob in misread_blobs(masked, fp16_types)}
+    result = []
+    for layer in masked:
+        widened = {blob: f"{blob}_fp32" for blob in layer.bottoms if blob in misread}
+        result += [Layer("Dropout", f"widen_{blob}", [blob], [wide], {}) for blob, wide in widened.items()]
+        result.append(replace(layer, bottoms=[widened.get(blob, blob) for blob in layer.bottoms]))
+    return result
+
+
+def misread_blobs(layers: Sequence[Layer], fp16_types: Collection[str]) -> Iterator[tuple[Layer, str]]:
+    """Each fp16 blob that goes straight into a layer which is masked to float32."""
+    in_fp16: set[str] = set()
+    for layer in layers:
+        if mask_of(layer) & NO_FP16_STORAGE:
+            yield from ((layer, blob) for blob in layer.bottoms if blob in in_fp16)
+        elif layer.type in fp16_types:
+            in_fp16.update(layer.tops)

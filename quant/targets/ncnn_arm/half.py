@@ -1,0 +1,84 @@
+"""fp16 arithmetic on float32 arrays, in which numpy is many times faster than in its own float16."""
+
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import ArrayLike
+
+from npubench.models.graph import Array
+from npubench.quant.targets.ncnn_arm.jit import FLOAT, INDEX, LANES, Builder, Compiled, Value, compiled, index
+
+
+def rounded(values: ArrayLike) -> Array:
+    """A copy with each value rounded to fp16. Those past 65,504 become infinite."""
+    return round_in_place(np.array(values, np.float32))
+
+
+def round_in_place(fresh: Array) -> Array:
+    """Round an array that was just made, whose elements have no gaps between them."""
+    assert fresh.dtype == np.float32
+    assert fresh.base is None
+    _rounding()(fresh, fresh.size)
+    return fresh
+
+
+def add(a: Array, b: Array) -> Array:
+    return round_in_place(np.asarray(a + b))
+
+
+def multiply(a: Array, b: Array) -> Array:
+    return round_in_place(np.asarray(a * b))
+
+
+def divide(a: Array | float, b: Array) -> Array:
+    return round_in_place(np.asarray(a / b))
+
+
+def multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c`, rounded once."""
+    return add(a * b, c)
+
+
+@cache
+def every_half() -> Array:
+    """The 65,536 fp16 values, in the order of their bits. A function of these is a table for `look_up`."""
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def look_up(table: Array, values: Array) -> Array:
+    assert (table.shape, table.strides, table.dtype) == ((2**16,), (4,), np.float32)
+    result = np.array(values, np.float32)
+    _looking_up()(result, result.size, table)
+    return result
+
+
+@cache
+def _rounding() -> Compiled:
+    def emit(b: Builder, values: Value, size: Value) -> None:
+        def vector(position: Value) -> None:
+            address = b.offset(values, position)
+            b.write(address, b.rounded(b.read(address)))
+
+        def scalar(position: Value) -> None:
+            address = b.offset(values, position)
+            b.write(address, b.rounded(b.read(address, FLOAT)))
+
+        whole = b.and_(size, index(-LANES))
+        b.loop((0, whole, LANES), vector)
+        b.loop((whole, size, 1), scalar)
+
+    return compiled(emit)
+
+
+@cache
+def _looking_up() -> Compiled:
+    def emit(b: Builder, values: Value, size: Value, table: Value) -> None:
+        def one(position: Value) -> None:
+            address = b.offset(values, position)
+            bits = b.bitcast(b.fptrunc(b.read(address, FLOAT), ir.HalfType()), ir.IntType(16))
+            b.write(address, b.read(b.offset(table, b.zext(bits, INDEX)), FLOAT))
+
+        b.loop((0, size, 1), one)
+
+    return compiled(emit)

@@ -1,0 +1,155 @@
+"""A whole ncnn model, layer by layer as an Arm CPU runs it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from npubench.errors import UnsupportedError
+from npubench.models.graph import Array, Tensors
+from npubench.quant.targets.ncnn.masks import misread_blobs
+from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.weights import Weight
+from npubench.quant.targets.ncnn_arm import half, rules
+from npubench.quant.targets.ncnn_arm.convolution import scalar_outputs
+from npubench.quant.targets.ncnn_arm.elementwise import fused_activation
+from npubench.quant.targets.ncnn_arm.kernel import Flags, Setup
+
+#: From a layer's bottoms to its tops. Each blob has the batch as its first axis.
+Forward = Callable[[Sequence[Array]], list[Array]]
+#: Makes one layer of real ncnn on this host, in float32, with that many threads.
+HostLayer = Callable[[Layer, Sequence[Weight], int], Forward]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`overflows` counts, by layer, the values that would have been finite in float32."""
+
+    blobs: Tensors
+    overflows: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What runs the layers. Without `has_fp16` it is older than Armv8.2."""
+
+    host_layer: HostLayer
+    threads: int
+    has_fp16: bool = True
+
+    @property
+    def fp16_types(self) -> frozenset[str]:
+        return rules.ARMV8_2 if self.has_fp16 else rules.ARMV8_0
+
+
+def check_float_layers(layers: Sequence[Layer]) -> None:
+    for layer in layers:
+        if layer.is_int8 or layer.type in rules.NOT_SIMULATED:
+            raise UnsupportedError(
+                f"The layer {layer.name} ({layer.type}) is not a float layer, and only those are simulated for Arm."
+            )
+
+
+def check_masks(layers: Sequence[Layer], flags: Flags, cpu: Cpu) -> None:
+    """Refuse a mask that the board would get wrong."""
+    for layer, blob in misread_blobs(layers, cpu.fp16_types if flags.fp16_storage else ()):
+        raise UnsupportedError(
+            f"The layer {layer.name} is masked to float32 (31=2), but its input {blob} is in fp16. On Arm, ncnn "
+            "does not convert it and computes garbage. Put a Dropout layer between them."
+        )
+
+
+class Step:
+    """One layer under the flags that its mask leaves."""
+
+    def __init__(self, layer: Layer, weights: Sequence[Weight], flags: Flags, cpu: Cpu) -> None:
+        flags = replace(flags, fp16_arithmetic=flags.fp16_arithmetic and cpu.has_fp16).masked(layer)
+        self.layer, self._weights, self._cpu = layer, weights, cpu
+        self.in_fp16 = flags.fp16_storage and rules.takes_fp16(layer, cpu.fp16_types)
+        rule = rules.WITH_FP16_STORAGE.get(layer.type)
+        rule = rule or (rules.WITH_FP16_ARITHMETIC.get(layer.type) if flags.fp16_arithmetic else None)
+        self._kernel = self._activation = None
+        if rule and self.in_fp16:
+            arrays = [weight.values.astype(np.float32) for weight in weights]
+            setup = Setup(layer, arrays, flags, cpu.threads, self._one_in_float32)
+            with np.errstate(all="ignore"):
+                self._kernel = rule(setup)
+                if layer.type in rules.FUSING:
+                    self._activation = fused_activation(layer, scalar_outputs(setup))
+
+    def run(self, bottoms: Sequence[Array]) -> list[Array]:
+        """The tops before any fused activation, from bottoms in the layer's own format."""
+        if self.layer.type == "Split":
+            return [bottoms[0]] * len(self.layer.tops)
+        if not self._kernel:
+            tops = self.in_float32(bottoms)
+            return list(map(half.round_in_place, tops)) if self.in_fp16 else tops
+        # A blob without a batch serves every item.
+        items = [self._kernel(*(x[at % len(x)] for x in bottoms)) for at in range(max(map(len, bottoms)))]
+        by_top = zip(*([item] if isinstance(item, np.ndarray) else item for item in items), strict=True)
+        return [np.stack(top) if top[1:] else top[0][None] for top in by_top]
+
+    def activate(self, tops: list[Array]) -> list[Array]:
+        return list(map(self._activation, tops)) if self._activation else tops
+
+    @cached_property
+    def in_float32(self) -> Forward:
+        """Real ncnn's layer, without an activation that `activate` applies. A layer in fp16 rounds its weights as it loads them."""
+        weights = [
+            replace(weight, values=weight.values.astype(np.float16))
+            if weight.tagged and self.in_fp16
+            else weight
+            for weight in self._weights
+        ]
+        # OpenMP's threads spin after their work, on the cores that the next layer needs.
+        is_heavy = any(weight.tagged for weight in weights)
+        layer = replace(self.layer, settings=self.layer.settings | ({"9": "0"} if self._activation else {}))
+        return self._cpu.host_layer(layer, weights, self._cpu.threads if is_heavy else 1)
+
+    def _one_in_float32(self, *bottoms: Array) -> Array:
+        return half.round_in_place(self.in_float32([bottom[None] for bottom in bottoms])[0])[0]
+
+
+class Simulator:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = [step for step in steps if step.layer.type != "Input"]
+        self._last_reader = {blob: step for step in self.steps for blob in step.layer.bottoms}
+
+    def run(self, feeds: Mapping[str, Array], wanted: Collection[str]) -> Trace:
+        """The `wanted` blobs. A feed of int32 goes through as its bits, as in ncnn."""
+        blobs = {name: value.view(np.float32) for name, value in feeds.items()}
+        spoilt = {name for name, value in blobs.items() if _count_non_finite(value)}
+        in_fp16: set[str] = set()
+        overflows = {}
+        with np.errstate(all="ignore"):
+            for step in self.steps:
+                layer = step.layer
+                given = [blobs[name] for name in layer.bottoms]
+                bottoms = [
+                    half.rounded(x) if step.in_fp16 and name not in in_fp16 else x
+                    for name, x in zip(layer.bottoms, given, strict=True)
+                ]
+                tops = step.run(bottoms)
+                if any(map(_count_non_finite, tops[:1] if layer.type == "Split" else tops)):
+                    if step.in_fp16 and spoilt.isdisjoint(layer.bottoms):
+                        lost = sum(map(_count_non_finite, tops)) - sum(
+                            map(_count_non_finite, step.in_float32(given))
+                        )
+                        overflows |= {layer.name: lost} if lost > 0 else {}
+                    tops = step.activate(tops)
+                    spoilt.update(
+                        name for name, x in zip(layer.tops, tops, strict=True) if _count_non_finite(x)
+                    )
+                else:
+                    tops = step.activate(tops)
+                blobs.update(zip(layer.tops, tops, strict=True))
+                in_fp16.update(layer.tops if step.in_fp16 else ())
+                for name in layer.bottoms:
+                    if self._last_reader[name] is step and name not in wanted:
+                        blobs.pop(name, None)
+        return Trace({name: blobs[name] for name in wanted}, overflows)
+
+
+def _count_non_finite(values: Array) -> int:
+    return values.size - int(np.count_nonzero(np.isfinite(values)))

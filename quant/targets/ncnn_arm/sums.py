@@ -1,0 +1,198 @@
+"""Weighted sums that are rounded to fp16 after every term, as Arm's fmla does.
+
+Their error depends on the order of the terms and on how many accumulators share them. An `Order` says both.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, reduce
+from itertools import pairwise, product
+from typing import Union
+
+import numpy as np
+
+from npubench.models.graph import Array
+from npubench.quant.targets.ncnn_arm import half
+from npubench.quant.targets.ncnn_arm.jit import FLOAT, LANES, Builder, Compiled, Value, compiled, index
+
+#: An array of terms is one accumulator, which takes them in turn. A tuple adds its parts from the left.
+#: The first accumulator starts from the bias, and the others from zero.
+Order = Union[Array, tuple["Order", ...]]  # noqa: UP007 - `|` cannot take a forward reference
+
+# Rows by vectors. Many accumulators hide the time that a rounding takes.
+_TILES = ((6, 2), (12, 1), (1, 12))
+# In multiply-adds. Less is done sooner than another thread wakes.
+_LEAST_SHARED_WORK = 1_000_000
+
+
+def interleaved(terms: Array, count: int) -> list[Array]:
+    """Terms dealt out to `count` accumulators."""
+    return [terms[start::count] for start in range(count)]
+
+
+def pairs(parts: Sequence[Order]) -> Order:
+    """A balanced tree over a power of two of parts."""
+    middle = len(parts) // 2
+    return (pairs(parts[:middle]), pairs(parts[middle:])) if middle else parts[0]
+
+
+def across_lanes(lanes: Sequence[Order]) -> Order:
+    """The sum across a vector of eight: its halves are added, then neighbours."""
+    return pairs([(low, high) for low, high in zip(lanes[:4], lanes[4:], strict=True)])
+
+
+def padded_to_lanes(size: int) -> int:
+    return size + -size % LANES
+
+
+def share(work: Callable[[int, int], None], tasks: int, threads: int) -> None:
+    """Call `work(start, stop)` on even parts of `range(tasks)`, side by side."""
+    parts = max(1, min(threads, tasks))
+    first, *others = pairwise(tasks * part // parts for part in range(parts + 1))
+    running = [_pool(threads).submit(work, *span) for span in others]
+    try:
+        work(*first)
+    finally:
+        for each in running:
+            each.result()
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads - 1)
+
+
+class Filters:
+    """Weights of the shape (groups, outputs, terms), rounded to fp16.
+
+    Each output of `depthwise` filters reads its own channel: its input is as many floats further on.
+    """
+
+    def __init__(self, weights: Array, depthwise: bool = False) -> None:
+        self.groups, self.outputs, self.terms = weights.shape
+        self._depthwise, self._width = depthwise, padded_to_lanes(self.outputs)
+        if self._width > self.outputs:
+            weights = np.pad(weights, ((0, 0), (0, self._width - self.outputs), (0, 0)))
+        blocks = weights.reshape(self.groups, -1, LANES, self.terms).swapaxes(2, 3)
+        self._packed = half.round_in_place(np.array(blocks, np.float32, order="C"))
+
+    def multiply(
+        self, x: Array, start: Array | None = None, order: Order | None = None, threads: int = 1
+    ) -> Array:
+        """The matrix product with `x` of the shape ([groups,] rows, terms), by way of `gather`."""
+        x = np.ascontiguousarray(x)
+        rows, taps = np.arange(x.shape[-2]) * self.terms, np.arange(self.terms)
+        stride = x[0].size if x.ndim == 3 and len(x) > 1 else 0
+        return self.gather(x, rows, taps, stride, start, order, threads)
+
+    def gather(
+        self,
+        x: Array,
+        rows: Array,
+        taps: Array,
+        group_stride: int = 0,
+        start: Array | None = None,
+        order: Order | None = None,
+        threads: int = 1,
+    ) -> Array:
+        """`start + sum(x.flat[group * group_stride + rows[row] + taps[term]] * weights[group, output, term])`.
+
+        The result has the shape (groups, rows, outputs), to which `start` broadcasts. All values are fp16.
+        """
+        if isinstance(order, tuple):
+            starts = [start, *[None] * (len(order) - 1)]
+            parts = zip(starts, order, strict=True)
+            return reduce(half.add, (self.gather(x, rows, taps, group_stride, *p, threads) for p in parts))
+        self._check_bounds(x, rows, taps, group_stride)
+        terms = np.arange(self.terms) if order is None else order
+        offsets = np.stack([taps[terms], terms * LANES], axis=1, dtype=np.int64)
+        initial = np.zeros((*(1, 1, 1, *np.shape(start))[-3:-1], self._width), np.float32)
+        if start is not None:
+            initial[..., : self.outputs] = start
+        steps = np.broadcast_to(initial, (self.groups, len(rows), self._width)).strides
+        result = np.empty((self.groups, len(rows), self._width), np.float32)
+
+        blocks = self._width // LANES
+        height, width = min(_TILES, key=lambda tile: -(-len(rows) // tile[0]) * -(-blocks // tile[1]))
+        kernel, tiles = _accumulating(height, width, self._depthwise), -(-len(rows) // height)
+        source = (x, group_stride, np.ascontiguousarray(rows, np.int64), len(rows), offsets, len(terms))
+        filters = (self._packed, blocks, self.terms * LANES, initial, steps[0] // 4, steps[1] // 4)
+        threads = threads if result.size * len(terms) >= _LEAST_SHARED_WORK else 1
+        share(lambda *span: kernel(*span, tiles, *source, *filters, result), self.groups * tiles, threads)
+        return result[..., : self.outputs]
+
+    def _check_bounds(self, x: Array, rows: Array, taps: Array, group_stride: int) -> None:
+        reach = (self.groups - 1) * group_stride + (self._width - 1) * self._depthwise
+        is_inside = min(rows.min(), taps.min()) >= 0 and rows.max() + taps.max() + reach < x.size
+        if not (is_inside and len(taps) == self.terms and x.dtype == np.float32 and x.flags.c_contiguous):
+            raise ValueError(f"filters of {self.terms} terms do not fit an input of the shape {x.shape}")
+
+
+def total(x: Array, order: Order | None = None) -> Array:
+    """The fp16 sum over the last axis, which is kept."""
+    ones = Filters(np.ones((1, 1, x.shape[-1]), np.float32))
+    return ones.multiply(x.reshape(-1, x.shape[-1]), order=order).reshape(*x.shape[:-1], 1)
+
+
+@cache
+def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
+    """The loops of `Filters.gather`, over tiles of `height` rows by `width` vectors of outputs."""
+
+    def emit(
+        b: Builder,
+        first_task: Value,
+        last_task: Value,
+        tiles: Value,
+        x: Value,
+        x_group_stride: Value,
+        rows: Value,
+        row_count: Value,
+        offsets: Value,
+        term_count: Value,
+        weights: Value,
+        block_count: Value,
+        block_size: Value,
+        start: Value,
+        start_group_stride: Value,
+        start_row_stride: Value,
+        result: Value,
+    ) -> None:
+        def span(first: Value, count: int, limit: Value) -> list[Value]:
+            """A tile that passes the end computes the last row or vector again."""
+            return [b.at_most(b.add(first, index(step)), b.sub(limit, index(1))) for step in range(count)]
+
+        def tile_row(task: Value) -> None:
+            group = b.sdiv(task, tiles)
+            these = span(b.mul(b.srem(task, tiles), index(height)), height, row_count)
+            inputs = [b.offset(b.offset(x, group, x_group_stride), b.entry(rows, row)) for row in these]
+            starts = [
+                b.offset(b.offset(start, group, start_group_stride), r, start_row_stride) for r in these
+            ]
+            row_size = b.mul(block_count, index(LANES))
+            outputs = [b.offset(result, b.add(b.mul(group, row_count), row), row_size) for row in these]
+
+            def tile(first_block: Value) -> None:
+                blocks = span(first_block, width, block_count)
+                own = [b.offset(weights, b.add(b.mul(group, block_count), at), block_size) for at in blocks]
+
+                def term(position: Value, *sums: Value) -> list[Value]:
+                    tap, weight = (b.entry(offsets, b.add(position, index(step))) for step in range(2))
+                    factors = [b.read(b.offset(address, weight)) for address in own]
+                    values = [
+                        b.read(b.offset(b.offset(row, tap), block, LANES))
+                        if depthwise
+                        else b.broadcast(b.read(b.offset(row, tap), FLOAT))
+                        for row, block in product(inputs, blocks)
+                    ]
+                    return list(map(b.multiply_add, values, factors * height, sums))
+
+                sums = [b.read(b.offset(row, block, LANES)) for row, block in product(starts, blocks)]
+                sums = b.loop((0, b.mul(term_count, index(2)), 2), term, sums)
+                for (row, block), value in zip(product(outputs, blocks), sums, strict=True):
+                    b.write(b.offset(row, block, LANES), value)
+
+            b.loop((0, block_count, width), tile)
+
+        b.loop((first_task, last_task, 1), tile_row)
+
+    return compiled(emit)
