@@ -7,6 +7,8 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 
+_HIGHEST_POWER = 16
+
 
 def gemm(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     """Only the form of PyTorch's Linear is sure to become an InnerProduct. ncnn's own Gemm layer misreads
@@ -48,6 +50,17 @@ def pairwise(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     if len(node.inputs) < 3:
         return None
     return reduce(lambda first, second: builder.add(node.op, first, second), node.inputs)
+
+
+def power(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """ncnn goes through a logarithm, which a negative base does not have."""
+    x, exponent = node.inputs[0], graph.constants.get(node.inputs[1])
+    if exponent is None or exponent.size != 1 or graph.specs[x].shape != graph.specs[node.outputs[0]].shape:
+        return None
+    if exponent.item() in (1, 2) or abs(exponent.item()) not in range(1, _HIGHEST_POWER + 1):
+        return None
+    product = reduce(lambda first, second: builder.add("Mul", first, second), [x] * abs(int(exponent.item())))
+    return product if exponent.item() > 0 else builder.add("Reciprocal", product)
 
 
 def mean(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:

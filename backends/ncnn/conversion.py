@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npubench.backends.ncnn.binding import MOST_AXES, Binding, Port
-from npubench.backends.ncnn.fp16_weights import store_in_fp16
+from npubench.backends.ncnn.fp16_weights import range_findings, store_in_fp16
 from npubench.backends.ncnn.isolation import isolated
 from npubench.backends.ncnn.matching import match_blobs
 from npubench.backends.ncnn.parity import find_difference, run_exactly
@@ -40,7 +40,7 @@ def convert(
     agrees = _agrees(original, trial, probes, threads)
     if not agrees:
         further, findings = rewrite(original, thorough=True)
-        if further.opset < graph.opset or len(further.nodes) > len(graph.nodes):
+        if further.opset < graph.opset or [x.op for x in further.nodes] != [x.op for x in graph.nodes]:
             graph, trial = further, _try(further, probes, folder, threads)
             agrees = _agrees(original, trial, probes, threads)
     if not agrees:
@@ -51,7 +51,8 @@ def convert(
         message = f"The conversion agrees with the model in float32.{_quote(trial.outcome)}"
         findings.append(Finding("converter-warning", message))
     if fp16_weights:
-        findings += store_in_fp16(folder, graph)
+        store_in_fp16(folder)
+        findings += range_findings(graph)
     return trial.binding, findings
 
 

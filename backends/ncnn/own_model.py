@@ -2,10 +2,13 @@
 
 import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
+from npubench.backends.ncnn.fp16_weights import range_findings, with_fp16_weights
 from npubench.backends.ncnn.parity import find_difference, run_exactly
+from npubench.backends.ncnn.rewrites import with_float_inputs
 from npubench.backends.ncnn.session import missing_types
 from npubench.backends.ncnn.source import write_source
 from npubench.errors import BackendError, InputError, UnsupportedError
@@ -15,6 +18,13 @@ from npubench.quant.targets.ncnn.param import Layer, parse_layers
 
 # Of an output's norm. The weights may be stored in fp16.
 _TOLERANCE = 5e-2
+# A .param does not record which axis was taken for the batch, so the results must tell. A recurrent layer's
+# state has it second.
+_BATCH_AXES: tuple[Callable[[tuple[int, ...]], int | None], ...] = (
+    lambda shape: 0,
+    lambda shape: None,
+    lambda shape: shape.index(1) if 1 in shape else 0,
+)
 
 
 def adopt(
@@ -37,14 +47,16 @@ def adopt(
         message = f"{param.name} has int8 layers, so only its shapes were checked before measuring it."
         findings, tolerance = [Finding("int8-conversion", message, "note")], math.inf
 
-    # A .param does not record whether the first axis was taken for the batch, so the results must tell.
-    faults = []
-    for batch_axis in (0, None):
+    specs, faults, tried = with_float_inputs(graph).specs, [], []
+    for batch_axis in _BATCH_AXES:
         binding = Binding(
-            inputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in inputs.items()],
-            outputs=[Port.of(graph.specs[name], blob, batch_axis) for name, blob in outputs.items()],
+            inputs=[Port.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in inputs.items()],
+            outputs=[Port.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in outputs.items()],
             aliases=aliases,
         )
+        if binding in tried:
+            continue
+        tried.append(binding)
         try:
             results = run_exactly(folder, binding, probes, threads)
         except BackendError as error:
@@ -52,6 +64,9 @@ def adopt(
             continue
         if not (difference := find_difference(graph, probes, results, threads, tolerance)):
             return binding, findings
+        # What fp16 weights lose is the deployment's accuracy, and no fault of the conversion.
+        if not find_difference(with_fp16_weights(graph), probes, results, threads, tolerance):
+            return binding, findings + range_findings(graph)
         faults.append(difference.sentence)
     raise BackendError(f"{param.name} does not compute what the ONNX model does. {faults[0]}")
 

@@ -4,8 +4,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from npubench.backends.ncnn.binding import Binding
 from npubench.backends.ncnn.isolation import isolated
 from npubench.backends.ncnn.session import Engine, NcnnSession, extract
@@ -53,6 +51,6 @@ def find_difference(
                 return Difference(name, f"{name!r} has the shape {actual.shape} in place of {wanted.shape}.")
             error = relative_error(wanted.astype(float), actual.reshape(wanted.shape))
             if not error <= tolerance:
-                how = f"by {error:.1%}" if np.isfinite(error) else "in which values are finite"
+                how = f"by {error:.1%}" if error < 1 else "entirely"
                 return Difference(name, f"In float32, {name!r} differs {how}.")
     return None

@@ -50,7 +50,8 @@ def recurrent(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] 
             is_backward = index == count - 1
             x = _reverse(builder, node.inputs[0], steps, batch) if is_backward else node.inputs[0]
             own = [
-                _slice(builder, s, index, index + 1, 0) if isinstance(s, str) else s[[index]] for s in starts
+                _slice(builder, s, index, index + 1, 0) if isinstance(s, str) else np.take(s, [index], 0)
+                for s in starts
             ]
             y, cell = _layer(builder, node, x, [each[index : index + 1] for each in weights], own, needs_cell)
             runs.append((_reverse(builder, y, steps, batch) if is_backward else y, cell))

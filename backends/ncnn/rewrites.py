@@ -31,8 +31,8 @@ _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsque
 def rewrite(graph: Graph, thorough: bool = False) -> tuple[Graph, list[Finding]]:
     """Tensors keep their names. `thorough` costs layers, so it is for a model that fails without."""
     graph, changed = _at_best_opset(graph) if thorough else (graph, {})
-    graph = _with_float_inputs(graph)
-    for rules in (_RULES, _BATCH_RULES) if thorough else (_RULES,):
+    graph = with_float_inputs(graph)
+    for rules in (_RULES, _THOROUGH_RULES) if thorough else (_RULES,):
         graph, more = _apply(rules, graph)
         changed = more | changed
     if not changed:
@@ -87,7 +87,7 @@ def _without_idle_inputs(graph: Graph) -> Graph:
     return replace(graph, inputs=[name for name in graph.inputs if name in readers or name in graph.outputs])
 
 
-def _with_float_inputs(graph: Graph) -> Graph:
+def with_float_inputs(graph: Graph) -> Graph:
     """pnnx drops Casts, so an input that is only ever cast to float must arrive as float."""
     readers = graph.consumers()
 
@@ -138,7 +138,8 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["ReduceMax", "ReduceMin"], arithmetic_rules.axis_by_axis),
     **dict.fromkeys(["ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum"], arithmetic_rules.reduction),
 }
-_BATCH_RULES: dict[str, Rule] = {
+_THOROUGH_RULES: dict[str, Rule] = {
+    "Pow": arithmetic_rules.power,
     "Expand": batch_rules.first_axis,
     **dict.fromkeys([*batch_rules.ALONG_ONE_AXIS, *batch_rules.ALONG_SOME_AXES], batch_rules.first_axis),
     **dict.fromkeys(_RECURRENT, batch_rules.steps),

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from npubench.backends.ncnn import conversion, pnnx, rewrites
 from npubench.backends.ncnn.binding import PARAM
@@ -106,14 +107,15 @@ def test_work_along_the_batch_axis_is_rewritten(body, tmp_path):
     assert_computes(cpu(), compile_graph(cpu(), graph, tmp_path), graph)
 
 
-NEWER = {
+SECOND_TRY = {
+    "negative-base": lambda b, x: [b.add("Pow", conv(b, x), np.float32(power)) for power in (3, -1)],
     "uneven-split": lambda b, x: several(b, 3, "Split", conv(b, x), axis=3, num_outputs=3),
     "max-over-an-axis": lambda b, x: b.reduce("ReduceMax", conv(b, x), [1]),
 }
 
 
-@pytest.mark.parametrize("body", NEWER.values(), ids=NEWER)
-def test_forms_of_newer_opsets_are_rewritten(body, tmp_path):
+@pytest.mark.parametrize("body", SECOND_TRY.values(), ids=SECOND_TRY)
+def test_a_conversion_that_fails_is_tried_with_further_rewrites(body, tmp_path):
     graph = graph_of(body, opset=20)
     artifact = compile_graph(cpu(), graph, tmp_path)
     assert codes(artifact) == ["rewritten-for-pnnx"]
@@ -187,6 +189,19 @@ REFUSED = {
 @pytest.mark.parametrize(("body", "message"), REFUSED.values(), ids=REFUSED)
 def test_refusals_name_the_cause(body, message, tmp_path):
     with pytest.raises(UnsupportedError, match=message):
+        compile_graph(cpu(), graph_of(body), tmp_path)
+
+
+def test_a_branch_that_a_setting_decides_asks_for_a_pin(tmp_path):
+    def branch(op):
+        result = helper.make_tensor_value_info(op, TensorProto.FLOAT, (1, 4, 6, 8))
+        return helper.make_graph([helper.make_node(op, ["x"], [op])], op, [], [result])
+
+    def body(b, x):
+        is_wide = b.add("Equal", b.input("rate", (), np.int64), np.int64(16000))
+        return b.add("If", is_wide, then_branch=branch("Abs"), else_branch=branch("Neg"))
+
+    with pytest.raises(UnsupportedError, match=r"no control flow\. Choose its branch with --pin rate=VALUE"):
         compile_graph(cpu(), graph_of(body), tmp_path)
 
 

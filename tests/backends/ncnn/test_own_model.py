@@ -43,6 +43,29 @@ def test_a_conversion_that_keeps_the_first_axis_is_recognised(tmp_path):
     assert_computes(cpu(), artifact, graph)
 
 
+def test_fp16_weights_that_lose_everything_are_measured_with_a_finding(tmp_path):
+    def body(b, x):
+        return b.add("Mul", b.add("Conv", x, WEIGHT / 1e6, name="faint"), np.float32(1e6))
+
+    graph = graph_of(body)
+    param = compile_graph(cpu(fp16_weights=True), graph, tmp_path).folder / "model.ncnn.param"
+    (finding,) = compile_graph(cpu(param=param), graph, tmp_path).findings
+    assert (finding.code, finding.layers) == ("fp16-weights-flushed", ("faint",))
+
+
+def test_pnnxs_own_forms_of_a_state_and_of_a_mask_are_recognised(tmp_path):
+    def body(b, x):
+        masked = b.add("Mul", x, b.cast(b.input("mask", (3, 1, 6), np.int64), np.float32))
+        state = b.input("h", (2, 1, 5))
+        weights = normal(2, 5, 6), normal(2, 5, 5), normal(2, 10)
+        return b.add("RNN", masked, *weights, "", state, hidden_size=5, direction="bidirectional")
+
+    graph = graph_of(body, (3, 1, 6))
+    param = compile_graph(cpu(), graph, tmp_path).folder / "model.ncnn.param"
+    feeds = {"x": normal(3, 1, 6), "mask": np.full((3, 1, 6), 2), "h": normal(2, 1, 5)}
+    assert_computes(cpu(), compile_graph(cpu(param=param), graph, tmp_path), graph, feeds)
+
+
 def test_an_int8_conversion_is_measured_with_a_note(tmp_path):
     scales = np.array([2, 2, 127], np.float32)
     weights = (
@@ -55,7 +78,7 @@ def test_an_int8_conversion_is_measured_with_a_note(tmp_path):
     ("text", "weights", "error", "message"),
     [
         (PLAIN.replace("Convolution", "pnnx.Expression"), BIN, UnsupportedError, r"conv \(pnnx.Expression\)"),
-        (PLAIN.replace(" 9=1", ""), BIN, BackendError, "'y' differs by"),
+        (PLAIN.replace(" 9=1", ""), BIN, BackendError, "'y' differs"),
         (PLAIN.replace("9=1", "9=1 3=2"), BIN, BackendError, r"shape \(2, 3, 4\) in place of \(1, 2, 6, 8\)"),
         (PLAIN, BIN[:20], BackendError, "could not load the weights"),
         (PLAIN.replace("2 2", "3 3") + "Input more 0 1 extra\n", BIN, InputError, r"inputs \['x', 'extra'\]"),
