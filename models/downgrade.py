@@ -10,6 +10,7 @@ from onnx import helper, inliner
 from npubench.errors import UnsupportedError
 from npubench.models import limits
 from npubench.models.builder import GraphBuilder
+from npubench.models.decompositions import DECOMPOSITIONS
 from npubench.models.folding import fold_constants
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import from_proto, infer_specs, to_proto
@@ -67,37 +68,40 @@ def _respelt(builder: GraphBuilder, graph: Graph, node: Node) -> Node | None:
 
 
 def _inline(graph: Graph, stuck: list[Node], opset: int, origins: dict[str, str]) -> Graph:
-    """`graph` with ONNX's own definition in place of each of those nodes."""
-    nodes, taken = [], graph.names()
+    """`graph` with simpler nodes in place of each of those."""
+    nodes, constants, taken = [], dict(graph.constants), graph.names()
     replaced = {id(node) for node in stuck}
     for node in graph.nodes:
         if id(node) not in replaced:
             nodes.append(replace(node))
             continue
-        origin = origins.get(node.name, node.name)
-        inputs, outputs = list(dict.fromkeys(node.reads)), [name for name in node.outputs if name]
-        alone = replace(graph, nodes=[node], inputs=inputs, outputs=outputs, constants={})
-        proto = inliner.inline_selected_functions(
-            to_proto(alone), [("", node.op)], inline_schema_functions=True
-        )
-        body = from_proto(proto)
+        origin, body = origins.get(node.name, node.name), _definition(graph, node)
         if any(inner.op == node.op for inner in body.nodes):
             raise UnsupportedError(
-                f"Node {origin!r} ({node.op}) has no form at opset {opset}. Export the model at that "
-                "opset, or replace the node."
+                f"Node {origin!r} ({node.op}) has no form at opset {opset}. Replace it, or end the model "
+                "before it with `outputs` in a workload file."
             )
-        names = {
-            name: unused_name(f"{outputs[0]}.{index}", taken)
-            for index, name in enumerate(body.producers())
-            if name not in outputs
-        }
+        names = dict(zip(body.outputs, filter(None, node.outputs), strict=True))
+        for name in [*body.producers(), *body.constants]:
+            names.setdefault(name, unused_name(f"{names[body.outputs[0]]}.{len(names)}", taken))
+        constants |= {names[name]: value for name, value in body.constants.items()}
         for index, inner in enumerate(body.nodes):
             nodes.append(renamed(inner, unused_name(f"{node.name}.{inner.op}_{index}", taken), names))
             origins[nodes[-1].name] = origin
-    inlined = replace(graph, nodes=nodes, constants=dict(graph.constants))
+    inlined = replace(graph, nodes=nodes, constants=constants)
     lift_constants(inlined)
     remove_pass_throughs(inlined)
     return _with_specs(fold_constants(infer_specs(inlined), limits.MODEL_BYTES), graph)
+
+
+def _definition(graph: Graph, node: Node) -> Graph:
+    """The nodes that compute `node` from its inputs: PyTorch's, else ONNX's, else `node` itself."""
+    builder, decompose = GraphBuilder(graph.opset, reserved=node.reads), DECOMPOSITIONS.get(node.op)
+    if decompose and node.inputs[0] in graph.specs and (result := decompose(builder, graph, node)):
+        return builder.finish([result])
+    inputs, outputs = list(dict.fromkeys(node.reads)), list(filter(None, node.outputs))
+    alone = to_proto(replace(graph, nodes=[node], inputs=inputs, outputs=outputs, constants={}))
+    return from_proto(inliner.inline_selected_functions(alone, [("", node.op)], inline_schema_functions=True))
 
 
 def _reduce(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
@@ -150,7 +154,7 @@ def _pad(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
 
 def _average_pool(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
     """There was no dilation."""
-    return max(node.attributes.pop("dilations", [1])) == 1
+    return set(node.attributes.pop("dilations", [1])) == {1}
 
 
 def _grid_sample(builder: GraphBuilder, graph: Graph, node: Node) -> bool:

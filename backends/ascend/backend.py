@@ -72,7 +72,9 @@ class AscendBackend(Backend[AscendOptions]):
         plan = read_precision(options, graph).plan(graph)
         precisions = {name: "float16" if formats.reads_fp16 else "float32" for name, formats in plan.items()}
         device = device_for(options.soc_version, options.device_file)
-        return CostModel(graph, device, precisions, aipp=options.insert_op_conf is not None)
+        return CostModel(
+            graph, device, precisions, options.insert_op_conf is not None, options.enable_small_channel
+        )
 
     def load(self, artifact: Artifact) -> Session:
         from npubench.backends.ascend.session import AscendSession

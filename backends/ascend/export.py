@@ -47,6 +47,8 @@ def export_ascend(job: ExportJob, options: AscendOptions) -> Deployment:
     flags |= options.model_dump(include=set(_TEXT_FLAGS), exclude_defaults=True)
     if not options.is_weight_clip:
         flags["is_weight_clip"] = 0
+    if options.enable_small_channel:
+        flags["enable_small_channel"] = 1
     for flag, path, ending in (
         ("insert_op_conf", options.insert_op_conf, "aipp.cfg"),
         ("modify_mixlist", options.modify_mixlist, "mixlist.json"),

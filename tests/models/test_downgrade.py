@@ -49,6 +49,17 @@ def test_an_older_graph_is_valid_and_gives_the_same(opset, body, tmp_path):
         np.testing.assert_allclose(actual[name], expected, atol=1e-5, rtol=1e-5, strict=True)
 
 
+def test_a_layer_norm_is_centred_before_it_is_squared(tmp_path):
+    """ONNX's own definition takes the difference of two large squares."""
+    graph = graph_of(lambda b, x: b.add("LayerNormalization", x, normal(6, 8), axis=2, output="y"), opset=17)
+    older, _ = downgrade(model_of(graph, tmp_path).graph, 13)
+    x = normal(1, 4, 6, 8)
+    expected = Executor(graph, 1).run({"x": x})["y"]
+    np.testing.assert_allclose(
+        Executor(older, 1, optimise=False).run({"x": x + 3000})["y"], expected, atol=1e-2
+    )
+
+
 @pytest.mark.parametrize(
     "body",
     [
