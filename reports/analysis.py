@@ -1,12 +1,13 @@
 """The contents of `analysis.json`. A figure that NaN or infinity has spoilt is null."""
 
+import shlex
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from npubench.findings import Finding
-from npubench.reports.result import Document, Output, Record, Verdict, Workload
+from npubench.reports.result import ChipEstimate, Document, Output, Record, Verdict, Workload
 
 
 class Error(Record):
@@ -105,7 +106,34 @@ class Trial(Record):
     samples: int
 
 
+class Remedy(Record):
+    """The whole model under changed settings."""
+
+    settings: list[str]
+    """Each is `BACKEND.KEY=VALUE`, for `--set`. None at all stands for the settings that were analysed."""
+    sqnr_db: float | None
+    """Of the output that suffers most."""
+    verdict: Verdict
+    estimate: ChipEstimate | None
+    samples: int
+
+    @property
+    def label(self) -> str:
+        """The settings without their backend. A long list of layers gives way to its length."""
+        labels = []
+        for key, _, value in (setting.partition(".")[2].partition("=") for setting in self.settings):
+            items = value.split(",")
+            labels.append(f"{key} on {len(items)} layers" if len(items) > 2 else f"{key}={value}")
+        return " ".join(labels) or "as they are"
+
+    @property
+    def arguments(self) -> str:
+        """To paste into a command."""
+        return shlex.join(word for setting in self.settings for word in ("--set", setting))
+
+
 class Analysis(Document):
+    schema_version: Literal[2] = 2
     created: datetime
     command: list[str] | None = None
     environment: dict[str, JsonValue]
@@ -128,5 +156,16 @@ class Analysis(Document):
     """The first layer, in graph order, whose accumulated error is material."""
     sweep: list[Trial] = Field(default_factory=list)
     """Best first."""
+    remedies: list[Remedy] = Field(default_factory=list)
+    """The settings as they are, then what was tried, quickest on the board first."""
+    fix: Remedy | None = None
+    """The quickest remedy with the best verdict, scored on all the samples."""
     findings: list[Finding] = Field(default_factory=list)
     """The backend's own, after those of the workload."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, content: Any) -> Any:
+        """Version 2 only adds fields."""
+        is_first = isinstance(content, dict) and content.get("schema_version") == 1
+        return content | {"schema_version": 2} if is_first else content

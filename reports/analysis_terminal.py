@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from textwrap import TextWrapper
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.segment import Segment
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from npubench.findings import Finding
 from npubench.reports.analysis import Analysis, Cause, Error, Layer
 from npubench.reports.figures import cosine, count, decibels, error, share
 from npubench.reports.result import Workload
-from npubench.reports.text import STYLES, labelled, notices, plain, table
+from npubench.reports.summary import verdict_line
+from npubench.reports.text import STYLES, duration, labelled, notices, plain, table
 
 _ORDER = {
     "effect": "their effect on the outputs",
@@ -24,7 +25,9 @@ def print_analysis(analysis: Analysis, top: int, console: Console | None = None)
     """`top` is how many layers to list."""
     heading = describe_subject(analysis.workload, analysis.samples, analysis.backend, analysis.kind)
     sections = [[labelled(heading)], _outputs(analysis), _layers(analysis, top), _sweep(analysis)]
-    print_sections([*sections, listed(analysis.findings), _causes(analysis)], console or Console())
+    print_sections(
+        [*sections, listed(analysis.findings), _causes(analysis), _remedies(analysis)], console or Console()
+    )
 
 
 def print_sections(sections: Iterable[Iterable[RenderableType]], console: Console) -> None:
@@ -64,7 +67,9 @@ def _outputs(analysis: Analysis) -> Iterator[RenderableType]:
     if not any(output.top1_agreement is not None for output in analysis.outputs):
         grid.columns.pop()
     yield grid
-    yield Text.assemble("Verdict: ", (analysis.verdict, STYLES.get(analysis.verdict, "")))
+    yield Text.assemble(
+        "Verdict: ", (verdict_line(analysis.verdict, analysis.findings), STYLES.get(analysis.verdict, ""))
+    )
 
 
 def _sqnr(found: Error | None) -> str:
@@ -157,3 +162,24 @@ def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
     for key, value in best.settings.items():
         if value != current.settings[key]:
             yield plain(f"  {key} = {value}")
+
+
+def _remedies(analysis: Analysis) -> Iterator[RenderableType]:
+    if not analysis.remedies:
+        return
+    current = analysis.remedies[0]
+    figures = ("SQNR dB", *([current.estimate.device] if current.estimate else ()))
+    grid = table("settings", "verdict", *figures, right=figures)
+    for remedy in analysis.remedies:
+        time = [duration(remedy.estimate.ms)] if remedy.estimate and current.estimate else []
+        verdict = Text(remedy.verdict, STYLES.get(remedy.verdict, ""))
+        grid.add_row(plain(remedy.label), verdict, decibels(remedy.sqnr_db), *time)
+    yield Text(f"Remedies, simulated on {count(current.samples, 'sample')}, with their estimated times")
+    yield grid
+    if fix := analysis.fix:
+        yield Text(
+            f"The fix gives {decibels(fix.sqnr_db)} dB ({fix.verdict}) on {count(fix.samples, 'sample')}:"
+        )
+        yield Segments([Segment(f"   {plain(fix.arguments).plain}\n")])
+    else:
+        yield Text("None of these helps.")

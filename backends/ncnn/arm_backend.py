@@ -1,7 +1,7 @@
 """The `ncnn-arm` backend."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,14 +11,15 @@ import ncnn
 
 from npubench.backends.base import Artifact, Facts, Inspector, Session
 from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu, flags_of
-from npubench.backends.ncnn.backend import NcnnBackend
+from npubench.backends.ncnn.backend import KERNEL_FAULT, NcnnBackend
 from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
-from npubench.backends.ncnn.options import NcnnArmOptions, parse_masks
-from npubench.backends.ncnn.session import Engine
+from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
+from npubench.backends.ncnn.session import Engine, measure_shapes
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
-from npubench.quant.targets.ncnn.masks import with_masks
+from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, with_masks
 from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn_arm.algorithms import has_faulty_kernel, misread_column
 from npubench.quant.targets.ncnn_arm.jit import check_cpu
 from npubench.quant.targets.ncnn_arm.simulator import check_float_layers, check_masks
 
@@ -70,8 +71,21 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         if self._is_simulated:
             check_float_layers(layers)
         check_masks(layers, flags_of(self.options), self._cpu)
+        findings += self._kernel_faults(folder, binding, layers)
         artifact = super()._artifact(folder, binding, findings)
         return replace(artifact, facts=artifact.facts | {"masks": dict(masks)})
+
+    def _kernel_faults(self, folder: Path, binding: Binding, layers: Sequence[Layer]) -> Iterator[Finding]:
+        flags = flags_of(self.options)
+        exposed = [layer for layer in layers if has_faulty_kernel(layer, self._cpu.flags_of(layer, flags))]
+        shapes = measure_shapes(folder, binding) if exposed else {}
+        if names := [layer.name for layer in exposed if misread_column(shapes[layer.tops[0]][-1])]:
+            yield Finding(
+                KERNEL_FAULT,
+                f"ncnn's fp16 kernel for Arm gets one column of {name_some(names)} wrong (3x3 depthwise, "
+                "stride 2), and the figures include that. To avoid the kernel: "
+                f"--set {self.name}.masks={format_masks(dict.fromkeys(names, NO_FP16_ARITHMETIC))}",
+            )
 
     def _stores_fp16(self, layers: list[Any]) -> bool:
         return self._cpu.has_fp16

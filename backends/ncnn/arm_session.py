@@ -76,10 +76,7 @@ class SimulatedSession(Session):
         return self.simulator.run(blobs, {*taps, *(port.blob for port in self.binding.outputs)})
 
     def input_blobs(self, feeds: Mapping[str, Array]) -> Tensors:
-        return {
-            port.blob: _batch_first(np.array(feeds[port.name], port.dtype), port)
-            for port in self.binding.inputs
-        }
+        return {port.blob: to_blob(feeds[port.name], port) for port in self.binding.inputs}
 
     def outputs(self, trace: Trace) -> Tensors:
         return {port.name: _as_tensor(trace.blobs[port.blob], port) for port in self.binding.outputs}
@@ -101,7 +98,9 @@ class SimulatedInspector(BlobInspector):
         return self._session.outputs(trace), taps, trace.overflows
 
 
-def _batch_first(value: Array, port: Port) -> Array:
+def to_blob(value: Array, port: Port) -> Array:
+    """A copy of an input, with the batch first."""
+    value = np.array(value, port.dtype)
     return np.atleast_1d(value)[None] if port.batch_axis is None else np.moveaxis(value, port.batch_axis, 0)
 
 

@@ -23,7 +23,8 @@ from npubench.models.model import Model
 from npubench.quant.cost.ncnn.device import board_device
 
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
-_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback", "no-estimate")
+KERNEL_FAULT = "arm-kernel-fault"
+_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback", "no-estimate", KERNEL_FAULT)
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 

@@ -1,6 +1,7 @@
 """The settings of the ncnn backends."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -85,3 +86,7 @@ def parse_masks(text: str) -> dict[str, int]:
             raise ValueError(f"{item.strip()!r} is not LAYER=BITS, with bits from 0 to 255, as in conv_3=1")
         masks[match[1]] = masks.get(match[1], 0) | int(match[2])
     return masks
+
+
+def format_masks(masks: Mapping[str, int]) -> str:
+    return ",".join(f"{layer}={bits}" for layer, bits in masks.items())

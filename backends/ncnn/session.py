@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import ncnn
 import numpy as np
 
 from npubench.backends.base import Session
-from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, read_layers
 from npubench.backends.ncnn.options import FLOAT32, NcnnOptions
 from npubench.errors import BackendError
 from npubench.models.graph import Array, Tensors
@@ -77,6 +78,28 @@ class NcnnSession(Session):
 
     def close(self) -> None:
         self._release()
+
+
+def measure_shapes(folder: Path, binding: Binding) -> dict[str, tuple[int, ...]]:
+    """Each blob's shape, with its batch first. A .param holds none, so this runs the net."""
+    # Ones are valid as indices, divisors and masks.
+    feeds = {port.name: np.ones(port.shape, port.dtype) for port in binding.inputs}
+    with closing(NcnnSession(folder, binding, Engine.exact(1))) as session, session.start(feeds) as extractor:
+        return blob_shapes(extractor, read_layers(folder))
+
+
+def blob_shapes(extractor: Any, layers: Sequence[Layer]) -> dict[str, tuple[int, ...]]:
+    """The shapes that a net's blobs take. `extractor` has its inputs set.
+
+    Each blob is looked at before its reader runs, so ncnn may free it as usual.
+    """
+    shapes = {}
+    for blob in (top for layer in layers for top in layer.tops):
+        mat = ncnn.Mat()
+        if not extractor.extract(blob, mat) and not mat.empty():
+            axes = {1: (), 2: (mat.h,), 3: (mat.c, mat.h), 4: (mat.c, mat.d, mat.h)}[mat.dims]
+            shapes[blob] = (mat.n, *axes, mat.w)
+    return shapes
 
 
 def missing_types(layers: list[Layer]) -> list[str]:

@@ -62,7 +62,7 @@ def ab(
     created, environment, limit = datetime.now(UTC), describe_environment(), 1 + max_slowdown / 100
     with shown_progress(progress) as steps, ExitStack() as resources:
         cache = resources.enter_context(ArtifactCache())
-        lanes = [Lane(settings.backends[0], settings.threads, settings.timeout) for _ in (old, new)]
+        lanes = [Lane.of(settings.backends[0], settings) for _ in (old, new)]
         for lane in lanes:
             resources.callback(lane.close)
         steps.step("Reading the workloads")

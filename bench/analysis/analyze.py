@@ -7,6 +7,7 @@ from typing import Any
 
 from npubench.bench.analysis.backend import one_backend
 from npubench.bench.analysis.records import layer_records
+from npubench.bench.analysis.remedies import Trials
 from npubench.bench.analysis.survey import Survey, with_taps
 from npubench.bench.analysis.sweeping import sweep_settings
 from npubench.bench.analysis.views import NoeView, View, open_view
@@ -26,7 +27,7 @@ from npubench.quant.analysis.effects import affordable_probes, measure_effects
 from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
 from npubench.quant.analysis.own_errors import measure_own_errors
 from npubench.quant.verdicts import verdict
-from npubench.reports.analysis import Analysis
+from npubench.reports.analysis import Analysis, Remedy
 from npubench.reports.html import write_analysis_report
 
 ANALYSIS_FILE, REPORT_FILE = "analysis.json", "report.html"
@@ -62,13 +63,18 @@ def analyze(
             with open_view(backend, workload, settings, threads, timeout, sweep) as view:
                 survey = Survey(workload, view, samples, probes or _PROBES)
                 survey.run(threads, steps)
-            ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
-            trials = []
-            if sweep and isinstance(view, NoeView) and view.statistics:
-                trials = sweep_settings(workload, view, samples, threads, steps)
+                ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
+                observed = survey.observed_findings()
+                decisive = [*observed, *(found for found in view.findings if found.severity == "error")]
+                judged = verdict((meter.total.sqnr_db for meter in survey.card.judged()), decisive)
+                trials, remedies, fix = [], list[Remedy](), None
+                if sweep and isinstance(view, NoeView) and view.statistics:
+                    trials = sweep_settings(workload, view, samples, threads, steps)
+                if sweep and judged != "match" and view.target and view.artifact:
+                    ladders = list(view.target.remedies([layer for layer, _ in ranked]))
+                    tried = Trials(backend, settings, view.artifact, workload, threads)
+                    remedies, fix = tried.find_remedies(ladders, samples, steps)
 
-            observed = survey.observed_findings()
-            decisive = [*observed, *(found for found in view.findings if found.severity == "error")]
             summary = describe_workload(workload, view.calibrates)
             analysis = Analysis(
                 created=created,
@@ -80,12 +86,14 @@ def analyze(
                 options=view.options,
                 samples=samples,
                 probes=list(survey.probes),
-                verdict=verdict((meter.total.sqnr_db for meter in survey.card.judged()), decisive),
+                verdict=judged,
                 outputs=survey.card.outputs(),
                 ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
                 layers=layer_records(ranked, effect_samples),
                 first_divergence=first_divergence(survey.layers, view.diverged_db, workload.state),
                 sweep=trials,
+                remedies=remedies,
+                fix=fix,
                 findings=[
                     *summary.findings,
                     *view.findings,

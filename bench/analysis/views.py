@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from npubench.backends.ascend.atc.precision import read_precision
 from npubench.backends.ascend.options import AscendOptions
-from npubench.backends.base import Facts, Inspection
+from npubench.backends.base import Artifact, Facts, Inspection
+from npubench.backends.ncnn.options import NcnnArmOptions
 from npubench.backends.noe.options import BaseNoeOptions
 from npubench.backends.registry import parse_options
 from npubench.bench.analysis.backend import loaded
@@ -48,6 +49,7 @@ class View(ABC):
     graph: Graph
     sites: list[Site]
     target: Target | None = None
+    artifact: Artifact | None = None
     kind: Literal["measured", "simulator"]
     calibrates: bool
     options: Facts
@@ -86,11 +88,14 @@ def open_view(
         return
     with loaded(backend, workload, settings, threads, timeout) as lane:
         graph = workload.model.graph
-        target = (
-            AscendTarget(graph, read_precision(options, graph))
-            if isinstance(options, AscendOptions)
-            else None
-        )
+        assert lane.compiled
+        target: Target | None = None
+        if isinstance(options, AscendOptions):
+            target = AscendTarget(graph, read_precision(options, graph))
+        elif isinstance(options, NcnnArmOptions) and not options.bf16_storage:
+            from npubench.backends.ncnn.arm_analysis import ArmTarget
+
+            target = ArmTarget(graph, lane.compiled.artifact.folder, options)
         yield _WorkerView(lane, graph, next(iter(workload.evaluation)), target)
 
 
@@ -153,7 +158,7 @@ class _WorkerView(View):
         self.kind, self.calibrates = lane.description.latency_kind, lane.description.calibrates
         self.options, self.findings = lane.description.options, list(lane.compiled.artifact.findings)
         self.input_ranges = lane.compiled.input_ranges if self.calibrates else {}
-        self.decodes = lane.loaded.decodes
+        self.artifact, self.decodes = lane.compiled.artifact, lane.loaded.decodes
         candidates = (
             [site.tensor for site in target.sites if site.tensor]
             if target
@@ -173,7 +178,7 @@ class _WorkerView(View):
         if seen is None:
             raise InputError(
                 f"The backend {self._lane.backend} does not show its layers. Analyse noe, ascend, "
-                "ncnn-cpu or ncnn-gpu."
+                "ncnn-arm, ncnn-cpu or ncnn-gpu."
             )
         return seen
 

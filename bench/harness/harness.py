@@ -68,7 +68,7 @@ class Harness:
         ]
 
     def _start(self, backend: str) -> Lane:
-        lane = Lane(backend, self._settings.threads, self._settings.timeout)
+        lane = Lane.of(backend, self._settings)
         self._resources.callback(lane.close)
         self._lanes.append(lane)
         return lane

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from npubench.bench.environment import cpu_name
 from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
 from npubench.bench.harness.rounds import Timings
+from npubench.bench.settings import RunSettings
 from npubench.bench.workers.host import Description, Host, Loaded
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
@@ -34,7 +35,9 @@ class Lane:
     loaded: Loaded
     _model: Model
 
-    def __init__(self, backend: str, threads: int, timeout: float) -> None:
+    def __init__(self, backend: str, threads: int, timeout: float, may_take_fewer: bool = False) -> None:
+        """With `may_take_fewer`, nobody asked for `threads`, and the backend's own default applies."""
+        self._may_take_fewer = may_take_fewer
         self.backend = backend
         self.status: Status = "ok"
         self.message: str | None = None
@@ -47,6 +50,10 @@ class Lane:
         self._first_run_ms = 0.0
         self._first: tuple[Tensors, Tensors] | None = None
         self._peak_memory_bytes = 0
+
+    @classmethod
+    def of(cls, backend: str, settings: RunSettings) -> Self:
+        return cls(backend, settings.threads, settings.timeout, "threads" not in settings.model_fields_set)
 
     @property
     def ok(self) -> bool:
@@ -66,7 +73,7 @@ class Lane:
 
     def probe(self, options: Mapping[str, Any]) -> None:
         self.given_options = options
-        self.description = self.worker.call(Host.probe, options, self._threads)
+        self.description = self.worker.call(Host.probe, options, self._threads, self._may_take_fewer)
         self._probed = True
 
     def compile(

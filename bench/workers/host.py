@@ -62,9 +62,9 @@ class Host:
         self._still_busy = still_busy
         self._inspectors: dict[tuple[str, ...], Inspector | None] = {}
 
-    def probe(self, settings: Mapping[str, Any], threads: int) -> Description:
+    def probe(self, settings: Mapping[str, Any], threads: int, may_take_fewer: bool = False) -> Description:
         kind, options = backend_type(self._name), parse_options(self._name, settings)
-        self.backend = kind(options, threads)
+        self.backend = kind(options, kind.default_threads(threads) if may_take_fewer else threads)
         module = Path(str(sys.modules[kind.__module__].__file__))
         return Description(
             facts=self.backend.probe(),

@@ -1,13 +1,19 @@
 """What the analysis needs to know about a simulated chip."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.sites import Site
 
+if TYPE_CHECKING:
+    from npubench.quant.analysis.layers import LayerFigures
+
 Run = Callable[[Mapping[str, Array]], Tensors]
+#: Changes to a backend's settings, as `--set` spells them. Each costs more than the one before.
+Ladder = Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,7 @@ class Target(ABC):
 
     @abstractmethod
     def explain(self, site: Site, evidence: Evidence) -> Cause: ...
+
+    def remedies(self, ranked: Sequence["LayerFigures"]) -> Iterable[Ladder]:
+        """Settings that are worth trying, given the layers with the worst first."""
+        return ()

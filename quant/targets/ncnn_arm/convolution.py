@@ -1,14 +1,21 @@
-"""Convolutions in fp16 arithmetic: which of its kernels ncnn takes, and the order of that kernel's sums."""
+"""Convolutions in fp16 arithmetic, each with its sums in the order of ncnn's kernel."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from enum import Enum, auto
-from math import inf, prod
+from math import prod
 
 import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
+from npubench.quant.targets.ncnn_arm.algorithms import (
+    Algorithm,
+    algorithm,
+    edges,
+    has_faulty_kernel,
+    is_depthwise,
+    misread_column,
+)
 from npubench.quant.targets.ncnn_arm.kernel import Function, Kernel, Rule, Setup
 from npubench.quant.targets.ncnn_arm.sums import (
     Filters,
@@ -21,46 +28,19 @@ from npubench.quant.targets.ncnn_arm.sums import (
 from npubench.quant.targets.ncnn_arm.windows import SAME_LOWER, SAME_UPPER, Window, split_evenly
 from npubench.quant.targets.ncnn_arm.winograd import Winograd
 
-# ncnn weighs a layer against the core's L2 cache, which is this large on the Pi 5, RK3588 and Orion O6.
-_L2_BYTES = 512 * 1024
-# A kernel takes columns four at a time, and may split those that are left over between more accumulators.
-# These say how many for each of the last columns, by the width's remainder.
-_Edges = tuple[tuple[int, ...], ...]
-_WHOLE_EDGES: _Edges = ((), (), (), ())
-_SPLIT_EDGES: _Edges = ((), (4,), (2, 2), (2, 2, 4))
-# The kernels in assembly, by the packing of input and output, then the window's size and stride.
-_ASSEMBLY = {
-    **dict.fromkeys([(8, 8, 3, 1), (8, 8, 3, 2), (8, 8, 5, 1), (8, 8, 5, 2), (4, 4, 3, 1)], _SPLIT_EDGES),
-    **dict.fromkeys([(1, 8, 3, 1), (1, 8, 3, 2), (1, 4, 3, 1), (1, 4, 3, 2)], _WHOLE_EDGES),
-    (1, 8, 7, 2): ((), (4,), (4, 4), (4, 4, 4)),
-}
-# With this many inputs and outputs, even these go through a matrix product.
-_TOO_WIDE_FOR_ASSEMBLY: dict[tuple[int, ...], tuple[float, float]] = {
-    (8, 8, 3, 2): (64, 128),
-    (8, 8, 5, 2): (16, 88),
-}
 # The pixel that each tap reads in a `misread_column`.
 _MISREAD_TAPS = [0, 1, 2, 3, 4, 2, 6, 7, 2]
-
-
-class _Algorithm(Enum):
-    WINOGRAD = auto()
-    PRODUCT = auto()
-    ASSEMBLY = auto()
-    GENERAL = auto()
 
 
 def convolution(setup: Setup) -> Kernel | None:
     """Convolution, ConvolutionDepthWise and Convolution1D."""
     layer, window = setup.layer, Window.of_convolution(setup.layer)
-    outputs, groups = layer.integer(0), layer.integer(7, 1)
-    weights, bias = setup.weights[0].reshape(outputs, -1, *window.size), _bias(setup)
-    inputs, room = weights.shape[1], None
-    if layer.type == "ConvolutionDepthWise" and (inputs, outputs) == (1, groups):
-        if setup.packing(outputs) == 1 and _square(window) not in ((3, 1), (3, 2)):
-            return None
-        in_assembly = setup.packing(outputs) == 8 and _square(window) in ((3, 1), (3, 2))
-        slide, room = depthwise(window, weights, bias, setup.threads, in_assembly), padded_to_lanes(outputs)
+    outputs, groups, chosen = layer.integer(0), layer.integer(7, 1), algorithm(layer, setup.flags)
+    weights, bias, room = setup.weights[0].reshape(outputs, -1, *window.size), _bias(setup), None
+    if chosen is Algorithm.DEPTHWISE_SCALAR:
+        return None
+    if is_depthwise(layer):
+        slide, room = _depthwise(setup, window, weights, bias), padded_to_lanes(outputs)
     else:
         parts = zip(np.split(weights, groups), np.split(bias, groups), strict=True)
         slide = _by_group([_dense(setup, window, *part) for part in parts])
@@ -75,43 +55,14 @@ def convolution(setup: Setup) -> Kernel | None:
     return run
 
 
-def depthwise(
-    window: Window, weights: Array, bias: Array | None, threads: int, in_assembly: bool = False
-) -> Function:
-    """Each channel's own filter, over a padded picture whose channels fill whole vectors."""
-    filters = Filters(weights.reshape(1, len(weights), -1), depthwise=True)
-    terms = np.arange(filters.terms)
-
-    def slide(x: Array) -> Array:
-        places, taps = window.places(x), window.taps(x)
-        result = filters.gather(x, places.ravel(), taps, 0, bias, None, threads).reshape(*places.shape, -1)
-        whole, width = places.shape[1] // 4 * 4, places.shape[1]
-        for column in range(whole, width) if in_assembly else ():
-            is_paired = column < whole + (width - whole) // 2 * 2
-            order = (terms[1::2], terms[::2]) if is_paired else (terms[2::3], (terms[::3], terms[1::3]))
-            read = taps[_MISREAD_TAPS] if column == misread_column(window, width) else taps
-            result[:, column] = filters.gather(x, places[:, column], read, 0, bias, order)[0]
-        return result
-
-    return slide
-
-
-def misread_column(window: Window, width: int) -> int | None:
-    """The column of an output that ncnn's 3x3 depthwise kernel of stride 2 gets wrong, on eight channels.
-
-    It takes four columns at a time. For two that are left over, it loads two pixels from the wrong row.
-    """
-    return width // 4 * 4 + 1 if _square(window) == (3, 2) and width % 4 >= 2 else None
-
-
 def deconvolution(setup: Setup) -> Kernel | None:
     """Deconvolution and DeconvolutionDepthWise. Each input pixel's products are added into the output."""
     layer, window = setup.layer, Window.of_convolution(setup.layer)
     outputs, groups, taps = layer.integer(0), layer.integer(7, 1), prod(window.size)
     weights, bias = setup.weights[0].reshape(groups, outputs // groups, -1, taps), _bias(setup)
     inputs = weights.shape[2]
-    is_depthwise = layer.type == "DeconvolutionDepthWise" and (inputs, outputs) == (1, groups)
-    if is_depthwise and setup.packing(outputs) == 1:
+    by_channel = is_depthwise(layer)
+    if by_channel and setup.flags.packing(outputs) == 1:
         return None
     filters = Filters(weights.transpose(0, 3, 1, 2).reshape(groups, -1, inputs))
     factors = half.rounded(weights.reshape(outputs, -1).T)
@@ -123,15 +74,15 @@ def deconvolution(setup: Setup) -> Kernel | None:
         spans = [(x.shape[axis] - 1) * window.stride[axis] + 1 for axis in range(2)]
         lengths = [spans[axis] + window.reach(axis) - 1 + extra[axis] for axis in range(2)]
         result = np.tile(bias, (*lengths, 1))
-        if not is_depthwise:
+        if not by_channel:
             rows = np.arange(0, x.size, x.shape[2])
             sums = filters.gather(x, rows, np.arange(inputs), inputs, threads=setup.threads)
             products = sums.reshape(groups, *x.shape[:2], taps, -1).transpose(3, 1, 2, 0, 4)
         # The depthwise kernel gathers where the other scatters, so it meets the taps backwards.
-        for tap in range(taps)[:: -1 if is_depthwise else 1]:
+        for tap in range(taps)[:: -1 if by_channel else 1]:
             starts = np.multiply(divmod(tap, window.size[1]), window.dilation)
             reached = result[tuple(map(slice, starts, starts + spans, window.stride))]
-            term = x * factors[tap] if is_depthwise else products[tap].reshape(reached.shape)
+            term = x * factors[tap] if by_channel else products[tap].reshape(reached.shape)
             reached[:] = half.add(reached, term)
         kept = []
         for (before, after), length, size in zip(window.pads, lengths, wanted, strict=True):
@@ -141,23 +92,6 @@ def deconvolution(setup: Setup) -> Kernel | None:
         return result[tuple(kept)].transpose(2, 0, 1)
 
     return run
-
-
-def scalar_outputs(setup: Setup) -> int:
-    """How many of a layer's last outputs take its fused activation one value at a time."""
-    layer = setup.layer
-    outputs, groups = layer.integer(0), layer.integer(7, 1)
-    if layer.type == "InnerProduct":
-        return outputs if outputs % 4 else 0
-    window = Window.of_convolution(layer)
-    inputs = layer.integer(6) // max(1, outputs * prod(window.size))
-    if "DepthWise" in layer.type and (inputs, outputs) == (1, groups):
-        in_vectors = layer.type == "ConvolutionDepthWise" and _square(window) in ((3, 1), (3, 2))
-        return 0 if in_vectors or setup.packing(outputs) > 1 else outputs
-    each = outputs // groups
-    if layer.type.startswith("Deconv") or _algorithm(setup, window, each, inputs) is not _Algorithm.GENERAL:
-        return 0
-    return outputs if each < 4 else each % 4
 
 
 def with_dynamic_weights(rule: Rule) -> Rule:
@@ -172,7 +106,7 @@ def with_dynamic_weights(rule: Rule) -> Rule:
             if layer.type.startswith("Deconvolution"):
                 by_group = weights.reshape(layer.integer(7, 1), -1, *weights.shape[1:]).swapaxes(1, 2)
                 weights = by_group.reshape(-1, *by_group.shape[2:])
-            sizes = {"0": len(weights), "1": weights.shape[-1], "11": weights.shape[-2]}
+            sizes = {"0": len(weights), "1": weights.shape[-1], "11": weights.shape[-2], "6": weights.size}
             fixed = replace(layer, settings=layer.settings | {key: str(size) for key, size in sizes.items()})
             kernel = rule(replace(setup, layer=fixed, weights=[weights, *bias]))
             return np.asarray(kernel(blob)) if kernel else setup.in_float32(*given)
@@ -186,12 +120,6 @@ def _bias(setup: Setup) -> Array:
     return half.rounded(setup.weights[1].ravel() if setup.weights[1:] else np.zeros(setup.layer.integer(0)))
 
 
-def _square(window: Window) -> tuple[int, int]:
-    """The size and stride of a window that is alike both ways and not dilated, or zeros."""
-    is_square = window.dilation == (1, 1) and len(set(window.size)) == len(set(window.stride)) == 1
-    return (window.size[0], window.stride[0]) if is_square else (0, 0)
-
-
 def _by_group(slides: list[Function]) -> Function:
     def slide(x: Array) -> Array:
         parts = map(np.ascontiguousarray, np.split(x, len(slides), axis=2))
@@ -200,38 +128,40 @@ def _by_group(slides: list[Function]) -> Function:
     return slide if slides[1:] else slides[0]
 
 
-def _algorithm(setup: Setup, window: Window, outputs: int, inputs: int) -> _Algorithm:
-    """The kernel that ncnn takes for one group."""
-    if setup.layer.type == "Convolution1D":
-        return _Algorithm.GENERAL
-    if setup.flags.winograd and _square(window) == (3, 1) and max(inputs, outputs) >= 16:
-        return _Algorithm.WINOGRAD
-    kind = (setup.packing(inputs), setup.packing(outputs), *_square(window))
-    most_inputs, most_outputs = _TOO_WIDE_FOR_ASSEMBLY.get(kind, (inf, inf))
-    suits_assembly = kind in _ASSEMBLY and (inputs < most_inputs or outputs < most_outputs)
-    footprint = 4 * inputs * outputs * prod(window.size + window.dilation + window.stride)
-    is_large = max(inputs, outputs) > 16 or footprint > _L2_BYTES
-    if window.size == (1, 1) or (setup.flags.sgemm and is_large and not suits_assembly):
-        return _Algorithm.PRODUCT
-    return _Algorithm.ASSEMBLY if kind in _ASSEMBLY else _Algorithm.GENERAL
+def _depthwise(setup: Setup, window: Window, weights: Array, bias: Array) -> Function:
+    """Each channel's own filter, over a padded picture whose channels fill whole vectors."""
+    filters = Filters(weights.reshape(1, len(weights), -1), depthwise=True)
+    terms, is_faulty = np.arange(filters.terms), has_faulty_kernel(setup.layer, setup.flags)
+    splits_edges = algorithm(setup.layer, setup.flags) is Algorithm.DEPTHWISE_ASSEMBLY
+
+    def slide(x: Array) -> Array:
+        places, taps = window.places(x), window.taps(x)
+        sums = filters.gather(x, places.ravel(), taps, 0, bias, None, setup.threads)
+        result, width = sums.reshape(*places.shape, -1), places.shape[1]
+        for column in range(width // 4 * 4, width) if splits_edges else ():
+            is_paired = column < width // 2 * 2
+            order = (terms[1::2], terms[::2]) if is_paired else (terms[2::3], (terms[::3], terms[1::3]))
+            read = taps[_MISREAD_TAPS] if is_faulty and column == misread_column(width) else taps
+            result[:, column] = filters.gather(x, places[:, column], read, 0, bias, order)[0]
+        return result
+
+    return slide
 
 
 def _dense(setup: Setup, window: Window, weights: Array, bias: Array) -> Function:
     """One group, from a padded (h, w, inputs) to (h, w, outputs)."""
-    outputs, inputs = weights.shape[:2]
-    algorithm, packing = _algorithm(setup, window, outputs, inputs), setup.packing(inputs)
-    if algorithm is _Algorithm.WINOGRAD:
+    chosen, inputs = algorithm(setup.layer, setup.flags), weights.shape[1]
+    if chosen is Algorithm.WINOGRAD:
         return Winograd(weights, bias, setup.threads)
-    if algorithm is _Algorithm.GENERAL:
+    if chosen is Algorithm.GENERAL:
         return _general(window, weights, bias, setup.threads)
+    packing = setup.flags.packing(inputs)
     sums = _sums(window, weights, bias, [packing] * (inputs // packing), setup.threads)
-    terms, edges = np.arange(weights[0].size), _WHOLE_EDGES
-    if algorithm is _Algorithm.ASSEMBLY:
-        edges = _ASSEMBLY[packing, setup.packing(outputs), *_square(window)]
+    terms, by_remainder = np.arange(weights[0].size), edges(setup.layer, setup.flags)
 
     def slide(x: Array) -> Array:
         places = window.places(x)
-        result, counts = sums(x, places, terms), edges[places.shape[1] % 4]
+        result, counts = sums(x, places, terms), by_remainder[places.shape[1] % 4]
         for column, count in enumerate(counts, -len(counts)):
             result[:, column] = sums(x, places[:, column], pairs(interleaved(terms, count)))
         return result
@@ -240,7 +170,7 @@ def _dense(setup: Setup, window: Window, weights: Array, bias: Array) -> Functio
 
 
 def _general(window: Window, weights: Array, bias: Array, threads: int) -> Function:
-    """The kernel for any window. It takes the inputs in blocks of 8, 4, 2 and 1, each lane with its own sum."""
+    """The kernel for any window. It takes the inputs in blocks of 8, 4, 2 and 1, with a sum for each lane."""
     outputs, inputs = weights.shape[:2]
     blocks = [8] * (inputs // 8) + [size for size in (4, 2, 1) if inputs & size]
     lanes = np.concatenate([np.tile(np.arange(size), prod(window.size)) for size in blocks])

@@ -1,6 +1,6 @@
 """Activations and element-wise arithmetic on fp16 blobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -17,10 +17,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FUSED = {1: "ReLU", 2: "ReLU", 3: "Clip", 4: "Sigmoid", 5: "Mish", 6: "HardSwish"}
 # An x86 build's own root of infinity can be NaN.
 _EXACT_UNARY_OPS: dict[int, Function] = {0: np.abs, 1: np.negative, 4: np.square, 5: np.sqrt}
-_BINARY_OPS: dict[int, Callable[[Array, Array], Array]] = {
-    **{0: np.add, 1: np.subtract, 2: np.multiply, 3: np.divide, 4: np.maximum, 5: np.minimum},
-    **{7: lambda a, b: b - a, 8: lambda a, b: b / a},
-}
+_BINARY_OPS = dict(enumerate((np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)))
+_REVERSED = {7: 1, 8: 3}
 
 
 def fused_activation(layer: Layer, scalar_outputs: int) -> Function | None:
@@ -58,7 +56,7 @@ def activation(setup: Setup) -> Kernel | None:
 
     def run(x: Array) -> Array:
         result = function(x)
-        size = x[0].size * setup.packing(len(x)) if x.ndim > 2 else x.size
+        size = x[0].size * setup.flags.packing(len(x)) if x.ndim > 2 else x.size
         if (spare := size % step) and (x.ndim < 3 or size == x[0].size):
             result = result.reshape(-1, size)
             result[:, -spare:] = setup.in_float32(x.reshape(-1, size)[:, -spare:].ravel()).reshape(-1, spare)
@@ -68,12 +66,17 @@ def activation(setup: Setup) -> Kernel | None:
 
 
 def binary_op(setup: Setup) -> Kernel | None:
-    if not (operation := _BINARY_OPS.get(setup.layer.integer(0))):
+    kind = setup.layer.integer(0)
+    if not (operation := _BINARY_OPS.get(_REVERSED.get(kind, kind))):
         return None
     scalar = half.rounded([setup.layer.number(2)])
 
     def run(a: Array, b: Array = scalar) -> Array:
-        return half.round_in_place(operation(_aligned(a, b), _aligned(b, a)))
+        a, b = (_aligned(a, b), _aligned(b, a))[:: -1 if kind in _REVERSED else 1]
+        # The compiler takes a divisor that is the same along a row out of the loop, as its reciprocal.
+        if operation is np.divide and b.shape[-1] < a.shape[-1]:
+            return half.multiply(a, half.divide(1, b))
+        return half.round_in_place(operation(a, b))
 
     return run
 

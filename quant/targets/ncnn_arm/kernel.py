@@ -22,6 +22,10 @@ class Flags:
     winograd: bool = True
     sgemm: bool = True
 
+    def packing(self, channels: int) -> int:
+        """How many channels ncnn interleaves, which decides the kernel that it takes."""
+        return 8 if channels % 8 == 0 and self.fp16_arithmetic else 4 if channels % 4 == 0 else 1
+
     def masked(self, layer: Layer) -> Self:
         mask = masks.mask_of(layer)
         return replace(
@@ -35,17 +39,13 @@ class Flags:
 
 @dataclass(frozen=True)
 class Setup:
-    """A layer whose blobs are in fp16. `in_float32` is ncnn's own layer on this host, with its result rounded."""
+    """A layer whose blobs are in fp16. `in_float32` is this host's own layer, with its result rounded."""
 
     layer: Layer
     weights: list[Array]
     flags: Flags
     threads: int
     in_float32: Callable[..., Array]
-
-    def packing(self, channels: int) -> int:
-        """How many channels ncnn interleaves, which decides the kernel that it takes."""
-        return 8 if channels % 8 == 0 and self.flags.fp16_arithmetic else 4 if channels % 4 == 0 else 1
 
 
 #: None says that the layer computes in float32 and only rounds its result.

@@ -17,7 +17,7 @@ def per_channel(values: Array, blob: Array) -> Array:
 
 
 def softmax(setup: Setup) -> Kernel:
-    return lambda x: softmax_along(x, setup.layer.integer(0) % x.ndim, setup.packing(len(x)))
+    return lambda x: softmax_along(x, setup.layer.integer(0) % x.ndim, setup.flags.packing(len(x)))
 
 
 def softmax_along(x: Array, axis: int, packing: int) -> Array:

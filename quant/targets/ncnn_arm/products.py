@@ -28,11 +28,11 @@ def inner_product(setup: Setup) -> Kernel:
     weights = half.rounded(setup.weights[0].reshape(outputs, -1))
     bias = setup.weights[1] if setup.weights[1:] else np.zeros(outputs, np.float32)
     filters, start, terms = Filters(weights[None]), half.rounded(bias), np.arange(weights.shape[1])
-    is_packed, whole = setup.packing(outputs) > 1, len(terms) // 8 * 8
+    is_packed, whole = setup.flags.packing(outputs) > 1, len(terms) // 8 * 8
 
     def run(x: Array) -> Array:
         if x.ndim == 2 and x.shape[1] == len(terms):
-            if not is_packed and setup.packing(len(x)) == 1:
+            if not is_packed and setup.flags.packing(len(x)) == 1:
                 return half.add(x @ weights.T, bias)
             return filters.multiply(x, start, threads=setup.threads)[0]
         x = x.reshape(1, -1)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import cache
+from math import prod
 
 import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
-from npubench.quant.targets.ncnn_arm.convolution import depthwise
 from npubench.quant.targets.ncnn_arm.kernel import Kernel, Setup
-from npubench.quant.targets.ncnn_arm.sums import padded_to_lanes
+from npubench.quant.targets.ncnn_arm.sums import Filters, padded_to_lanes
 from npubench.quant.targets.ncnn_arm.windows import SAME_LOWER, SAME_UPPER, Window, pair
 
 _AVERAGE, _FULL_PADDING = 1, 0
@@ -45,8 +45,10 @@ def pooling(setup: Setup) -> Kernel | None:
                 np.convolve(inside, np.ones(window.size[axis], np.float32), "valid")[:: window.stride[axis]]
             )
         area = np.multiply.outer(*counts)[..., None]
-        sums = depthwise(window, np.ones((len(blob), *window.size), np.float32), None, setup.threads)(x)
-        is_packed = setup.packing(len(blob)) > 1
+        places, ones = window.places(x), np.ones((1, len(blob), prod(window.size)), np.float32)
+        sums = Filters(ones, depthwise=True).gather(x, places.ravel(), window.taps(x), threads=setup.threads)
+        sums = sums.reshape(*places.shape, -1)
+        is_packed = setup.flags.packing(len(blob)) > 1
         return (
             half.multiply(sums, half.divide(1, area)) if is_packed else half.divide(sums, area)
         ).transpose(2, 0, 1)
@@ -71,7 +73,7 @@ def interp(setup: Setup) -> Kernel | None:
         for axis in reversed(range(x.ndim - 1)) if shapes[key] != x.shape else ():
             taps = _taps(x.shape[axis + 1], shapes[key][axis + 1], layer.integer(0), layer.integer(6))
             # Along a row, channels that are not packed are blended one at a time, in float32.
-            rounds_each = setup.packing(len(x)) > 1 or axis < x.ndim - 2
+            rounds_each = setup.flags.packing(len(x)) > 1 or axis < x.ndim - 2
             result = _blend(result, axis, *taps, rounds_each)
         return np.moveaxis(result, -1, 0)
 

@@ -7,16 +7,19 @@ from npubench.quant.targets.ncnn_arm.recurrent import recurrent
 
 _ACTIVATIONS = ("ELU", "Erf", "GELU", "HardSigmoid", "HardSwish", "Mish", "SELU", "Sigmoid", "Swish", "TanH")
 
+PRODUCTS: dict[str, Rule] = {
+    "Gemm": products.gemm,
+    "MatMul": products.matmul,
+    "MultiHeadAttention": products.multi_head_attention,
+    "SDPA": products.scaled_dot_product_attention,
+}
 #: These do the same with fp16 arithmetic on or off, or look at that flag themselves.
 WITH_FP16_STORAGE: dict[str, Rule] = {
     **dict.fromkeys(["Clip", "ReLU", "UnaryOp"], elementwise.activation),
     "BinaryOp": elementwise.binary_op,
     "InstanceNorm": normalization.instance_norm,
     "Softmax": normalization.softmax,
-    "Gemm": products.gemm,
-    "MatMul": products.matmul,
-    "MultiHeadAttention": products.multi_head_attention,
-    "SDPA": products.scaled_dot_product_attention,
+    **PRODUCTS,
 }
 #: These end in an activation of their own.
 FUSING: dict[str, Rule] = {

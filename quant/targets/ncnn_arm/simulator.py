@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from npubench.quant.targets.ncnn.masks import misread_blobs
 from npubench.quant.targets.ncnn.param import Layer
 from npubench.quant.targets.ncnn.weights import Weight
 from npubench.quant.targets.ncnn_arm import half, rules
-from npubench.quant.targets.ncnn_arm.convolution import scalar_outputs
+from npubench.quant.targets.ncnn_arm.algorithms import scalar_outputs
 from npubench.quant.targets.ncnn_arm.elementwise import fused_activation
 from npubench.quant.targets.ncnn_arm.kernel import Flags, Setup
 
@@ -42,12 +43,16 @@ class Cpu:
     def fp16_types(self) -> frozenset[str]:
         return rules.ARMV8_2 if self.has_fp16 else rules.ARMV8_0
 
+    def flags_of(self, layer: Layer, flags: Flags) -> Flags:
+        """What is left of the net's flags on this CPU, and under the layer's mask."""
+        return replace(flags, fp16_arithmetic=flags.fp16_arithmetic and self.has_fp16).masked(layer)
+
 
 def check_float_layers(layers: Sequence[Layer]) -> None:
     for layer in layers:
         if layer.is_int8 or layer.type in rules.NOT_SIMULATED:
             raise UnsupportedError(
-                f"The layer {layer.name} ({layer.type}) is not a float layer, and only those are simulated for Arm."
+                f"The layer {layer.name} ({layer.type}) is not in float, and only float layers are simulated."
             )
 
 
@@ -55,8 +60,8 @@ def check_masks(layers: Sequence[Layer], flags: Flags, cpu: Cpu) -> None:
     """Refuse a mask that the board would get wrong."""
     for layer, blob in misread_blobs(layers, cpu.fp16_types if flags.fp16_storage else ()):
         raise UnsupportedError(
-            f"The layer {layer.name} is masked to float32 (31=2), but its input {blob} is in fp16. On Arm, ncnn "
-            "does not convert it and computes garbage. Put a Dropout layer between them."
+            f"The layer {layer.name} is masked to float32 (31=2), but its input {blob} is in fp16. On Arm, "
+            "ncnn does not convert it and computes garbage. Put a Dropout layer between them."
         )
 
 
@@ -64,7 +69,7 @@ class Step:
     """One layer under the flags that its mask leaves."""
 
     def __init__(self, layer: Layer, weights: Sequence[Weight], flags: Flags, cpu: Cpu) -> None:
-        flags = replace(flags, fp16_arithmetic=flags.fp16_arithmetic and cpu.has_fp16).masked(layer)
+        self.flags = flags = cpu.flags_of(layer, flags)
         self.layer, self._weights, self._cpu = layer, weights, cpu
         self.in_fp16 = flags.fp16_storage and rules.takes_fp16(layer, cpu.fp16_types)
         rule = rules.WITH_FP16_STORAGE.get(layer.type)
@@ -76,7 +81,7 @@ class Step:
             with np.errstate(all="ignore"):
                 self._kernel = rule(setup)
                 if layer.type in rules.FUSING:
-                    self._activation = fused_activation(layer, scalar_outputs(setup))
+                    self._activation = fused_activation(layer, scalar_outputs(layer, flags))
 
     def run(self, bottoms: Sequence[Array]) -> list[Array]:
         """The tops before any fused activation, from bottoms in the layer's own format."""
@@ -95,7 +100,7 @@ class Step:
 
     @cached_property
     def in_float32(self) -> Forward:
-        """Real ncnn's layer, without an activation that `activate` applies. A layer in fp16 rounds its weights as it loads them."""
+        """Real ncnn's layer, less what `activate` applies. In fp16, it rounds its weights as it loads them."""
         weights = [
             replace(weight, values=weight.values.astype(np.float16))
             if weight.tagged and self.in_fp16
@@ -118,38 +123,44 @@ class Simulator:
 
     def run(self, feeds: Mapping[str, Array], wanted: Collection[str]) -> Trace:
         """The `wanted` blobs. A feed of int32 goes through as its bits, as in ncnn."""
-        blobs = {name: value.view(np.float32) for name, value in feeds.items()}
-        spoilt = {name for name, value in blobs.items() if _count_non_finite(value)}
-        in_fp16: set[str] = set()
+        blobs = {name: _Blob.of(value.view(np.float32), in_fp16=False) for name, value in feeds.items()}
         overflows = {}
         with np.errstate(all="ignore"):
             for step in self.steps:
                 layer = step.layer
-                given = [blobs[name] for name in layer.bottoms]
-                bottoms = [
-                    half.rounded(x) if step.in_fp16 and name not in in_fp16 else x
-                    for name, x in zip(layer.bottoms, given, strict=True)
-                ]
-                tops = step.run(bottoms)
-                if any(map(_count_non_finite, tops[:1] if layer.type == "Split" else tops)):
-                    if step.in_fp16 and spoilt.isdisjoint(layer.bottoms):
-                        lost = sum(map(_count_non_finite, tops)) - sum(
-                            map(_count_non_finite, step.in_float32(given))
-                        )
-                        overflows |= {layer.name: lost} if lost > 0 else {}
-                    tops = step.activate(tops)
-                    spoilt.update(
-                        name for name, x in zip(layer.tops, tops, strict=True) if _count_non_finite(x)
-                    )
-                else:
-                    tops = step.activate(tops)
+                tops, lost = _advance(step, [blobs[name] for name in layer.bottoms])
                 blobs.update(zip(layer.tops, tops, strict=True))
-                in_fp16.update(layer.tops if step.in_fp16 else ())
+                if lost > 0:
+                    overflows[layer.name] = lost
                 for name in layer.bottoms:
                     if self._last_reader[name] is step and name not in wanted:
                         blobs.pop(name, None)
-        return Trace({name: blobs[name] for name in wanted}, overflows)
+        return Trace({name: blobs[name].values for name in wanted}, overflows)
 
 
-def _count_non_finite(values: Array) -> int:
-    return values.size - int(np.count_nonzero(np.isfinite(values)))
+@dataclass(frozen=True)
+class _Blob:
+    values: Array
+    in_fp16: bool
+    is_finite: bool
+
+    @classmethod
+    def of(cls, values: Array, in_fp16: bool) -> Self:
+        return cls(values, in_fp16, not _count_non_finite([values]))
+
+
+def _advance(step: Step, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int]:
+    """A layer's tops, and how many of their values overflowed. An activation can hide that they did."""
+    if step.layer.type == "Split" and bottoms[0].in_fp16:
+        return [bottoms[0]] * len(step.layer.tops), 0
+    tops = step.run([half.rounded(x.values) if step.in_fp16 and not x.in_fp16 else x.values for x in bottoms])
+    if not (spoilt := _count_non_finite(tops)):
+        return [_Blob(values, step.in_fp16, True) for values in step.activate(tops)], 0
+    lost = 0
+    if step.in_fp16 and all(x.is_finite for x in bottoms):
+        lost = spoilt - _count_non_finite(step.in_float32([x.values for x in bottoms]))
+    return [_Blob.of(values, step.in_fp16) for values in step.activate(tops)], lost
+
+
+def _count_non_finite(arrays: Sequence[Array]) -> int:
+    return sum(values.size - int(np.count_nonzero(np.isfinite(values))) for values in arrays)

@@ -43,6 +43,12 @@ class Window:
             return cls(size, dilation, stride, ((0, 0), pads[1]))
         return cls(pair(layer, 1, 0), pair(layer, 2, 1), pair(layer, 3, 1), pads)
 
+    @property
+    def square(self) -> Pair:
+        """The size and stride of a window that is alike both ways and not dilated, or zeros."""
+        is_square = self.dilation == (1, 1) and len(set(self.size)) == len(set(self.stride)) == 1
+        return (self.size[0], self.stride[0]) if is_square else (0, 0)
+
     def reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.size[axis] - 1) + 1
 

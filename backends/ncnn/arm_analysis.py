@@ -1,0 +1,172 @@
+"""ncnn on Arm one layer at a time, and the options and masks that may get its accuracy back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from npubench.backends.ncnn.arm_session import SimulatedSession, board_as_cpu, to_blob
+from npubench.backends.ncnn.naming import Names
+from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
+from npubench.backends.ncnn.session import measure_shapes
+from npubench.models.executor import Executor
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.analysis.half import explain_half, half_storage
+from npubench.quant.analysis.layers import LayerFigures
+from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
+from npubench.quant.analysis.target import Cause, Evidence, Ladder, Run, Storage, Target
+from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
+from npubench.quant.targets.ncnn_arm import rules
+from npubench.quant.targets.ncnn_arm.algorithms import Algorithm, algorithm, has_faulty_kernel, misread_column
+from npubench.quant.targets.ncnn_arm.simulator import Simulator, Step
+
+# Rounding to fp16 gives about 70 dB. A tensor that keeps less than this lies outside its range.
+_IN_RANGE_DB = 55.0
+_MASK_COUNTS = (1, 2, 4, 8, 16, 32)
+
+
+class ArmTarget(Target):
+    """A site is a tensor that ncnn stores, with the nodes and the ncnn layers that lead to it."""
+
+    def __init__(self, graph: Graph, folder: Path, options: NcnnArmOptions) -> None:
+        self.graph, self._options, self._half = graph, options, half_storage(saturate=False)
+        session = SimulatedSession.load(folder, options, board_as_cpu(options, threads=1))
+        self._all_steps, self._shapes = session.simulator.steps, measure_shapes(folder, session.binding)
+        self._writers = {top: step for step in self._all_steps for top in step.layer.tops}
+        self._ports = {port.name: port for port in session.binding.inputs}
+        matches = Names(folder, session.binding).tensors
+        self._blobs = {name: each.blob for name, each in (matches | self._ports).items()}
+        self.sites, self._steps = input_sites(graph), dict[str, list[Step]]()
+        earlier = {port.blob: name for name, port in self._ports.items()}
+        for site in sites_ending_at(graph, {*matches, *graph.outputs}):
+            blobs = {self._blobs[name]: name for name in site.outputs if name in matches}
+            self._steps[site.tensor], read = self._leading_to(list(blobs), earlier)
+            # pnnx may reorder nodes, so that the layers start from other tensors than the nodes do.
+            self.sites.append(replace(site, inputs=tuple(dict.fromkeys([*site.inputs, *read]))))
+            earlier |= blobs
+
+    def _leading_to(self, blobs: list[str], known: Mapping[str, str]) -> tuple[list[Step], list[str]]:
+        """The layers between the `known` blobs and these, and the tensors that they start from."""
+        found: set[Step] = set()
+        read = []
+        while blobs:
+            if (blob := blobs.pop()) in known:
+                read.append(known[blob])
+            elif (step := self._writers[blob]) not in found:
+                found.add(step)
+                blobs += step.layer.bottoms
+        return [step for step in self._all_steps if step in found], read
+
+    def storage(self, tensor: str) -> Storage | None:
+        blob = self._blobs.get(tensor)
+        steps = (step for step in self._all_steps if blob in step.layer.bottoms)
+        in_fp16 = self._writers[blob].in_fp16 if blob in self._writers else any(x.in_fp16 for x in steps)
+        return self._half if in_fp16 and self.graph.specs[tensor].is_float else None
+
+    def lowered(self, site: Site) -> Run:
+        if not self._blobs.keys() >= set(site.outputs):
+            return Executor(site.graph(self.graph), threads=1).run
+        simulator, wanted = Simulator(self._steps[site.tensor]), [self._blobs[name] for name in site.outputs]
+
+        def run(feeds: Mapping[str, Array]) -> Tensors:
+            given = {
+                self._blobs[name]: self._as_blob(name, feeds[name]) for name in feeds if name in self._blobs
+            }
+            blobs, specs = simulator.run(given, wanted).blobs, self.graph.specs
+            return {
+                name: np.array(blobs[self._blobs[name]].reshape(specs[name].shape)) for name in site.outputs
+            }
+
+        return run
+
+    def _as_blob(self, name: str, value: Array) -> Array:
+        if name in self._ports:
+            return to_blob(value, self._ports[name])
+        return np.asarray(value, np.float32).reshape(self._shapes[self._blobs[name]])
+
+    def with_stored_weights(self, site: Site) -> Graph | None:
+        """Not measured: pnnx merges and rounds weights in its own way, and `own` includes that."""
+        return None
+
+    def explain(self, site: Site, evidence: Evidence) -> Cause:
+        steps = [step for step in self._steps.get(site.tensor, ()) if step.layer.type != "Split"]
+        names = ", ".join(step.layer.name for step in steps) or "the first layer"
+        masking = f"in the .param this is {names}. The remedies show what masks and options gain."
+        usual = explain_half(evidence, masking)
+        if any(map(self._misreads, steps)):
+            code = "kernel-fault"
+            message = "ncnn's fp16 kernel for it reads two pixels of one column from the wrong row."
+        elif usual.code != "fp16-rounding" or evidence.from_storage:
+            return usual
+        elif any(map(_takes_winograd, steps)):
+            code, message = "fp16-winograd", "Winograd's transforms magnify what float16 rounds away."
+        elif any(step.in_fp16 and step.flags.fp16_arithmetic and _sums(step) for step in steps):
+            code, message = "fp16-sums", "Its sums are rounded to float16 after every term."
+        else:
+            return usual
+        return Cause(code, message, f"Mask it: {masking}")
+
+    def remedies(self, ranked: Sequence[LayerFigures]) -> Iterator[Ladder]:
+        options, has_winograd = self._options, any(map(_takes_winograd, self._all_steps))
+        harmful = [layer for layer in ranked if layer.own_ratio]
+        for winograd_bit in (NO_WINOGRAD, NO_FP16_ARITHMETIC)[not has_winograd :]:
+            counts = [count for count in _MASK_COUNTS if count == 1 or 2 * count <= len(harmful)]
+            yield [{"masks": self._masks(harmful[:count], ranked, winograd_bit)} for count in counts]
+        if has_winograd:
+            yield [{"winograd": "false"}]
+        exact_weights = {"fp16_weights": "false"} if options.fp16_weights and not options.param else {}
+        yield [exact_weights]
+        if any(step.in_fp16 for step in self._all_steps):
+            steps = [{"fp16_arithmetic": "false"}] * options.fp16_arithmetic
+            yield [
+                *steps,
+                *(each | exact_weights for each in steps),
+                {"fp16_storage": "false"} | exact_weights,
+            ]
+
+    def _masks(
+        self, chosen: Sequence[LayerFigures], layers: Sequence[LayerFigures], winograd_bit: int
+    ) -> str:
+        """The masks that are set, with the cheapest that can help each of the `chosen` layers."""
+        masks = parse_masks(self._options.masks)
+        pending = [(layer, False) for layer in chosen]
+        seen = set()
+        while pending:
+            layer, reads_float32 = pending.pop()
+            if (layer.position, reads_float32) in seen:
+                continue
+            seen.add((layer.position, reads_float32))
+            steps = [step for step in self._steps.get(layer.site.tensor, ()) if step.in_fp16]
+            in_arithmetic = [step for step in steps if _obeys_arithmetic_flag(step)]
+            # A value that fp16 cannot hold must stay in float32 until a reader has made it smaller.
+            is_out_of_range = not (layer.meter.is_mask or layer.meter.activation.sqnr_db >= _IN_RANGE_DB)
+            if is_out_of_range:
+                pending += [(x, True) for x in layers if x.site.nodes and layer.site.tensor in x.site.inputs]
+            if is_out_of_range or reads_float32 or not in_arithmetic:
+                bits = {step.layer.name: NO_FP16_STORAGE for step in steps}
+            else:
+                bits = {
+                    x.layer.name: winograd_bit if _takes_winograd(x) else NO_FP16_ARITHMETIC
+                    for x in in_arithmetic
+                }
+            masks |= {name: masks.get(name, 0) | bit for name, bit in bits.items()}
+        order = {step.layer.name: index for index, step in enumerate(self._all_steps)}
+        return format_masks(dict(sorted(masks.items(), key=lambda item: order.get(item[0], -1))))
+
+    def _misreads(self, step: Step) -> bool:
+        width = self._shapes[step.layer.tops[0]][-1]
+        return has_faulty_kernel(step.layer, step.flags) and misread_column(width) is not None
+
+
+def _sums(step: Step) -> bool:
+    return step.layer.type in rules.FUSING or step.layer.type in rules.PRODUCTS
+
+
+def _obeys_arithmetic_flag(step: Step) -> bool:
+    return step.flags.fp16_arithmetic and (step.layer.type in rules.WITH_FP16_ARITHMETIC or _sums(step))
+
+
+def _takes_winograd(step: Step) -> bool:
+    in_fp16 = step.in_fp16 and step.flags.fp16_arithmetic and step.layer.type.startswith("Convolution")
+    return in_fp16 and algorithm(step.layer, step.flags) is Algorithm.WINOGRAD
