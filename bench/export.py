@@ -60,7 +60,7 @@ def export(
         with (
             output_folder(out or True, workload.name) as folder,
             ArtifactCache() as cache,
-            closing(Lane(backend, settings.threads, settings.timeout)) as lane,
+            closing(Lane.of(backend, settings)) as lane,
         ):
             steps.step(f"Compiling for {backend}")
             lane.probe(own_options)

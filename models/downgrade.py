@@ -76,7 +76,8 @@ def _inline(graph: Graph, stuck: list[Node], opset: int, origins: dict[str, str]
             nodes.append(replace(node))
             continue
         origin, body = origins.get(node.name, node.name), _definition(graph, node)
-        if any(inner.op == node.op for inner in body.nodes):
+        # A definition with a subgraph is no simpler than the node.
+        if any(inner.op == node.op or inner.captures for inner in body.nodes):
             raise UnsupportedError(
                 f"Node {origin!r} ({node.op}) has no form at opset {opset}. Replace it, or end the model "
                 "before it with `outputs` in a workload file."

@@ -1,12 +1,13 @@
 """The files that ATC takes, and its command."""
 
 import shutil
+from contextlib import suppress
 from itertools import islice
 
 from npubench.backends.ascend.atc.precision import read_precision
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.base import Deployment, ExportJob, Facts
-from npubench.errors import UnsupportedError
+from npubench.errors import InputError, UnsupportedError
 from npubench.findings import Finding
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.downgrade import downgrade
@@ -68,13 +69,21 @@ def export_ascend(job: ExportJob, options: AscendOptions) -> Deployment:
 
 def _check(job: ExportJob, graph: Graph) -> None:
     """On random input and on one calibration sample."""
+    original, answers = Executor(job.model.graph, optimise=False), []
+    for sample in (next(iter(RandomDataset(graph.input_specs))), *islice(job.calibration, 1)):
+        # Random values are no valid divisor or scale.
+        with suppress(*REFUSALS):
+            answers.append((sample.feeds, original.run(sample.feeds)))
+    if not answers:
+        raise InputError(
+            "The model does not run on this data, so its export cannot be checked. Give --input."
+        )
     advice = f"Export the model at opset {graph.opset}."
-    samples = [next(iter(RandomDataset(graph.input_specs))), *islice(job.calibration, 1)]
     try:
-        runs = Executor(job.model.graph, optimise=False), Executor(graph, optimise=False)
-        differences = [first_difference(*(each.run(sample.feeds) for each in runs)) for sample in samples]
+        older = Executor(graph, optimise=False)
+        differences = [first_difference(expected, older.run(feeds)) for feeds, expected in answers]
     except REFUSALS as error:
-        raise UnsupportedError(f"The model is not valid at opset {graph.opset}: {error}. {advice}") from None
+        raise UnsupportedError(f"The model is not valid at opset {graph.opset}. {advice} {error}") from None
     if any(differences) and not any(node.op in RANDOM_OPS for node in graph.nodes):
         difference = next(filter(None, differences))
         raise UnsupportedError(

@@ -9,11 +9,16 @@ import onnx
 import pytest
 
 import npubench
+from npubench.backends.ascend.export import export_ascend
+from npubench.backends.ascend.options import AscendOptions
+from npubench.backends.base import Artifact, ExportJob
+from npubench.errors import UnsupportedError
+from npubench.models.decompositions import DECOMPOSITIONS
 from npubench.models.executor import Executor
 
 from support.ascend import RGB_AIPP
 from support.commands import bench
-from support.graphs import save
+from support.graphs import Samples, model_of, save
 from support.ncnn import conv, graph_of, normal
 
 QUICKLY = {"threads": 1, "time_budget": 0.001, "save_outputs": True}
@@ -108,6 +113,15 @@ def test_atc_takes_the_export_of_a_model_that_it_refuses(soc, opset):
         assert bench(*record["command"]).exit_code == 0
         actual = Executor(Path(record["model"]), 1).run(feeds := {"x": normal(1, 4, 6, 8)})
     np.testing.assert_allclose(actual["y"], Executor(graph, 1).run(feeds)["y"], atol=1e-5)
+
+
+def test_a_lowered_model_that_computes_something_else_is_not_written(monkeypatch):
+    monkeypatch.setitem(DECOMPOSITIONS, "Gelu", lambda b, graph, node: b.add("Relu", node.inputs[0]))
+    model = model_of(graph_of(lambda b, x: b.add("Gelu", x), opset=20), Path())
+    job = ExportJob(model, Samples([]), Artifact(Path(), ()), Path(), "net")
+    with pytest.raises(UnsupportedError, match="other results at opset 18"):
+        export_ascend(job, AscendOptions())
+    assert not list(Path().glob("net*"))
 
 
 def test_atcs_command_carries_the_settings_and_their_files():
