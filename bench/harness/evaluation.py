@@ -117,7 +117,7 @@ class Evaluation:
         task, labels = self._workload.task, self._workload.labels
         signer = Signer(self._workload)
         for index, sample in enumerate(islice(self._workload.evaluation, self._samples)):
-            sample = replace(sample, feeds=sample.feeds | self._reference_state)
+            sample = replace(sample, feeds=sample.feeds | sample.carried(self._reference_state))
             outputs = self._reference.run(sample.feeds)
             self._reference_state = self._next_state(outputs)
             signer.add(outputs)
@@ -159,7 +159,7 @@ class Evaluation:
 
     def _run(self, entry: Entry, answer: _Answer) -> Tensors:
         lane = entry.lane
-        feeds = lane.feeds(answer.sample) | entry.state
+        feeds = lane.feeds(answer.sample) | answer.sample.carried(entry.state)
         outputs = lane.run(feeds)
         taps = sorted(lane.loaded.decodes)
         if (taps or entry.watches_overflow) and (seen := lane.worker.call(Host.inspect, feeds, taps)):

@@ -52,10 +52,7 @@ class Job:
             return run(feeds)
 
         done = iter(range(len(workload.evaluation)))
-        wanted, found = (
-            outputs_of(each, (sample.feeds for sample in workload.evaluation), workload.state)
-            for each in (reference, shown)
-        )
+        wanted, found = (outputs_of(each, workload.evaluation, workload.state) for each in (reference, shown))
         return score(wanted, found, workload.model.graph.outputs)
 
 

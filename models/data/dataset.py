@@ -17,6 +17,11 @@ class Sample:
 
     feeds: Tensors
     pictures: dict[str, Path] = field(default_factory=dict)
+    starts_clip: bool = False
+
+    def carried(self, state: Tensors) -> Tensors:
+        """What this frame takes of the state that the one before left: nothing, where a clip starts."""
+        return {} if self.starts_clip else state
 
 
 class Dataset(ABC):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +71,20 @@ class StoredDataset(Dataset):
             if len(files) == count:
                 return files
         return []
+
+    def clip_lengths(self) -> list[int]:
+        """As frames, the samples are a clip for each file of several, or else for each folder."""
+        streams = self._columns[max(self.counts, key=self.counts.__getitem__)]
+        if isinstance(streams[0], PictureStream):
+            files = streams[0].contents[:: streams[0].batch]
+        elif len(streams) == len(self):
+            files = [stream.contents[0] for stream in streams]
+        else:
+            return [stream.count for stream in streams]
+        folders = [file.parent if isinstance(file, Path) else None for file in files[: len(self)]]
+        lengths = [len(list(frames)) for _, frames in groupby(folders)]
+        # A folder for each frame is still one clip.
+        return lengths if max(lengths) > 1 else [len(self)]
 
     def digest(self) -> str:
         if not self._digest:

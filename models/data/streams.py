@@ -101,15 +101,16 @@ class PictureStream(Stream):
         self._files = self.contents = files
         self._preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
-        self.count, self.left_out = _batches(len(files), self._preprocess.batch, files[0].parent, spec)
-        self.pictures = files if self._preprocess.batch == 1 else ()
+        self.batch = self._preprocess.batch
+        self.count, self.left_out = _batches(len(files), self.batch, files[0].parent, spec)
+        self.pictures = files if self.batch == 1 else ()
         self.findings = _sized_by(f"the first picture, {files[0].name}", spec, self.shape)
 
     def __iter__(self) -> Iterator[Array]:
         from npubench.models.data.pictures import read_picture, read_together
 
         def read(index: int) -> Array:
-            files = self._files[index * self._preprocess.batch : (index + 1) * self._preprocess.batch]
+            files = self._files[index * self.batch : (index + 1) * self.batch]
             return self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
 
         return read_together(read, self.count)

@@ -6,6 +6,7 @@ from math import inf, isfinite
 
 import numpy as np
 
+from npubench.models.data.dataset import Sample
 from npubench.models.graph import Tensors
 from npubench.quant.metrics import Distance, decibels, distance, is_score_vector
 
@@ -75,11 +76,11 @@ class Goal:
         return max(ratios, default=0) if all(map(isfinite, ratios)) else inf
 
 
-def outputs_of(run: Run, samples: Iterable[Tensors], state: Mapping[str, str]) -> Iterator[Tensors]:
+def outputs_of(run: Run, samples: Iterable[Sample], state: Mapping[str, str]) -> Iterator[Tensors]:
     """Each sample's outputs, with the model's own state fed back."""
     carried: Tensors = {}
-    for feeds in samples:
-        outputs = run(feeds | carried)
+    for sample in samples:
+        outputs = run(sample.feeds | sample.carried(carried))
         carried = {name: outputs[output] for name, output in state.items()}
         yield outputs
 
