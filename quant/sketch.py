@@ -17,13 +17,15 @@ _FAINTEST_CHANNEL = 1e-5
 _QUANTILES = np.linspace(0, 1, 33)
 # Larger values are masks, which would hide all others.
 _LARGEST = 1e30
+# A detection has at most a box, a class and its place in the batch. More whole numbers are a mask.
+_MOST_ID_COLUMNS = 7
 
 
 class OutputSketch:
     """Three views of one output, since a large shared part or a loud channel can hide all else.
 
     `size` should be a prime, so that no row or channel of a tensor falls into a few buckets. `shape` is None
-    where it follows the data.
+    where it follows the data. A fourth view then counts the classes, which are faint beside boxes in pixels.
     """
 
     def __init__(self, size: int, shape: tuple[int, ...] | None) -> None:
@@ -34,6 +36,7 @@ class OutputSketch:
         if shape and self._axis is not None and shape[self._axis] == 1:
             self._axis = None
         self.channels = None if self._axis is None else np.zeros(size)
+        self.classes = np.zeros(size) if shape is None else None
         self._mean, self._samples = np.zeros(size), 0
         self._signs = np.zeros(0, np.int8)
 
@@ -43,6 +46,11 @@ class OutputSketch:
         # Each sample gets its own signs, and starts in the bucket where the last one ended.
         signs, start = _signs(f"sample {self._samples}", self._size), self._samples * numbers.size
         self.values += np.roll(signs * folded, start)
+        if self.classes is not None:
+            kinds, counts = np.unique(_class_keys(tensor), return_counts=True)
+            hashes = _mixed(kinds, np.uint64(self._samples))
+            buckets = (hashes % np.uint64(self._size)).astype(np.intp)
+            self.classes += np.bincount(buckets, _top_signs(hashes) * np.sqrt(counts), self._size)
         # Helmert's contrasts, whose energy is exactly that about the mean.
         self._samples += 1
         step = folded - self._mean
@@ -94,7 +102,33 @@ def _signs(seed: str, count: int) -> Array:
 
 def _scattered(ids: Array) -> Array:
     """+1 or -1 by a hash of each id and its place, so that two ids are as far apart as any other two."""
-    mixed: Array = ids * np.uint64(0x9E3779B97F4A7C15) + np.arange(ids.size, dtype=np.uint64)
+    return _top_signs(_mixed(ids, np.arange(ids.size, dtype=np.uint64)))
+
+
+def _class_keys(tensor: Array) -> Array:
+    """For each row of a list, such as detections, a hash of its columns that hold only whole numbers."""
+    rows = np.squeeze(tensor)
+    # Narrower types hold masks, pixels and sound.
+    if not rows.size or rows.itemsize < 4:
+        return np.zeros(0, np.uint64)
+    is_whole = (np.abs(rows) < 2**31) & (rows == np.round(rows))
+    # A vector is a list of classes, or else a lone detection.
+    width = 1 if rows.ndim < 2 and is_whole.all() else np.atleast_1d(rows).shape[-1]
+    ids = rows.reshape(-1, width)[:, is_whole.reshape(-1, width).all(0)]
+    if not 0 < ids.shape[1] <= _MOST_ID_COLUMNS:
+        return np.zeros(0, np.uint64)
+    keys = np.zeros(len(ids), np.uint64)
+    for column in ids.astype(np.int64).astype(np.uint64).T:
+        keys = _mixed(keys, column + np.uint64(1))
+    return keys
+
+
+def _mixed(ids: Array, salt: Array | np.uint64) -> Array:
+    mixed: Array = ids * np.uint64(0x9E3779B97F4A7C15) + salt
     for _ in range(2):
         mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xD6E8FEB86659FD93)
-    return (mixed >> np.uint64(63)).astype(np.int8) * 2 - 1
+    return mixed
+
+
+def _top_signs(hashes: Array) -> Array:
+    return (hashes >> np.uint64(63)).astype(np.int8) * 2 - 1

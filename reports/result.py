@@ -150,6 +150,8 @@ class Signature(Record):
     """Of the values less their mean over the samples."""
     channels: Sketch | None
     """Of the values with every channel brought to one size."""
+    classes: Sketch | None = None
+    """Where the shape follows the data: of the square roots of how many rows have each class."""
 
 
 class Estimate(Record):

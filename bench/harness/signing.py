@@ -33,6 +33,7 @@ class Signer:
             values=_spelt(sketch.values),
             variation=_spelt(sketch.variation),
             channels=None if sketch.channels is None else _spelt(sketch.channels),
+            classes=None if sketch.classes is None else _spelt(sketch.classes),
         )
 
 

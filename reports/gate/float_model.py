@@ -36,11 +36,17 @@ def _float_change(now: Signature, then: Signature) -> tuple[float, str]:
     }
     if now.channels and then.channels and now.shape == then.shape:
         views[", in its fainter channels"] = _change(now.channels, then.channels)
+    if now.classes and then.classes:
+        views[", in the classes that it lists"] = _share_that_differ(_change(now.classes, then.classes))
     # The plain view explains a change unless another shows twice as much.
     how = max(views, key=lambda view: views[view] * (1 if view else 2))
     change = max(views.values())
-    # An id that differs adds 2 to the squared distance, so this is the share that differ.
-    return (min(change**2 / 2, 1) if now.ids and then.ids else change), how
+    return (_share_that_differ(change) if now.ids and then.ids else change), how
+
+
+def _share_that_differ(change: float) -> float:
+    """An id that differs adds 2 to the squared distance."""
+    return min(change**2 / 2, 1)
 
 
 def labels_vouch(run: Run, signature: Signature) -> bool:

@@ -114,6 +114,26 @@ def test_detections_may_come_in_any_order_but_not_vanish():
     assert judged(found, [it[:0] for it in found], static=False).answer == "fail"
 
 
+def detections(count):
+    return np.c_[640 * RNG.random((count, 4)), RNG.random(count), RNG.choice([0, 0, 0, 2, 56], count)]
+
+
+@pytest.mark.parametrize("counts", [(1,), (1, 3, 0), (20, 5, 31)], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [lambda it: it, lambda it: it[None], lambda it: it[:, 5].astype(int), lambda it: it[None, :, 5]],
+    ids=["rows", "batch", "own output", "own float output"],
+)
+def test_shifted_classes_fail_after_nms_and_moved_boxes_pass(counts, layout):
+    found = [detections(count) for count in counts]
+
+    def after(edit):
+        return judged([layout(it) for it in found], [layout(edit(it)) for it in found], static=False)
+
+    assert after(lambda it: np.add(it, [0, 0, 0, 0, 0, 1])).answer == "fail"
+    assert after(lambda it: np.add(it[::-1], [0.3, 0.3, 0.3, 0.3, 0.001, 0])).answer == "pass"
+
+
 def test_the_signature_is_the_same_everywhere_and_in_every_release():
     (it,) = signed(np.arange(1.0, 13).reshape(2, 1, 2, 3), "").runs[0].signatures
     assert it.values.startswith("1 2 -3 -4 -5 -6 7 8 9 10 -11 12 0 ")
