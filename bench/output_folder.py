@@ -30,11 +30,11 @@ def output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
     with ExitStack() as held:
         with writing_to(folder, ANOTHER_FOLDER):
             made = out is True or not folder.exists()
-            folder.mkdir(parents=True, exist_ok=True)
             if out is True:
-                folder = _new_folder(folder, name)
-            if not lock_folder(folder, held, wait=False):
-                raise FolderInUseError(f"Another command is writing to {folder}. {ANOTHER_FOLDER}")
+                stem = f"{datetime.now():%Y%m%d-%H%M%S}-" + re.sub(r"[^\w.-]+", "_", name)[:40]
+                folder = new_folder(folder, stem, "-")
+            folder.mkdir(parents=True, exist_ok=True)
+            hold_folder(folder, held, ANOTHER_FOLDER)
             if made:
                 held.callback(_remove_if_empty, folder)
             with tempfile.TemporaryFile(dir=folder) as probe:
@@ -52,10 +52,16 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _new_folder(parent: Path, name: str) -> Path:
-    stem = f"{datetime.now():%Y%m%d-%H%M%S}-" + re.sub(r"[^\w.-]+", "_", name)[:40]
+def hold_folder(folder: Path, held: ExitStack, advice: str) -> None:
+    if not lock_folder(folder, held, wait=False):
+        raise FolderInUseError(f"Another command is writing to {folder}. {advice}")
+
+
+def new_folder(parent: Path, stem: str, separator: str) -> Path:
+    """Numbered from 2 if another command has taken `stem`."""
+    parent.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
-        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        folder = parent / (stem if attempt == 1 else f"{stem}{separator}{attempt}")
         with suppress(FileExistsError):
             folder.mkdir()
             break

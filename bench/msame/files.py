@@ -1,13 +1,14 @@
 """The files that msame reads and writes."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from npubench.backends.ascend.client import Binding
+from npubench.bench.output_folder import hold_folder, new_folder
 from npubench.errors import InputError
 from npubench.models.graph import Array
 
@@ -66,14 +67,11 @@ def read_input(path: Path, binding: Binding, shape: tuple[int, ...], size: int) 
     return np.array(values, order="C")
 
 
-def new_folder(parent: Path, name: str | None) -> Path:
-    """The folder called `name`, or a new one named by the time."""
-    stamp = f"{datetime.now():%Y%m%d_%H%M%S}"
-    for attempt in count():
-        folder = parent / (name or f"{stamp}{f'_{attempt}' if attempt else ''}")
-        if name or not folder.exists():
-            break
-    folder.mkdir(parents=True, exist_ok=bool(name))
+def claim_folder(parent: Path, name: str | None, held: ExitStack) -> Path:
+    """The folder called `name`, or a new one named by the time, locked for as long as `held`."""
+    folder = parent / name if name else new_folder(parent, f"{datetime.now():%Y%m%d_%H%M%S}", "_")
+    folder.mkdir(parents=True, exist_ok=True)
+    hold_folder(folder, held, "Give --output_dirname another name.")
     return folder
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from npubench.backends.ascend.client import AclCallError, Binding, Device, DeviceModel, upload
-from npubench.bench.msame.files import find_samples, new_folder, read_input, write_output
+from npubench.bench.msame.files import claim_folder, find_samples, read_input, write_output
 from npubench.errors import InputError
 from npubench.models.graph import Array
 from npubench.storage import writing_to
@@ -50,10 +50,10 @@ def run_msame(settings: Settings, echo: Echo) -> None:
             model = DeviceModel(device, settings.model, settings.output_sizes)
         except AclCallError as error:
             raise InputError(str(error)) from error
-        with (
-            writing_to(settings.output, "Give --output another folder.") if settings.output else nullcontext()
-        ):
-            _Run(settings, model, echo).run()
+        with ExitStack() as held:
+            if settings.output:
+                held.enter_context(writing_to(settings.output, "Give --output another folder."))
+            _Run(settings, model, echo).run(held)
 
 
 class _Run:
@@ -71,7 +71,7 @@ class _Run:
         if self._gear:
             model.set_gear(self._gear)
 
-    def run(self) -> None:
+    def run(self, held: ExitStack) -> None:
         settings, model = self._settings, self._model
         if settings.debug:
             for side, bindings in (("input", model.inputs), ("output", model.outputs)):
@@ -83,7 +83,7 @@ class _Run:
             results = self._infer(paths, settings.warmup_count if index == 0 else 0)
             written = []
             if settings.output:
-                folder = folder or new_folder(settings.output, settings.output_dirname)
+                folder = folder or claim_folder(settings.output, settings.output_dirname, held)
                 stem = paths[0].stem if from_folders else settings.model.stem
                 written = [
                     folder / f"{stem}_output_{i}.{settings.outfmt.lower()}" for i in range(len(results))

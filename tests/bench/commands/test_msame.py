@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from npubench.bench.cli import main
+from npubench.bench.output_folder import output_folder
 
 from support.ascend import build_om, scaling
 
@@ -49,6 +50,14 @@ def test_zeros_are_fed_and_no_run_overwrites_another():
     msame("--input x.bin")
     msame("")
     assert [np.fromfile(file, "f4").sum() for file in sorted(Path("out").glob("*/*.bin"))] == [30, 0]
+
+
+def test_a_named_folder_takes_one_run_at_a_time():
+    with output_folder("out/run", ""):
+        result = msame("--input x.bin --output_dirname run")
+        assert (result.exit_code, list(Path("out/run").iterdir())) == (2, [])
+    assert "Another command is writing to out/run" in result.stderr
+    assert msame("--input x.bin --output_dirname run").exit_code == 0
 
 
 def test_gears(tmp_path):
