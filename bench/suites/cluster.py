@@ -37,6 +37,12 @@ _POLL_SECONDS = 0.5
 _MOST_ATTEMPTS = 3
 
 
+class ClusterLostError(BackendError):
+    """The scheduler, or every worker, is gone. That says nothing of the model, as exit code 1 would."""
+
+    exit_code = InputError.exit_code
+
+
 class Cluster:
     """`patience` is how many seconds to wait when the cluster has no worker."""
 
@@ -96,7 +102,7 @@ class Cluster:
         if self._client.status == "running":
             with suppress(OSError):
                 return sorted(self._client.nthreads())
-        raise BackendError(f"The scheduler at {self._address} was lost. Run the same command to resume.")
+        raise ClusterLostError(f"The scheduler at {self._address} was lost. Run the same command to resume.")
 
     def _hosts(self) -> dict[str, str]:
         """A worker of each host, by choice one that has files already."""
@@ -108,7 +114,7 @@ class Cluster:
         while not (hosts := self._hosts()):
             self._progress.step("Waiting for a worker")
             if monotonic() > deadline:
-                raise BackendError(
+                raise ClusterLostError(
                     f"No worker joined in {self._patience:g} s. Start one with "
                     f"`dask worker {self._address}`, and run the same command to resume."
                 )

@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import npubench
+from npubench.bench.cli import main
 from npubench.errors import InputError
 
 from support.waiting import wait_until
@@ -45,21 +47,23 @@ fake-a.table = "table.txt"
 """
 
 
+def bare_scheduler():
+    return distributed.LocalCluster(
+        n_workers=0,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+    )
+
+
 @pytest.fixture(scope="module")
 def cluster(fake_backends, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     path = os.pathsep.join(map(str, (fake_backends, Path(__file__).parents[2], *sys.path)))
     with ExitStack() as held:
-        scheduler = held.enter_context(
-            distributed.LocalCluster(
-                n_workers=0,
-                processes=False,
-                protocol="tcp://",
-                host="127.0.0.1",
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            )
-        )
+        scheduler = held.enter_context(bare_scheduler())
         scheduler.processes_by_pid = {}
 
         def start_worker(name, port=0):
@@ -193,3 +197,21 @@ def test_an_address_without_a_scheduler_is_bad_input(path, monkeypatch):
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="No Dask scheduler answers"):
             npubench.run(path, scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(("lost", "cause"), [(False, "No worker joined"), (True, "was lost")])
+def test_a_lost_cluster_does_not_exit_as_a_failed_gate_does(path, monkeypatch, lost, cause):
+    from npubench.bench.suites.cluster import Cluster
+
+    wait = Cluster._wait_for_hosts
+
+    def impatient(self):
+        self._patience = 0
+        if lost:
+            empty.close()
+        return wait(self)
+
+    monkeypatch.setattr(Cluster, "_wait_for_hosts", impatient)
+    with bare_scheduler() as empty:
+        done = CliRunner().invoke(main, ["run", str(path), "--scheduler", empty.scheduler_address])
+    assert (done.exit_code, cause in done.stderr) == (2, True)
