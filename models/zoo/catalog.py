@@ -59,8 +59,6 @@ _MATTING = {
     "task": {"kind": "matting", "output": "out1", "foreground": "out0"},
     "preprocess": {"resize": "stretch"},
 }
-# Software Vulkan takes longer to compile the Winograd shaders than to run this network's whole clip.
-_SMALL_MATTING = _MATTING | {"backends": {"ncnn-gpu": {"winograd": False}}}
 _STARGAN = {
     "task": {"kind": "picture", "output": "output", "value_range": [-1.0, 1.0]},
     "preprocess": {"resize": "crop", "crop_fraction": 1.0, "mean": [0.5] * 3, "std": [0.5] * 3},
@@ -84,7 +82,7 @@ def _classifier(name: str, title: str, crop_fraction: float) -> BuiltIn:
 BUILT_INS = {
     built_in.name: built_in
     for built_in in (
-        BuiltIn(DEFAULT, "Small recurrent video matting, 128x128", True, _SMALL_MATTING, has_labels=True),
+        BuiltIn(DEFAULT, "Small recurrent video matting, 128x128", True, _MATTING, has_labels=True),
         BuiltIn("rvm-resnet50", "Robust Video Matting on ResNet-50, 512x512", False, _MATTING),
         BuiltIn("stargan", "StarGAN's generator, 128x128", False, _STARGAN),
         _classifier("resnet18", "ResNet-18", 0.95),

@@ -108,3 +108,7 @@ def test_bench_models_lists_every_recipe_and_says_which_are_untrained():
     rows = [line.split() for line in CliRunner().invoke(main, ["models"]).output.splitlines()[1:]]
     assert [row[0] for row in rows] == list(recipes.GRAPHS)
     assert [row[0] for row in rows if row[1] == "untrained"] == ["rvm-resnet50", "stargan"]
+
+
+def test_no_built_in_changes_a_backend_s_defaults():
+    assert [name for name, built_in in BUILT_INS.items() if "backends" in built_in.settings] == []
