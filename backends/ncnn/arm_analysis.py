@@ -36,7 +36,7 @@ class ArmTarget(Target):
         self._writers = {top: step for step in self._all_steps for top in step.layer.tops}
         self._ports = {port.name: port for port in session.binding.inputs}
         matches = Names(folder, session.binding).tensors
-        self._blobs = {name: each.blob for name, each in (matches | self._ports).items()}
+        self._blobs = {name: each.blob for side in (matches, self._ports) for name, each in side.items()}
         self.sites, self._steps = input_sites(graph), dict[str, list[Step]]()
         earlier = {port.blob: name for name, port in self._ports.items()}
         for site in sites_ending_at(graph, {*matches, *graph.outputs}):

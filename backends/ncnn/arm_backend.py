@@ -40,20 +40,18 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
     def __init__(self, options: NcnnArmOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._cpu = board_as_cpu(options, threads)
-        # Arm prefers fp16 to bf16, which it only stores, just as this host's ncnn does.
-        stores_bf16 = options.bf16_storage and not (options.fp16_storage and self._cpu.has_fp16)
-        self._is_simulated = not (IS_NATIVE or stores_bf16)
 
     def probe(self) -> Facts:
-        check_cpu()
+        if not IS_NATIVE:
+            check_cpu()
         kind = "Armv8.2 CPU" if self._cpu.has_fp16 else "Armv8.0 CPU"
         return {"device": "CPU" if IS_NATIVE else f"{kind} (simulated)", **super().probe()}
 
     def load(self, artifact: Artifact) -> Session:
-        return self._simulation(artifact.folder) if self._is_simulated else super().load(artifact)
+        return super().load(artifact) if IS_NATIVE else self._simulation(artifact.folder)
 
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
-        if not self._is_simulated:
+        if IS_NATIVE:
             return super().inspect(artifact, taps)
         return SimulatedInspector(artifact.folder, self._simulation(artifact.folder), taps)
 
@@ -68,7 +66,7 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         if masks := _masks_by_layer(self.options.masks, layers):
             layers = with_masks(layers, masks, self._cpu.fp16_types)
             (folder / PARAM).write_text(format_layers(layers), encoding="utf-8")
-        if self._is_simulated:
+        if not IS_NATIVE:
             check_float_layers(layers)
         check_masks(layers, flags_of(self.options), self._cpu)
         findings += self._kernel_faults(folder, binding, layers)

@@ -22,7 +22,7 @@ from npubench.quant.targets.ncnn_arm.simulator import Cpu, Simulator, Step, Trac
 
 
 def flags_of(options: NcnnOptions) -> Flags:
-    return Flags(options.fp16_storage, options.fp16_arithmetic, options.winograd)
+    return Flags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
 
 
 def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import ncnn
 
@@ -32,7 +32,7 @@ NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 class NcnnBackend(Backend[NcnnOptionsT]):
     """What the ncnn backends share: one conversion, which real ncnn runs."""
 
-    latency_kind = "measured"
+    latency_kind: ClassVar[Literal["measured", "simulator"]] = "measured"
 
     @classmethod
     def default_threads(cls, cores: int) -> int:

@@ -26,7 +26,7 @@ class Names:
 
     @cached_property
     def nodes(self) -> dict[str, list[str]]:
-        """By layer, in graph order: the nodes that lead to its blobs from the tensors that other blobs hold."""
+        """By layer, in graph order: the nodes that lead to its blobs from those of other layers."""
         producers = {name: node for node in self._binding.nodes for name in node.outputs}
         writers = {top: layer.name for layer in read_layers(self._folder) for top in layer.tops}
         owners: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Seeded random ncnn models. Together they hold every kind of layer that works in fp16 on Arm, and some others."""
+"""Seeded random ncnn models, which together hold every kind of layer that works in fp16 on Arm."""
 
 from collections.abc import Callable
 from math import prod
@@ -332,6 +332,6 @@ def seeded_graph(seed: int, most_steps: int = 6) -> Chain:
         if prod(net.shape) > 8000 or not np.abs(net.values[net.blob]).max() < 1e4:
             break
         ranks, step = KINDS[net.pick(*names)]
-        net.to_rank(len(net.shape) if len(net.shape) in ranks else ranks[-1])
+        net.to_rank(net.pick(*ranks, *[len(net.shape)] * 3 * (len(net.shape) in ranks)))
         step(net)
     return net

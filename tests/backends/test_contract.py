@@ -71,7 +71,7 @@ def case(request, tmp_path_factory):
 
 def test_it_names_its_device_and_the_kind_of_its_latency(case):
     assert case.description.facts["device"]
-    assert (case.description.latency_kind == "simulator") == (case.name in ("ascend", "noe"))
+    assert (case.description.latency_kind == "simulator") == (case.name in ("ascend", "noe", "ncnn-arm"))
 
 
 def test_the_artifact_lists_its_files(case):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from npubench.quant.targets.ncnn.param import Layer
 
-NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_SGEMM, NO_WINOGRAD = 1, 2, 32, 64
+NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_BF16_STORAGE, NO_SGEMM, NO_WINOGRAD = 1, 2, 4, 32, 64
 _KEY = 31
 
 

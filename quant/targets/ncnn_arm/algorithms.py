@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 from math import inf, prod
+from typing import NamedTuple
 
 from npubench.quant.targets.ncnn.param import Layer
 from npubench.quant.targets.ncnn_arm.kernel import Flags
@@ -9,16 +10,22 @@ from npubench.quant.targets.ncnn_arm.windows import Window
 
 # ncnn weighs a layer against the core's L2 cache, which is this large on the Pi 5, RK3588 and Orion O6.
 _L2_BYTES = 512 * 1024
-# A kernel takes columns four at a time, and may split those that are left over between more accumulators.
-# These say how many for each of the last columns, by the width's remainder.
-Edges = tuple[tuple[int, ...], ...]
-_WHOLE_EDGES: Edges = ((), (), (), ())
-_SPLIT_EDGES: Edges = ((), (4,), (2, 2), (2, 2, 4))
+
+
+class Accumulators(NamedTuple):
+    """How many share an output's sum: in most columns, and in the last ones by the width's remainder of 4."""
+
+    usual: int = 1
+    edges: tuple[tuple[int, ...], ...] = ((), (), (), ())
+
+
+_SPLIT_EDGES = Accumulators(1, ((), (4,), (2, 2), (2, 2, 4)))
 # The kernels in assembly, by the packing of input and output, then the window's size and stride.
 _ASSEMBLY = {
-    **dict.fromkeys([(8, 8, 3, 1), (8, 8, 3, 2), (8, 8, 5, 1), (8, 8, 5, 2), (4, 4, 3, 1)], _SPLIT_EDGES),
-    **dict.fromkeys([(1, 8, 3, 1), (1, 8, 3, 2), (1, 4, 3, 1), (1, 4, 3, 2)], _WHOLE_EDGES),
-    (1, 8, 7, 2): ((), (4,), (4, 4), (4, 4, 4)),
+    **dict.fromkeys([(8, 8, 3, 1), (8, 8, 3, 2), (8, 8, 5, 1), (4, 4, 3, 1)], _SPLIT_EDGES),
+    **dict.fromkeys([(1, 8, 3, 1), (1, 8, 3, 2), (1, 4, 3, 1), (1, 4, 3, 2)], Accumulators()),
+    (8, 8, 5, 2): Accumulators(2, ((), (4,), (), (4,))),
+    (1, 8, 7, 2): Accumulators(1, ((), (4,), (4, 4), (4, 4, 4))),
 }
 # With this many inputs and outputs, even these go through a matrix product.
 _TOO_WIDE_FOR_ASSEMBLY: dict[tuple[int, ...], tuple[float, float]] = {
@@ -72,8 +79,8 @@ def is_depthwise(layer: Layer) -> bool:
     return layer.type.endswith("DepthWise") and group_shape(layer) == (1, 1)
 
 
-def edges(layer: Layer, flags: Flags) -> Edges:
-    return _ASSEMBLY[_kind(layer, flags)] if algorithm(layer, flags) is Algorithm.ASSEMBLY else _WHOLE_EDGES
+def accumulators(layer: Layer, flags: Flags) -> Accumulators:
+    return _ASSEMBLY[_kind(layer, flags)] if algorithm(layer, flags) is Algorithm.ASSEMBLY else Accumulators()
 
 
 def has_faulty_kernel(layer: Layer, flags: Flags) -> bool:

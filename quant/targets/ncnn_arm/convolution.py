@@ -10,8 +10,8 @@ from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.algorithms import (
     Algorithm,
+    accumulators,
     algorithm,
-    edges,
     has_faulty_kernel,
     is_depthwise,
     misread_column,
@@ -157,11 +157,11 @@ def _dense(setup: Setup, window: Window, weights: Array, bias: Array) -> Functio
         return _general(window, weights, bias, setup.threads)
     packing = setup.flags.packing(inputs)
     sums = _sums(window, weights, bias, [packing] * (inputs // packing), setup.threads)
-    terms, by_remainder = np.arange(weights[0].size), edges(setup.layer, setup.flags)
+    terms, (usual, edges) = np.arange(weights[0].size), accumulators(setup.layer, setup.flags)
 
     def slide(x: Array) -> Array:
         places = window.places(x)
-        result, counts = sums(x, places, terms), by_remainder[places.shape[1] % 4]
+        result, counts = sums(x, places, pairs(interleaved(terms, usual))), edges[places.shape[1] % 4]
         for column, count in enumerate(counts, -len(counts)):
             result[:, column] = sums(x, places[:, column], pairs(interleaved(terms, count)))
         return result

@@ -13,7 +13,7 @@ from npubench.quant.targets.ncnn_arm.kernel import Function, Kernel, Setup
 from npubench.quant.targets.ncnn_arm.normalization import per_channel
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-# The `activation_type` of a convolution or an InnerProduct. Its `activation_params` are that layer's settings.
+# The layer that an `activation_type` stands for, with the `activation_params` as its settings.
 _FUSED = {1: "ReLU", 2: "ReLU", 3: "Clip", 4: "Sigmoid", 5: "Mish", 6: "HardSwish"}
 # An x86 build's own root of infinity can be NaN.
 _EXACT_UNARY_OPS: dict[int, Function] = {0: np.abs, 1: np.negative, 4: np.square, 5: np.sqrt}
@@ -105,16 +105,20 @@ def rotary_embedding(setup: Setup) -> Kernel:
         tokens, middle = x.shape[1], x.shape[2] // 2
         cos, sin = (table.reshape(-1, table.shape[-1])[:tokens, :middle] for table in (cos, sin))
         first, second = np.s_[0::2, 1::2] if setup.layer.integer(0) else np.s_[:middle, middle:]
+        # Pairs that are left over from eights are turned in float32.
+        in_vectors = np.arange(middle) < middle // 8 * 8
         result = np.empty_like(x)
-        result[..., first] = half.multiply_add(x[..., second], -sin, half.multiply(x[..., first], cos))
-        result[..., second] = half.multiply_add(x[..., first], sin, half.multiply(x[..., second], cos))
+        for own, other, sign in ((first, second, -1), (second, first, 1)):
+            product = x[..., own] * cos
+            product = np.where(in_vectors, half.rounded(product), product)
+            result[..., own] = half.multiply_add(x[..., other], sign * sin, product)
         return result
 
     return run
 
 
 def _aligned(x: Array, other: Array) -> Array:
-    """ncnn lines a blob of fewer axes up with the first ones, unless it is a vector that fits only the last."""
+    """ncnn lines a smaller blob up with the first axes, unless it is a vector that fits only the last."""
     if x.ndim == 1 and len(x) != len(other):
         return x
     return x.reshape(x.shape + (1,) * (other.ndim - x.ndim))

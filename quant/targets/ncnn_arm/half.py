@@ -23,6 +23,12 @@ def round_in_place(fresh: Array) -> Array:
     return fresh
 
 
+def rounded_to_bf16(values: Array) -> Array:
+    """A copy in bfloat16, whose ties ncnn rounds away from zero."""
+    bits = np.asarray(values, np.float32).view(np.uint32)
+    return ((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
+
+
 def add(a: Array, b: Array) -> Array:
     return round_in_place(np.asarray(a + b))
 
@@ -47,7 +53,7 @@ def every_half() -> Array:
 
 
 def look_up(table: Array, values: Array) -> Array:
-    assert (table.shape, table.strides, table.dtype) == ((2**16,), (4,), np.float32)
+    assert (table.shape, table.strides, table.dtype.char) == ((2**16,), (4,), "f")
     result = np.array(values, np.float32)
     _looking_up()(result, result.size, table)
     return result

@@ -19,6 +19,7 @@ class Flags:
 
     fp16_storage: bool = True
     fp16_arithmetic: bool = True
+    bf16_storage: bool = False
     winograd: bool = True
     sgemm: bool = True
 
@@ -32,6 +33,7 @@ class Flags:
             self,
             fp16_storage=self.fp16_storage and not mask & masks.NO_FP16_STORAGE,
             fp16_arithmetic=self.fp16_arithmetic and not mask & masks.NO_FP16_ARITHMETIC,
+            bf16_storage=self.bf16_storage and not mask & masks.NO_BF16_STORAGE,
             winograd=self.winograd and not mask & masks.NO_WINOGRAD,
             sgemm=self.sgemm and not mask & masks.NO_SGEMM,
         )

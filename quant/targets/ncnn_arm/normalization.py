@@ -6,7 +6,7 @@ from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.functions import measured
 from npubench.quant.targets.ncnn_arm.kernel import Kernel, Setup
-from npubench.quant.targets.ncnn_arm.sums import Order, across_lanes, interleaved, pairs, total
+from npubench.quant.targets.ncnn_arm.sums import Order, interleaved, pairs, total
 
 _LOWEST = np.finfo(np.float16).min
 
@@ -28,8 +28,9 @@ def softmax_along(x: Array, axis: int, packing: int) -> Array:
     addends, terms = powers, np.arange(x.shape[-1])
     order: Order = terms
     if is_last and (packing == 1 or x.ndim == 1):
-        whole = len(terms) // 8 * 8
-        order = (terms[whole:], across_lanes(interleaved(terms[:whole], 8)))
+        eights, fours = (len(terms) // width * width for width in (8, 4))
+        lanes, spare = interleaved(terms[:eights], 8), interleaved(terms[eights:fours], 4)
+        order = (terms[fours:], pairs(list(zip(spare, lanes[:4], lanes[4:], strict=True))))
     elif is_last:
         order = pairs(interleaved(terms, 8 // packing))
     elif axis == 0 and packing > 1:

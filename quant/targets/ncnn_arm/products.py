@@ -34,13 +34,13 @@ def inner_product(setup: Setup) -> Kernel:
         if x.ndim == 2 and x.shape[1] == len(terms):
             if not is_packed and setup.flags.packing(len(x)) == 1:
                 return half.add(x @ weights.T, bias)
-            return filters.multiply(x, start, threads=setup.threads)[0]
-        x = x.reshape(1, -1)
+            return filters.multiply(x, start, threads=setup.threads).squeeze(0)
+        x = x.ravel()
         if is_packed:
-            return filters.multiply(x, start, pairs(unrolled(terms, 8, 4)))[0, 0]
+            return filters.dot(x, start, pairs(unrolled(terms, 8, 4)))
         lanes = interleaved(terms[:whole], 8)
-        halves = [filters.multiply(x, order=(lanes[at], lanes[at + 4]))[0, 0] for at in range(4)]
-        return half.add(np.sum(halves, axis=0), bias + weights[:, whole:] @ x[0, whole:])
+        halves = [filters.dot(x, order=(lanes[at], lanes[at + 4])) for at in range(4)]
+        return half.add(np.sum(halves, axis=0), bias + weights[:, whole:] @ x[whole:])
 
     return run
 
@@ -67,7 +67,7 @@ def gemm(setup: Setup) -> Kernel:
         columns = n if times_b else right.shape[0 if flips_b else 1]
         if addend is not None and addend.shape == (len(left),) != (columns,):
             addend = addend[:, None]
-        result = multiply(left, addend, layer.number(0, 1), layer.number(1, 1))[0]
+        result = multiply(left, addend, layer.number(0, 1), layer.number(1, 1)).squeeze(0)
         result = result.T if layer.integer(14) else result
         return result[:, None] if layer.integer(11) else result
 

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM in fp16 arithmetic. The gates' sums are in fp16; their functions and the state are not."""
+"""RNN, GRU and LSTM. The gates' sums are in fp16; their functions and the state are in float32."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.kernel import Kernel, Setup
 from npubench.quant.targets.ncnn_arm.products import unrolled
-from npubench.quant.targets.ncnn_arm.sums import Filters, pairs
+from npubench.quant.targets.ncnn_arm.sums import Filters
 
 #: From one step's input and the states to the new states. The first state is also the output.
 Cell = Callable[..., Sequence[Array]]
@@ -35,23 +35,24 @@ def recurrent(setup: Setup) -> Kernel:
                 sequence.append(states[0])
             sequences.append(sequence[::step])
             finals.append(states)
-        results = [np.concatenate(sequences, axis=1), *zip(*finals, strict=True)]
+        results = [np.concatenate(sequences, axis=1), *map(np.stack, zip(*finals, strict=True))]
         return [half.rounded(each) for each in results[: len(layer.tops)]]
 
     return run
 
 
 def _linear(*matrices: Array, units: int = 4) -> Callable[..., Array]:
-    """`start` plus each matrix times its vector. Of each gate's `units`, whole fours sum in four accumulators."""
+    """`start` plus each matrix times its vector. Whole fours of a gate's `units` use four accumulators."""
     filters, ends = Filters(np.concatenate(matrices, axis=1)[None]), np.cumsum([m.shape[1] for m in matrices])
     lanes = [unrolled(terms, 4) for terms in np.split(np.arange(ends[-1]), ends[:-1])]
-    order = pairs([np.concatenate(parts) for parts in zip(*lanes, strict=True)])
+    sums = [np.concatenate(parts) for parts in zip(*lanes, strict=True)]
+    order = (sums[0], sums[3]), (sums[1], sums[2])
     is_left_over = np.arange(filters.outputs) % units >= units // 4 * 4
 
     def apply(start: Array, *vectors: Array) -> Array:
-        x, start = half.rounded(np.concatenate(vectors))[None], half.rounded(start)
-        sums = filters.multiply(x, start, order)[0, 0]
-        return np.where(is_left_over, filters.multiply(x, start)[0, 0], sums) if units % 4 else sums
+        x, start = half.rounded(np.concatenate(vectors)), half.rounded(start)
+        result = filters.dot(x, start, order)
+        return np.where(is_left_over, filters.dot(x, start), result) if units % 4 else result
 
     return apply
 

@@ -59,7 +59,7 @@ _MOVING = (
 #: Their blobs are neither float32 nor fp16, or are as they choose.
 NOT_SIMULATED = frozenset({"Cast", "Dequantize", "Packing", "Quantize", "Requantize"})
 
-#: The types whose blobs are in fp16 on an Armv8.2 CPU. Any other is given float32, and gives it.
+#: The types whose blobs are in fp16 on an Armv8.2 CPU, and in bf16 on any. The others work in float32.
 ARMV8_2 = frozenset(
     {*WITH_FP16_STORAGE, *WITH_FP16_ARITHMETIC, *_MOVING, "Split", "GroupNorm", "LayerNorm", "RMSNorm"}
 )
@@ -67,6 +67,6 @@ ARMV8_2 = frozenset(
 ARMV8_0 = frozenset({"Gemm"})
 
 
-def takes_fp16(layer: Layer, fp16_types: frozenset[str]) -> bool:
+def stores_16_bits(layer: Layer, types: frozenset[str]) -> bool:
     is_adaptive_pooling = layer.type == "Pooling" and layer.integer(7)
-    return layer.type in fp16_types and not is_adaptive_pooling
+    return layer.type in types and not is_adaptive_pooling

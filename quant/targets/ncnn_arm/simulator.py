@@ -71,7 +71,10 @@ class Step:
     def __init__(self, layer: Layer, weights: Sequence[Weight], flags: Flags, cpu: Cpu) -> None:
         self.flags = flags = cpu.flags_of(layer, flags)
         self.layer, self._weights, self._cpu = layer, weights, cpu
-        self.in_fp16 = flags.fp16_storage and rules.takes_fp16(layer, cpu.fp16_types)
+        self.in_fp16 = flags.fp16_storage and rules.stores_16_bits(layer, cpu.fp16_types)
+        # bf16 is only stored, and fp16 goes first where both are on.
+        is_left = flags.bf16_storage and not ((flags.fp16_storage and cpu.has_fp16) or self.in_fp16)
+        self.in_bf16 = is_left and rules.stores_16_bits(layer, rules.ARMV8_2)
         rule = rules.WITH_FP16_STORAGE.get(layer.type)
         rule = rule or (rules.WITH_FP16_ARITHMETIC.get(layer.type) if flags.fp16_arithmetic else None)
         self._kernel = self._activation = None
@@ -89,31 +92,32 @@ class Step:
             return [bottoms[0]] * len(self.layer.tops)
         if not self._kernel:
             tops = self.in_float32(bottoms)
-            return list(map(half.round_in_place, tops)) if self.in_fp16 else tops
+            return list(map(half.round_in_place if self.in_fp16 else self.stored, tops))
         # A blob without a batch serves every item.
         items = [self._kernel(*(x[at % len(x)] for x in bottoms)) for at in range(max(map(len, bottoms)))]
         by_top = zip(*([item] if isinstance(item, np.ndarray) else item for item in items), strict=True)
         return [np.stack(top) if top[1:] else top[0][None] for top in by_top]
+
+    def stored(self, values: Array) -> Array:
+        """As this layer's blobs and weights hold them."""
+        if self.in_fp16:
+            return half.rounded(values)
+        return half.rounded_to_bf16(values) if self.in_bf16 else values
 
     def activate(self, tops: list[Array]) -> list[Array]:
         return list(map(self._activation, tops)) if self._activation else tops
 
     @cached_property
     def in_float32(self) -> Forward:
-        """Real ncnn's layer, less what `activate` applies. In fp16, it rounds its weights as it loads them."""
-        weights = [
-            replace(weight, values=weight.values.astype(np.float16))
-            if weight.tagged and self.in_fp16
-            else weight
-            for weight in self._weights
-        ]
+        """Real ncnn's layer, less what `activate` applies. Its weights are `stored`."""
+        weights = [replace(x, values=self.stored(x.values)) if x.tagged else x for x in self._weights]
         # OpenMP's threads spin after their work, on the cores that the next layer needs.
         is_heavy = any(weight.tagged for weight in weights)
         layer = replace(self.layer, settings=self.layer.settings | ({"9": "0"} if self._activation else {}))
         return self._cpu.host_layer(layer, weights, self._cpu.threads if is_heavy else 1)
 
     def _one_in_float32(self, *bottoms: Array) -> Array:
-        return half.round_in_place(self.in_float32([bottom[None] for bottom in bottoms])[0])[0]
+        return half.round_in_place(self.in_float32([bottom[None] for bottom in bottoms])[0]).squeeze(0)
 
 
 class Simulator:
@@ -153,7 +157,7 @@ def _advance(step: Step, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int]:
     """A layer's tops, and how many of their values overflowed. An activation can hide that they did."""
     if step.layer.type == "Split" and bottoms[0].in_fp16:
         return [bottoms[0]] * len(step.layer.tops), 0
-    tops = step.run([half.rounded(x.values) if step.in_fp16 and not x.in_fp16 else x.values for x in bottoms])
+    tops = step.run([x.values if step.in_fp16 and x.in_fp16 else step.stored(x.values) for x in bottoms])
     if not (spoilt := _count_non_finite(tops)):
         return [_Blob(values, step.in_fp16, True) for values in step.activate(tops)], 0
     lost = 0

@@ -85,6 +85,10 @@ class Filters:
         stride = x[0].size if x.ndim == 3 and len(x) > 1 else 0
         return self.gather(x, rows, taps, stride, start, order, threads)
 
+    def dot(self, x: Array, start: Array | None = None, order: Order | None = None) -> Array:
+        """The product of a single group with a vector."""
+        return self.multiply(x[None], start, order).ravel()
+
     def gather(
         self,
         x: Array,
@@ -95,7 +99,7 @@ class Filters:
         order: Order | None = None,
         threads: int = 1,
     ) -> Array:
-        """`start + sum(x.flat[group * group_stride + rows[row] + taps[term]] * weights[group, output, term])`.
+        """`start` plus, for each term, its weight times `x.flat[group * group_stride + row + tap]`.
 
         The result has the shape (groups, rows, outputs), to which `start` broadcasts. All values are fp16.
         """
@@ -106,7 +110,9 @@ class Filters:
         self._check_bounds(x, rows, taps, group_stride)
         terms = np.arange(self.terms) if order is None else order
         offsets = np.stack([taps[terms], terms * LANES], axis=1, dtype=np.int64)
-        initial = np.zeros((*(1, 1, 1, *np.shape(start))[-3:-1], self._width), np.float32)
+        initial = np.zeros(
+            (*(1, 1, 1, *(() if start is None else start.shape))[-3:-1], self._width), np.float32
+        )
         if start is not None:
             initial[..., : self.outputs] = start
         steps = np.broadcast_to(initial, (self.groups, len(rows), self._width)).strides

@@ -73,9 +73,9 @@ class Window:
     def places(self, padded: Array) -> Array:
         """Where each output's window starts in `padded.flat`, in the output's height and width."""
         down, across = (np.arange(0, padded.shape[i] - self.reach(i) + 1, self.stride[i]) for i in range(2))
-        return np.add.outer(down * padded.shape[1], across) * padded.shape[2]
+        return np.asarray(np.add.outer(down * padded.shape[1], across) * padded.shape[2])
 
     def taps(self, padded: Array) -> Array:
         """How far each of a window's pixels is from its start, row by row."""
         down, across = (np.arange(0, self.reach(i), self.dilation[i]) for i in range(2))
-        return np.add.outer(down * padded.shape[1], across).ravel() * padded.shape[2]
+        return np.ravel(np.add.outer(down * padded.shape[1], across) * padded.shape[2])
