@@ -61,7 +61,8 @@ class BoardCheck:
         kept = min(_MOST_SAMPLES, max(1, _MOST_VALUES // max(x.size for x in self._columns.values())))
         for index, (sample, row) in enumerate(islice(zip(workload.evaluation, rows, strict=False), samples)):
             progress.step(f"Comparing with {self._lane.backend}", index, samples)
-            floats, simulated = reference.run(sample), self._lane.run(self._lane.feeds(sample) | state)
+            floats = reference.run(sample)
+            simulated = self._lane.run(self._lane.feeds(sample) | sample.carried(state))
             state, board = next_state(workload, simulated), {}
             for name, stored in zip(self._columns, row, strict=True):
                 board[name] = real_values(stored, self._formats.get(name)).reshape(floats[name].shape)
@@ -127,7 +128,8 @@ class BoardCheck:
                 results, state = [], Tensors()
                 for sample in self._first:
                     wrong = np.ascontiguousarray(change(sample.feeds[spec.name]), spec.dtype)
-                    results.append(self._lane.run(self._lane.feeds(sample) | state | {spec.name: wrong}))
+                    feeds = self._lane.feeds(sample) | sample.carried(state)
+                    results.append(self._lane.run(feeds | {spec.name: wrong}))
                     state = next_state(workload, results[-1])
                 yield {
                     name: Explanation(

@@ -43,7 +43,7 @@ class FloatRun:
 
     def run(self, sample: Sample) -> Tensors:
         """The feeds, and the graph's outputs."""
-        feeds = sample.feeds | self._state
+        feeds = sample.feeds | sample.carried(self._state)
         outputs = self._executor.run(feeds)
         self._state = next_state(self._workload, outputs)
         return feeds | outputs
@@ -83,7 +83,7 @@ class Survey:
         reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
 
         def on_backend(sample: Sample) -> tuple[Sample, Inspection]:
-            seen = view.tapped(sample, state)
+            seen = view.tapped(sample, sample.carried(state))
             state.update(next_state(workload, seen.tensors))
             return sample, seen
 

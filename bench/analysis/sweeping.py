@@ -52,7 +52,7 @@ class Sampled:
     def score(self, run: Run, overflows: Callable[[Tensors], Mapping[str, int]] | None = None) -> Scorecard:
         state, card = Tensors(), Scorecard(self._workload)
         for sample, wanted in self._kept or self._answered():
-            feeds = sample.feeds | state
+            feeds = sample.feeds | sample.carried(state)
             outputs = run(feeds)
             card.add(wanted, outputs)
             card.add_overflows(overflows(feeds) if overflows else {})

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import npubench
+from npubench.bench.analysis.analyze import analyze
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.quant.tuning.scoring import outputs_of
 
@@ -63,3 +64,10 @@ def test_the_same_frames_in_other_clips_are_other_data(tmp_path):
         model, keywords = described(tmp_path / last, {"a/1.png": [1], "a/2.png": [2], f"{last}/3.png": [4]})
         digests.add(prepare(resolve_workload(model, **keywords)).evaluation.digest())
     assert len(digests) == 2
+
+
+def test_analysis_starts_each_clip_afresh(tmp_path):
+    # Carried over, the first clip's state would swallow the second's frames in float16.
+    model, keywords = described(tmp_path, {"a.npy": [2048, 2048], "b.npy": [1, 1]})
+    analysis, _ = analyze(model, backend="ascend", threads=1, effects=False, sweep=False, **keywords)
+    assert [output.mse for output in analysis.outputs] == [0, 0]
