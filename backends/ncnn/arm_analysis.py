@@ -164,7 +164,8 @@ def _sums(step: Step) -> bool:
 
 
 def _obeys_arithmetic_flag(step: Step) -> bool:
-    return step.flags.fp16_arithmetic and (step.layer.type in rules.WITH_FP16_ARITHMETIC or _sums(step))
+    kinds = {*rules.WITH_FP16_ARITHMETIC, *rules.PRODUCTS, "Pooling"}
+    return step.flags.fp16_arithmetic and step.layer.type in kinds
 
 
 def _takes_winograd(step: Step) -> bool:

@@ -80,7 +80,7 @@ def main() -> int:
     parser.add_argument(
         "--save", type=Path, help="an npz for the start of each case's first output on the board"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     options = NcnnArmOptions.model_validate(dict(setting.split("=", 1) for setting in arguments.set))
 
     found: list[Agreement] = []

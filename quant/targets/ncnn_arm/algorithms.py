@@ -5,11 +5,8 @@ from math import inf, prod
 from typing import NamedTuple
 
 from npubench.quant.targets.ncnn.param import Layer
-from npubench.quant.targets.ncnn_arm.kernel import Flags
+from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES, Flags
 from npubench.quant.targets.ncnn_arm.windows import Window
-
-# ncnn weighs a layer against the core's L2 cache, which is this large on the Pi 5, RK3588 and Orion O6.
-_L2_BYTES = 512 * 1024
 
 
 class Accumulators(NamedTuple):
@@ -63,7 +60,7 @@ def algorithm(layer: Layer, flags: Flags) -> Algorithm:
     most_inputs, most_outputs = _TOO_WIDE_FOR_ASSEMBLY.get(kind, (inf, inf))
     suits_assembly = kind in _ASSEMBLY and (inputs < most_inputs or outputs < most_outputs)
     footprint = 4 * inputs * outputs * prod(window.size + window.dilation + window.stride)
-    is_large = max(inputs, outputs) > 16 or footprint > _L2_BYTES
+    is_large = max(inputs, outputs) > 16 or footprint > L2_BYTES
     if window.size == (1, 1) or (flags.sgemm and is_large and not suits_assembly):
         return Algorithm.PRODUCT
     return Algorithm.ASSEMBLY if kind in _ASSEMBLY else Algorithm.GENERAL

@@ -8,6 +8,9 @@ from npubench.models.graph import Array
 from npubench.quant.targets.ncnn import masks
 from npubench.quant.targets.ncnn.param import Layer
 
+#: ncnn fits its work to a core's L2 cache, which is this large on the Pi 5, the RK3588 and the Orion O6.
+L2_BYTES = 512 * 1024
+
 #: A layer at work on one item of a batch. Blobs are float32 arrays in ncnn's own shapes: (c, d, h, w).
 Kernel = Callable[..., Array | Sequence[Array]]
 Function = Callable[[Array], Array]

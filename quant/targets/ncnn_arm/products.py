@@ -7,9 +7,9 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
-from npubench.quant.targets.ncnn_arm.kernel import Function, Kernel, Setup
+from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES, Function, Kernel, Setup
 from npubench.quant.targets.ncnn_arm.normalization import softmax_along
-from npubench.quant.targets.ncnn_arm.sums import Filters, Order, interleaved, pairs
+from npubench.quant.targets.ncnn_arm.sums import Filters, Order, interleaved, padded_to_lanes, pairs
 
 
 def unrolled(terms: Array, *widths: int) -> list[Array]:
@@ -130,6 +130,17 @@ def _attend(setup: Setup, scores: Array, value: Array) -> Array:
     return _multiplier(setup, value.swapaxes(1, 2))(softmax_along(scores, 2, packing=1))
 
 
+def _odd_row_order(count: int, parts: int) -> Order:
+    """Gemm takes rows in pairs or more. One that is left over is summed tile by tile, each in several parts."""
+    largest = int(sqrt(L2_BYTES / 6)) // 8 * 8
+    size = padded_to_lanes(-(-count // -(-count // largest)))
+    order: list[Order] = [np.arange(0)]
+    for tile in np.split(np.arange(count), range(size, count, size)):
+        whole = len(tile) // parts * parts
+        order += [pairs(interleaved(tile[:whole], parts)), *tile[whole:, None]]
+    return tuple(order)
+
+
 def _multiplier(setup: Setup, weights: Array, splits_odd_row: bool = True) -> Callable[..., Array]:
     """ncnn's Gemm: `alpha * (x @ weights.T + beta * addend)` for each matrix of a stack."""
     weights = weights.reshape(-1, *weights.shape[-2:])
@@ -141,11 +152,8 @@ def _multiplier(setup: Setup, weights: Array, splits_odd_row: bool = True) -> Ca
 
         return in_float32
 
-    filters, terms = Filters(weights), np.arange(weights.shape[2])
-    # Rows go in pairs or more. One that is left over is summed in several parts, which is more exact.
-    parts = 8 if filters.outputs >= 8 else 4
-    whole = len(terms) // parts * parts
-    odd_order: Order = (terms[:0], pairs(interleaved(terms[:whole], parts)), terms[whole:])
+    filters = Filters(weights)
+    odd_order = _odd_row_order(filters.terms, 8 if filters.outputs >= 8 else 4)
 
     def in_fp16(x: Array, addend: Array | None = None, alpha: float = 1, beta: float = 1) -> Array:
         if addend is not None and beta != 1:

@@ -1,59 +1,75 @@
-"""Average pooling and interpolation in fp16 arithmetic."""
+"""Pooling and interpolation on fp16 blobs."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial, reduce
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from npubench.models.graph import Array
+from npubench.quant.targets.ncnn.param import Layer
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.kernel import Kernel, Setup
 from npubench.quant.targets.ncnn_arm.sums import Filters, padded_to_lanes
-from npubench.quant.targets.ncnn_arm.windows import SAME_LOWER, SAME_UPPER, Window, pair
+from npubench.quant.targets.ncnn_arm.windows import SAME_LOWER, SAME_UPPER, Pair, Window, pair
 
 _AVERAGE, _FULL_PADDING = 1, 0
+_SAME = {2: SAME_UPPER, 3: SAME_LOWER}
 _BILINEAR, _BICUBIC = 2, 3
 # The sharpness of Keys's cubic kernel.
 _A = -0.75
 
 
 def pooling(setup: Setup) -> Kernel | None:
-    """A maximum is exact, and a global average is summed in float32."""
-    layer, mode = setup.layer, setup.layer.integer(5)
-    if layer.integer(0) != _AVERAGE or layer.integer(4):
-        return None
+    """A global average is summed in float32, and so is any average without fp16 arithmetic."""
+    layer = setup.layer
+    if layer.integer(0) == _AVERAGE:
+        return partial(_average, setup) if setup.flags.fp16_arithmetic and not layer.integer(4) else None
+
+    def maximum(blob: Array) -> Array:
+        # Arm's vector maximum keeps a NaN, and its scalar one does not.
+        larger = np.maximum if setup.flags.packing(len(blob)) > 1 else np.fmax
+        if layer.integer(4):
+            return np.asarray(larger.reduce(blob.reshape(len(blob), -1), axis=1))
+        window = _window(layer, blob)
+        views = sliding_window_view(window.pad(blob, -np.inf), window.size, (0, 1))
+        views = views[:: window.stride[0], :: window.stride[1]]
+        return np.moveaxis(reduce(larger, (views[..., *tap] for tap in np.ndindex(window.size))), -1, 0)
+
+    return maximum
+
+
+def _stated_pads(layer: Layer) -> tuple[Pair, Pair]:
     top, left = pair(layer, 3, 0)
-    stated = (top, layer.integer(15, top)), (left, layer.integer(14, left))
-    same = {2: SAME_UPPER, 3: SAME_LOWER}.get(mode)
-    plain = Window(pair(layer, 1, 0), (1, 1), pair(layer, 2, 1), ((same, same),) * 2 if same else stated)
+    return (top, layer.integer(15, top)), (left, layer.integer(14, left))
 
-    def run(blob: Array) -> Array:
-        window, counts = plain, []
-        if mode == _FULL_PADDING:
-            tails = -(np.add(blob.shape[1:], np.sum(stated, 1)) - plain.size) % plain.stride
-            down, across = (
-                (before, after + int(tail)) for (before, after), tail in zip(stated, tails, strict=True)
-            )
-            window = replace(plain, pads=(down, across))
-        x = window.pad(blob, channels=padded_to_lanes(len(blob)))
-        for axis, (before, after) in enumerate(stated):
-            inside = np.ones(x.shape[axis], np.float32)
-            if not layer.integer(6):
-                inside[:before] = inside[len(inside) - (after if same else window.pads[axis][1]) :] = 0
-            counts.append(
-                np.convolve(inside, np.ones(window.size[axis], np.float32), "valid")[:: window.stride[axis]]
-            )
-        area = np.multiply.outer(*counts)[..., None]
-        places, ones = window.places(x), np.ones((1, len(blob), prod(window.size)), np.float32)
-        sums = Filters(ones, depthwise=True).gather(x, places.ravel(), window.taps(x), threads=setup.threads)
-        sums = sums.reshape(*places.shape, -1)
-        is_packed = setup.flags.packing(len(blob)) > 1
-        return (
-            half.multiply(sums, half.divide(1, area)) if is_packed else half.divide(sums, area)
-        ).transpose(2, 0, 1)
 
-    return run
+def _window(layer: Layer, blob: Array) -> Window:
+    size, stride, pads = pair(layer, 1, 0), pair(layer, 2, 1), _stated_pads(layer)
+    if same := _SAME.get(layer.integer(5)):
+        pads = (same, same), (same, same)
+    elif layer.integer(5) == _FULL_PADDING:
+        down, across = (-(np.add(blob.shape[1:], np.sum(pads, 1)) - size) % stride).tolist()
+        pads = (pads[0][0], pads[0][1] + down), (pads[1][0], pads[1][1] + across)
+    return Window(size, (1, 1), stride, pads)
+
+
+def _average(setup: Setup, blob: Array) -> Array:
+    layer, window = setup.layer, _window(setup.layer, blob)
+    x, counts = window.pad(blob, channels=padded_to_lanes(len(blob))), []
+    # ncnn counts the padding that it works out for SAME as part of the picture.
+    for axis, (before, after) in enumerate(_stated_pads(layer) if layer.integer(5) in _SAME else window.pads):
+        counted = np.ones(x.shape[axis], np.float32)
+        if not layer.integer(6):
+            counted[:before] = counted[len(counted) - after :] = 0
+        counts.append(sliding_window_view(counted, window.size[axis])[:: window.stride[axis]].sum(axis=1))
+    area, places = np.multiply.outer(*counts)[..., None], window.places(x)
+    ones = Filters(np.ones((1, len(blob), prod(window.size)), np.float32), depthwise=True)
+    sums = ones.gather(x, places.ravel(), window.taps(x), threads=setup.threads).reshape(*places.shape, -1)
+    is_packed = setup.flags.packing(len(blob)) > 1
+    return np.moveaxis(
+        half.multiply(sums, half.divide(1, area)) if is_packed else half.divide(sums, area), -1, 0
+    )
 
 
 def interp(setup: Setup) -> Kernel | None:

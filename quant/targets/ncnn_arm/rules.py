@@ -1,7 +1,14 @@
 """Which of ncnn's layers work in fp16 on Arm, and the rule that simulates each."""
 
 from npubench.quant.targets.ncnn.param import Layer
-from npubench.quant.targets.ncnn_arm import convolution, elementwise, normalization, products, resampling
+from npubench.quant.targets.ncnn_arm import (
+    convolution,
+    elementwise,
+    movement,
+    normalization,
+    products,
+    resampling,
+)
 from npubench.quant.targets.ncnn_arm.kernel import Rule
 from npubench.quant.targets.ncnn_arm.recurrent import recurrent
 
@@ -17,7 +24,10 @@ PRODUCTS: dict[str, Rule] = {
 WITH_FP16_STORAGE: dict[str, Rule] = {
     **dict.fromkeys(["Clip", "ReLU", "UnaryOp"], elementwise.activation),
     "BinaryOp": elementwise.binary_op,
+    "Concat": movement.concat,
+    "Slice": movement.slice_,
     "InstanceNorm": normalization.instance_norm,
+    "Pooling": resampling.pooling,
     "Softmax": normalization.softmax,
     **PRODUCTS,
 }
@@ -41,12 +51,10 @@ WITH_FP16_ARITHMETIC: dict[str, Rule] = {
     "BatchNorm": normalization.batch_norm,
     "Eltwise": elementwise.eltwise,
     "Interp": resampling.interp,
-    "Pooling": resampling.pooling,
     "PReLU": elementwise.prelu,
     "RotaryEmbed": elementwise.rotary_embedding,
 }
 _MOVING = (
-    "Concat",
     "Crop",
     "Flatten",
     "Noop",
@@ -54,7 +62,6 @@ _MOVING = (
     "PixelShuffle",
     "Reshape",
     "ShuffleChannel",
-    "Slice",
 )
 #: Their blobs are neither float32 nor fp16, or are as they choose.
 NOT_SIMULATED = frozenset({"Cast", "Dequantize", "Packing", "Quantize", "Requantize"})
