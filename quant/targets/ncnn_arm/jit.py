@@ -123,6 +123,11 @@ def _constant(value: float) -> Value:
     return ir.Constant(VECTOR, [float(np.float16(value))] * LANES)
 
 
+def addresses(*arguments: Array | int) -> list[int]:
+    """Each array's address in its place, which holds only while the array lives."""
+    return [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
+
+
 def compiled(emit: Callable[..., None]) -> Compiled:
     """The function whose body `emit(builder, *arguments)` writes.
 
@@ -145,6 +150,6 @@ def compiled(emit: Callable[..., None]) -> Compiled:
 
     # The code lives as long as its engine.
     def call(*arguments: Array | int, _engine: object = engine) -> None:
-        native(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
+        native(*addresses(*arguments))
 
     return call

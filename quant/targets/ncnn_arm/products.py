@@ -1,6 +1,7 @@
 """Matrix products and attention on fp16 blobs."""
 
 from collections.abc import Callable
+from functools import cache
 from math import sqrt
 
 import numpy as np
@@ -130,8 +131,9 @@ def _attend(setup: Setup, scores: Array, value: Array) -> Array:
     return _multiplier(setup, value.swapaxes(1, 2))(softmax_along(scores, 2, packing=1))
 
 
+@cache
 def _odd_row_order(count: int, parts: int) -> Order:
-    """Gemm takes rows in pairs or more. One that is left over is summed tile by tile, each in several parts."""
+    """Gemm takes rows in pairs or more. One that is left over is summed by tiles, in several parts."""
     largest = int(sqrt(L2_BYTES / 6)) // 8 * 8
     size = padded_to_lanes(-(-count // -(-count // largest)))
     order: list[Order] = [np.arange(0)]

@@ -5,7 +5,7 @@ Their error depends on the order of the terms and on how many accumulators share
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, reduce
+from functools import cache
 from itertools import pairwise, product
 from typing import Union
 
@@ -13,7 +13,16 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.targets.ncnn_arm import half
-from npubench.quant.targets.ncnn_arm.jit import FLOAT, LANES, Builder, Compiled, Value, compiled, index
+from npubench.quant.targets.ncnn_arm.jit import (
+    FLOAT,
+    LANES,
+    Builder,
+    Compiled,
+    Value,
+    addresses,
+    compiled,
+    index,
+)
 
 #: An array of terms is one accumulator, which takes them in turn. A tuple adds its parts from the left.
 #: The first accumulator starts from the bias, and the others from zero.
@@ -74,6 +83,7 @@ class Filters:
         if self._width > self.outputs:
             weights = np.pad(weights, ((0, 0), (0, self._width - self.outputs), (0, 0)))
         blocks = weights.reshape(self.groups, -1, LANES, self.terms).swapaxes(2, 3)
+        self._zeros = np.zeros(self._width, np.float32)
         self._packed = half.round_in_place(np.array(blocks, np.float32, order="C"))
 
     def multiply(
@@ -103,29 +113,40 @@ class Filters:
 
         The result has the shape (groups, rows, outputs), to which `start` broadcasts. All values are fp16.
         """
-        if isinstance(order, tuple):
-            starts = [start, *[None] * (len(order) - 1)]
-            parts = zip(starts, order, strict=True)
-            return reduce(half.add, (self.gather(x, rows, taps, group_stride, *p, threads) for p in parts))
         self._check_bounds(x, rows, taps, group_stride)
-        terms = np.arange(self.terms) if order is None else order
-        offsets = np.stack([taps[terms], terms * LANES], axis=1, dtype=np.int64)
-        initial = np.zeros(
-            (*(1, 1, 1, *(() if start is None else start.shape))[-3:-1], self._width), np.float32
-        )
-        if start is not None:
-            initial[..., : self.outputs] = start
-        steps = np.broadcast_to(initial, (self.groups, len(rows), self._width)).strides
-        result = np.empty((self.groups, len(rows), self._width), np.float32)
-
-        blocks = self._width // LANES
+        shape, blocks = (self.groups, len(rows), self._width), self._width // LANES
         height, width = min(_TILES, key=lambda tile: -(-len(rows) // tile[0]) * -(-blocks // tile[1]))
         kernel, tiles = _accumulating(height, width, self._depthwise), -(-len(rows) // height)
-        source = (x, group_stride, np.ascontiguousarray(rows, np.int64), len(rows), offsets, len(terms))
-        filters = (self._packed, blocks, self.terms * LANES, initial, steps[0] // 4, steps[1] // 4)
-        threads = threads if result.size * len(terms) >= _LEAST_SHARED_WORK else 1
-        share(lambda *span: kernel(*span, tiles, *source, *filters, result), self.groups * tiles, threads)
-        return result[..., : self.outputs]
+        rows, taps = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(taps, np.int64)
+        shared = addresses(
+            tiles, x, group_stride, rows, len(rows), taps, self._packed, blocks, self.terms * LANES
+        )
+
+        def accumulate(order: Order, start: Array | None) -> Array:
+            if isinstance(order, tuple):
+                total = accumulate(order[0], start)
+                for part in order[1:]:
+                    total += accumulate(part, None)
+                    half.round_in_place(total)
+                return total
+            result, terms = np.empty(shape, np.float32), np.ascontiguousarray(order, np.int64)
+            own = (terms, len(terms), *self._initial(start), result)
+            is_shared = result.size * len(terms) >= _LEAST_SHARED_WORK
+            share(
+                lambda *span: kernel(*span, *shared, *own), self.groups * tiles, threads if is_shared else 1
+            )
+            return result
+
+        return accumulate(np.arange(self.terms) if order is None else order, start)[..., : self.outputs]
+
+    def _initial(self, start: Array | None) -> tuple[Array, int, int]:
+        """`start` in whole vectors, with its strides from group to group and from row to row."""
+        if start is None:
+            return self._zeros, 0, 0
+        groups, rows = (1, 1, 1, *start.shape)[-3:-1]
+        initial = np.zeros((groups, rows, self._width), np.float32)
+        initial[..., : self.outputs] = start
+        return initial, (groups > 1) * rows * self._width, (rows > 1) * self._width
 
     def _check_bounds(self, x: Array, rows: Array, taps: Array, group_stride: int) -> None:
         reach = (self.groups - 1) * group_stride + (self._width - 1) * self._depthwise
@@ -153,11 +174,12 @@ def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
         x_group_stride: Value,
         rows: Value,
         row_count: Value,
-        offsets: Value,
-        term_count: Value,
+        taps: Value,
         weights: Value,
         block_count: Value,
         block_size: Value,
+        terms: Value,
+        term_count: Value,
         start: Value,
         start_group_stride: Value,
         start_row_stride: Value,
@@ -182,8 +204,8 @@ def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
                 own = [b.offset(weights, b.add(b.mul(group, block_count), at), block_size) for at in blocks]
 
                 def term(position: Value, *sums: Value) -> list[Value]:
-                    tap, weight = (b.entry(offsets, b.add(position, index(step))) for step in range(2))
-                    factors = [b.read(b.offset(address, weight)) for address in own]
+                    number = b.entry(terms, position)
+                    tap, factors = b.entry(taps, number), [b.read(b.offset(at, number, LANES)) for at in own]
                     values = [
                         b.read(b.offset(b.offset(row, tap), block, LANES))
                         if depthwise
@@ -193,7 +215,7 @@ def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
                     return list(map(b.multiply_add, values, factors * height, sums))
 
                 sums = [b.read(b.offset(row, block, LANES)) for row, block in product(starts, blocks)]
-                sums = b.loop((0, b.mul(term_count, index(2)), 2), term, sums)
+                sums = b.loop((0, term_count, 1), term, sums)
                 for (row, block), value in zip(product(outputs, blocks), sums, strict=True):
                     b.write(b.offset(row, block, LANES), value)
 
