@@ -11,7 +11,10 @@ from npubench.reports.figures import visible
 
 @click.command()
 @click.option(
-    "--backend", metavar="NAME", default="noe", help="noe (the default), ascend, ncnn-arm, ncnn-cpu or ncnn-gpu."
+    "--backend",
+    metavar="NAME",
+    default="noe",
+    help="noe (the default), ascend, ncnn-arm, ncnn-cpu or ncnn-gpu.",
 )
 @click.option(
     "--effects/--no-effects",
