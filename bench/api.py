@@ -10,8 +10,6 @@ from typing import Any
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.harness import Harness
 from npubench.bench.output_folder import output_folder
-from npubench.bench.preparing.schema import Workload
-from npubench.bench.preparing.target import resolve_entry, resolve_workload
 from npubench.bench.private_paths import hide_paths
 from npubench.bench.progress import Progress, shown_progress
 from npubench.bench.run_files import REPORT_FILE, RESULT_FILE, remove_earlier_run, run_files
@@ -24,6 +22,8 @@ from npubench.bench.settings import (
     split_names,
 )
 from npubench.bench.suites.matrix import Suite, read_suite, variants
+from npubench.bench.workload.schema import Workload
+from npubench.bench.workload.target import resolve_entry, resolve_workload
 from npubench.reports.own_files import check_replaceable, own_files
 from npubench.reports.result import Result
 from npubench.storage import writing_temporary_files

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npubench.backends.base import Deployment, ExportJob
-from npubench.bench.analysis.backend import one_backend
+from npubench.bench.analyze.backend import one_backend
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.lane import Lane
 from npubench.bench.output_folder import output_folder

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from rich import progress as bars
 from rich.console import Console
 
-from npubench.reports.text import plain
+from npubench.reports.terminal.text import plain
 
 
 class Progress:

@@ -12,13 +12,13 @@ from npubench.backends.noe.cix import CIX, write_cix
 from npubench.backends.noe.options import BaseNoeOptions
 from npubench.backends.registry import parse_options
 from npubench.bench.output_folder import output_folder
-from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.executor import Executor, default_threads
 from npubench.models.graph import Tensors
-from npubench.quant.cfg import read_cfg
-from npubench.quant.metrics import Distance, distance, finite_or_none
+from npubench.quant.metrics.outputs import Distance, distance, finite_or_none
+from npubench.quant.targets.noe.cfg import read_cfg
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.plan import Plan

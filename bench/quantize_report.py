@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from npubench.bench.quantize import Quantized
-from npubench.reports.text import plain, print_footer, table
+from npubench.reports.terminal.text import plain, print_footer, table
 
 
 def print_quantized(result: Quantized) -> None:

@@ -16,7 +16,7 @@ from measuring import BENCH, processes_in_turn
 ROOT = Path(__file__).resolve().parents[1]
 # A run has imported these by the time that it writes its report.
 WRITE_REPORT = """
-import sys, time, PIL.Image, npubench.reports.terminal
+import sys, time, PIL.Image, npubench.reports.terminal.run
 from pathlib import Path
 from npubench.reports.loading import load_result
 result, start = load_result(sys.argv[1]), time.perf_counter()

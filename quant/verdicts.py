@@ -5,8 +5,8 @@ from math import inf
 from typing import Literal
 
 from npubench.findings import Finding, name_some
-from npubench.quant.intervals import proportion_interval
-from npubench.quant.metrics import Distance, OutputMeter
+from npubench.quant.metrics.intervals import proportion_interval
+from npubench.quant.metrics.outputs import Distance, OutputMeter
 
 MATCH_DB = 40.0
 CLOSE_DB = 20.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from npubench.reports import summary
 from npubench.reports.figures import decibels, score
 from npubench.reports.result import ChipEstimate, Run, Workload
-from npubench.reports.text import figure
+from npubench.reports.terminal.text import figure
 
 TITLE = "On the board"
 CAVEAT = "estimate: the board's own time by a cost model, not a measurement."

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from npubench.reports.analysis import Analysis
+from npubench.reports.exports.junit import junit
+from npubench.reports.exports.markdown import markdown
+from npubench.reports.exports.spreadsheet import layers_csv, results_csv
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.html import write_analysis_report, write_report, write_trend_report
-from npubench.reports.junit import junit
 from npubench.reports.loading import D, load_history, parse, parse_result, read_json
-from npubench.reports.markdown import markdown
 from npubench.reports.own_files import mark_of, write_own
 from npubench.reports.result import Result
-from npubench.reports.spreadsheet import layers_csv, results_csv
-from npubench.reports.tuning import Tuning, write_tuning_report
+from npubench.reports.schemas.analysis import Analysis
+from npubench.reports.schemas.tuning import Tuning, write_tuning_report
 
 _RECORD_FILES = ("result.json", "analysis.json", "tune.json")
 

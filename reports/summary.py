@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npubench.findings import Finding, blockers, name_some
 from npubench.reports.figures import TASK_LABELS, count
 from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
-from npubench.reports.text import figure
+from npubench.reports.terminal.text import figure
 
 SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
 

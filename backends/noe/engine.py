@@ -10,7 +10,7 @@ import numpy as np
 from npubench.backends.noe.client import Client
 from npubench.backends.noe.constants import NUMPY_TYPES, tensor_desc_t
 from npubench.models.graph import Array
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 
 __all__ = ["EngineInfer"]
 

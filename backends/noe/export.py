@@ -4,8 +4,8 @@ from npubench.backends.base import Deployment, ExportJob, Facts
 from npubench.backends.noe.options import BaseNoeOptions
 from npubench.errors import InputError
 from npubench.models.handover import write_onnx
-from npubench.quant.cfg import read_cfg
-from npubench.quant.cfg_writer import write_cfg
+from npubench.quant.targets.noe.cfg import read_cfg
+from npubench.quant.targets.noe.cfg_writer import write_cfg
 
 
 def export_noe(job: ExportJob, options: BaseNoeOptions) -> Deployment:

@@ -12,7 +12,7 @@ from npubench.backends.base import Options
 from npubench.backends.repeats import Merged
 from npubench.errors import InputError
 from npubench.findings import Finding
-from npubench.quant.cfg import Cfg, read_cfg
+from npubench.quant.targets.noe.cfg import Cfg, read_cfg
 from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Override, Settings
 
 _CALIBRATION_KEYS = (

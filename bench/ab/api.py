@@ -11,20 +11,20 @@ from typing import Any
 
 from npubench.backends.registry import REFERENCE
 from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
-from npubench.bench.ab.record import Comparison, Pair, Side, answer_for
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.identity import describe_model
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.timing import Turn
 from npubench.bench.output_folder import output_folder
-from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import shown_progress
 from npubench.bench.settings import BackendOptions, RunSettings, merge_options, select_backends
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.errors import BackendError, InputError
 from npubench.findings import Finding
+from npubench.reports.schemas.ab import Comparison, Pair, Side, answer_for
 
 AB_FILE = "ab.json"
 

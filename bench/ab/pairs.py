@@ -5,9 +5,9 @@ from random import Random
 from statistics import median
 from time import perf_counter
 
-from npubench.bench.ab.record import Pair, answer_for
 from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
 from npubench.bench.harness.timing import Turn
+from npubench.reports.schemas.ab import Pair, answer_for
 
 TakeTurn = Callable[[float], Turn]
 

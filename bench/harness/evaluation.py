@@ -16,15 +16,15 @@ from npubench.bench.harness.saved_outputs import SavedOutputs
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.harness.signing import Signer
 from npubench.bench.harness.task_scores import score_task
-from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import RunSettings
 from npubench.bench.workers.host import Host
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Array, Tensors
-from npubench.quant.input_ranges import RangeCheck
-from npubench.quant.task_metrics import Scores
+from npubench.quant.calibration.input_ranges import RangeCheck
+from npubench.quant.metrics.tasks import Scores
 from npubench.reports.result import Signature
 
 # A backend takes several samples in a row while its weights are in the processor's cache.

@@ -12,10 +12,10 @@ from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.reference import Reference
 from npubench.bench.harness.rounds import ROUNDS, Timings
 from npubench.bench.harness.rows import describe_run, describe_workload
-from npubench.bench.preparing.prepared import PreparedWorkload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, RunSettings, family, merge_options
 from npubench.bench.workers.host import Host
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.reports.result import Run, Workload
 
 _LONG_WAIT_SECONDS = 120

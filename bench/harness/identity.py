@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.files import BUILT_IN, shown
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array

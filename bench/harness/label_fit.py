@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.graph import Tensors
-from npubench.quant.intervals import proportion_interval
+from npubench.quant.metrics.intervals import proportion_interval
 
 # Labels are in doubt only while fewer than this share of them are the model's answer.
 _FITTING = 0.5

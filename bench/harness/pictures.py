@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from npubench.bench.preparing.prepared import Task
+from npubench.bench.workload.prepared import Task
 from npubench.files import replacing
 from npubench.models.graph import Array, Tensors
-from npubench.quant.task_metrics import pixels
+from npubench.quant.metrics.tasks import pixels
 
 _GREEN = np.array([120, 255, 155], np.float32) / 255
 

@@ -10,7 +10,7 @@ from npubench.bench.harness.identity import (
     labels_digest,
 )
 from npubench.bench.harness.lane import Lane
-from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.quant.verdicts import verdict
 from npubench.reports.result import ChipEstimate, Run, Workload
 

@@ -6,11 +6,11 @@ from math import ceil
 from typing import Any
 
 from npubench.bench.harness.task_scores import TaskScores
-from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.graph import Tensors
 from npubench.quant import verdicts
-from npubench.quant.metrics import Distance, OutputMeter, distance, finite_or_none, is_score_vector
+from npubench.quant.metrics.outputs import Distance, OutputMeter, distance, finite_or_none, is_score_vector
 from npubench.reports.result import Channel, ErrorSplit, Frame, Output
 
 _MOST_FRAME_POINTS = 1000

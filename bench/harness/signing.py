@@ -1,9 +1,9 @@
 """The signature of the float model's own answers, by which a gate sees that the model itself has changed."""
 
 from npubench.bench.harness.scorecard import judged_outputs
-from npubench.bench.preparing.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.graph import Array, Tensors
-from npubench.quant.sketch import OutputSketch
+from npubench.quant.metrics.sketch import OutputSketch
 from npubench.reports.result import SKETCH_SIZE, Signature
 
 

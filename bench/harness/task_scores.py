@@ -3,10 +3,10 @@
 from collections import defaultdict
 from math import isfinite
 
-from npubench.bench.preparing.prepared import Task
+from npubench.bench.workload.prepared import Task
 from npubench.models.graph import Array, Tensors
-from npubench.quant.intervals import RunningMean, SequenceMean
-from npubench.quant.task_metrics import (
+from npubench.quant.metrics.intervals import RunningMean, SequenceMean
+from npubench.quant.metrics.tasks import (
     PROPORTIONS,
     Scores,
     classification_scores,

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from npubench.bench.preparing.target import SUITE_KEY, beside, read_toml
 from npubench.bench.settings import ALL, BackendOptions, RunSettings, merge_options, select_backends
+from npubench.bench.workload.target import SUITE_KEY, beside, read_toml
 from npubench.errors import InputError
 
 _MOST_CELLS = 1000

@@ -13,17 +13,17 @@ from npubench.backends.registry import parse_options
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.cache import cache_key
 from npubench.bench.harness.rows import describe_workload
-from npubench.bench.preparing.prepared import Labels
-from npubench.bench.preparing.schema import Workload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, merge_options
 from npubench.bench.suites.cell import Cell, Job
 from npubench.bench.suites.matrix import Variant
 from npubench.bench.suites.parcel import pack
 from npubench.bench.workload import prepare
+from npubench.bench.workload.prepared import Labels
+from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
-from npubench.quant.cfg import read_cfg
+from npubench.quant.targets.noe.cfg import read_cfg
 
 
 def plan_cells(

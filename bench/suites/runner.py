@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from npubench.bench.environment import describe_environment
-from npubench.bench.preparing.schema import Workload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import RunSettings
 from npubench.bench.suites.cell import Cell, CellResult, run_job
@@ -16,6 +15,7 @@ from npubench.bench.suites.journal import Journal
 from npubench.bench.suites.matrix import Variant
 from npubench.bench.suites.parcel import HERE
 from npubench.bench.suites.planning import plan_cells
+from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
 from npubench.files import relative
 from npubench.reports.result import Result, Run

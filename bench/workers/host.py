@@ -24,7 +24,7 @@ from npubench.files import digest_file
 from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.graph import Array, Tensors
 from npubench.models.model import Model
-from npubench.quant.input_ranges import InputRanges
+from npubench.quant.calibration.input_ranges import InputRanges
 
 #: A reply that only says that the call is making progress, which restarts its time limit.
 BUSY = "busy"

@@ -10,7 +10,7 @@ from npubench.quant.analysis.meters import LayerMeter
 from npubench.quant.analysis.profile import Profile
 from npubench.quant.analysis.sites import Site
 from npubench.quant.analysis.target import Cause
-from npubench.quant.metrics import Distance
+from npubench.quant.metrics.outputs import Distance
 
 Report = Callable[[str, int, int], None]
 

@@ -10,7 +10,7 @@ from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.sites import Site, last_readers, layer_site
 from npubench.quant.analysis.work import float_work
-from npubench.quant.calibration import map_in_order
+from npubench.quant.calibration.observers import map_in_order
 
 #: By the index of a site, what becomes of its outputs.
 Edits = Mapping[int, Callable[[Tensors], Tensors]]

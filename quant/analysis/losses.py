@@ -7,7 +7,7 @@ from math import inf, isnan
 import numpy as np
 
 from npubench.models.graph import Array, Graph
-from npubench.quant.metrics import Channels, Distance, blocks, channel_axis, distance, is_score_vector
+from npubench.quant.metrics.outputs import Channels, Distance, blocks, channel_axis, distance, is_score_vector
 
 # More than a box and its scores would have.
 _MANY_CLASSES = 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.analysis.target import Storage
-from npubench.quant.metrics import Distance, distance
+from npubench.quant.metrics.outputs import Distance, distance
 from npubench.quant.targets.ascend.rounding import FP16_OVERFLOW
 
 _SUM_LENGTH = 1 << 16

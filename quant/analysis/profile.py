@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from npubench.models.graph import Array
-from npubench.quant.metrics import as_channels, channel_axis
+from npubench.quant.metrics.outputs import as_channels, channel_axis
 
 _BINS = 64
 _FEWEST_FOR_PILLOW = 1 << 16

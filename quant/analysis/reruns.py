@@ -5,12 +5,12 @@ from functools import partial
 from typing import Literal
 
 from npubench.models.graph import Tensors
-from npubench.quant.analysis.alone import Probe, clipped, moved, stored, weights
 from npubench.quant.analysis.groups import Group
+from npubench.quant.analysis.isolation import Probe, clipped, moved, stored, weights
 from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.losses import Loss, LossMeter
 from npubench.quant.analysis.target import Target
-from npubench.quant.calibration import map_in_order
+from npubench.quant.calibration.observers import map_in_order
 
 #: A layer's whole error, what storing its output does, or what clipping alone does.
 Part = Literal["own", "storage", "clipping"]

@@ -1,7 +1,7 @@
 """Sizing the analysis to the model by counting, so that a result never depends on the machine's speed."""
 
 from npubench.models.graph import Graph
-from npubench.quant.work import multiply_accumulates
+from npubench.quant.core.work import multiply_accumulates
 
 # What storing a value, and starting a node, cost in multiply-accumulates.
 _WORK_OF_A_VALUE = 20

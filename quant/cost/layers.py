@@ -5,6 +5,8 @@ from math import prod
 from typing import NamedTuple
 
 from npubench.models.graph import Graph, Node
+from npubench.quant.core.fusion import Layer, fuse
+from npubench.quant.core.work import Product, matrix_product
 from npubench.quant.cost.operators import (
     COPYING,
     ELEMENTWISE,
@@ -13,9 +15,7 @@ from npubench.quant.cost.operators import (
     REORDERING,
     RESHAPING,
 )
-from npubench.quant.fusion import Layer, fuse
 from npubench.quant.targets.noe.patterns import recognise
-from npubench.quant.work import Product, matrix_product
 
 #: Feature maps are stored, and matrices multiplied, in blocks of this many channels.
 BLOCK = 16

@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.statistics import Statistics
-from npubench.quant.strategies import Strategy
+from npubench.quant.calibration.methods import Strategy
+from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.tuning.tails import Tails
 
 # `aciq_gauss` is the only strategy that moves one end alone, but it makes calibration slower.

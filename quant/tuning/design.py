@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.graph import Tensors
-from npubench.quant.calibration import Watch, gather_statistics
-from npubench.quant.statistics import Detail, Statistics
+from npubench.quant.calibration.observers import Watch, gather_statistics
+from npubench.quant.calibration.statistics import Detail, Statistics
 from npubench.quant.targets.noe.network import Network, parse
 from npubench.quant.targets.noe.plan import Plan, make_plan
 from npubench.quant.targets.noe.ranges import choose_ranges, tensor_settings

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.metrics import as_channels
+from npubench.quant.metrics.outputs import as_channels
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.step import Step
 from npubench.quant.tuning.rounding import Evidence

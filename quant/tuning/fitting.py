@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Tensors
-from npubench.quant.calibration import map_in_order
+from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.compiler import build_program, port
 from npubench.quant.targets.noe.network import lone_graph
 from npubench.quant.targets.noe.operators import LINEAR

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from npubench.models.graph import Graph
-from npubench.quant.statistics import Statistics
+from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.rules import Output
 from npubench.quant.tuning.design import Build, Design, build

@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Tensors
-from npubench.quant.metrics import Distance, decibels, distance, is_score_vector
+from npubench.quant.metrics.outputs import Distance, decibels, distance, is_score_vector
 
 Run = Callable[[Tensors], Tensors]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.statistics import Statistics
+from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.settings import Settings

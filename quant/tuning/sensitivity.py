@@ -9,8 +9,8 @@ from npubench.models.graph import Tensors
 from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.sites import input_sites, layer_site
 from npubench.quant.analysis.work import float_work
-from npubench.quant.calibration import map_in_order
-from npubench.quant.metrics import distance
+from npubench.quant.calibration.observers import map_in_order
+from npubench.quant.metrics.outputs import distance
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.tuning.trials import Trials
 

@@ -14,7 +14,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Node, Tensors, TensorSpec
-from npubench.quant.calibration import map_in_order
+from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.rules import Output

@@ -9,7 +9,7 @@ import numpy as np
 from npubench.errors import InputError
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.calibration import map_in_order
+from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.program import Simulator

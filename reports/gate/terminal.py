@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from npubench.reports.gate.outcome import Outcome
-from npubench.reports.text import STYLES, plain
+from npubench.reports.terminal.text import STYLES, plain
 
 
 def print_outcome(outcome: Outcome, console: Console | None = None) -> None:

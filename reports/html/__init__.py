@@ -10,9 +10,9 @@ from npubench.reports.html.trend import trends
 from npubench.reports.result import Result
 
 if TYPE_CHECKING:
-    from npubench.reports.analysis import Analysis
     from npubench.reports.gate.outcome import Outcome
-    from npubench.reports.tuning import Tuning
+    from npubench.reports.schemas.analysis import Analysis
+    from npubench.reports.schemas.tuning import Tuning
 
 
 def write_report(

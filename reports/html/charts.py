@@ -10,10 +10,10 @@ from markupsafe import Markup, escape
 
 from npubench.reports.figures import EXACT_DB, visible
 from npubench.reports.result import Frame, Latency
-from npubench.reports.text import figure
+from npubench.reports.terminal.text import figure
 
 if TYPE_CHECKING:
-    from npubench.reports.analysis import Layer
+    from npubench.reports.schemas.analysis import Layer
 
 _STRETCHED = 'viewBox="0 0 100 100" preserveAspectRatio="none"'
 _FULL_BAR_DB = 80

@@ -10,10 +10,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from npubench.findings import blockers
-from npubench.reports import boards, figures, summary, text
+from npubench.reports import boards, figures, summary
 from npubench.reports.html import charts
 from npubench.reports.html.template_cache import TemplateCache
 from npubench.reports.own_files import mark_of, write_own
+from npubench.reports.terminal import text
 
 _FOLDER = Path(__file__).parent
 # Where commands share a folder, a run's page keeps report.html, and the others step aside.

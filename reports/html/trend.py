@@ -12,7 +12,7 @@ from npubench.reports.figures import EXACT_DB
 from npubench.reports.html.charts import Point, plot
 from npubench.reports.result import Result, Run, Workload
 from npubench.reports.summary import is_software, threads_of, worst_output
-from npubench.reports.text import figure
+from npubench.reports.terminal.text import figure
 
 
 class _Entry(NamedTuple):

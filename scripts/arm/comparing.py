@@ -13,7 +13,7 @@ from npubench.backends.ncnn.binding import Binding
 from npubench.backends.ncnn.options import NcnnArmOptions
 from npubench.backends.ncnn.session import Engine, NcnnSession
 from npubench.models.graph import Array, Tensors
-from npubench.quant.metrics import distance
+from npubench.quant.metrics.outputs import distance
 
 LIMIT_DB = 3.0
 # Above this, nothing was rounded to fp16, and float32's own noise is all that differs.

@@ -11,7 +11,7 @@ from pathlib import Path
 import ncnn
 
 from npubench.backends.ncnn.session import blob_shapes
-from npubench.bench.estimates.benchncnn import parse_runs
+from npubench.bench.estimate.benchncnn import parse_runs
 from npubench.quant.cost.ncnn.benchmarks import TABLE
 from npubench.quant.cost.ncnn.layers import Work, layer_work
 from npubench.quant.cost.ncnn.operators import FREE

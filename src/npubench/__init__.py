@@ -1,8 +1,9 @@
 """Latency and accuracy of an ONNX model on edge backends."""
 
 import os
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from npubench.lazy import lazy_attributes
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -15,8 +16,4 @@ if TYPE_CHECKING:
     from npubench.bench.api import run
     from npubench.bench.export import export
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+    __getattr__ = lazy_attributes(__name__, _MODULES)

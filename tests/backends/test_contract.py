@@ -16,7 +16,7 @@ from npubench.errors import UnavailableError, UnsupportedError
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.graph import Node, TensorSpec
-from npubench.quant.metrics import distance
+from npubench.quant.metrics.outputs import distance
 
 from support.contract import inspect_outputs, outputs_survive_later_runs, run_on_views
 from support.graphs import Samples, model_of

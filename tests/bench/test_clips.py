@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npubench
-from npubench.bench.analysis.analyze import analyze
+from npubench.bench.analyze.analyze import analyze
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.quant.tuning.scoring import outputs_of
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from npubench.bench.preparing.prepared import Task
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload.prepared import Task
 from npubench.errors import InputError
 
 from support.data_files import grey_pictures, pixels, stacked
@@ -257,7 +257,7 @@ def test_a_reference_must_match_the_model(scorer, accumulator, tmp_path):
 def test_a_plain_model_imports_nothing_heavy(scorer, tmp_path):
     np.save(tmp_path / "d.npy", FRAMES)
     program = (
-        "import sys; from npubench.bench.workload import *;"
+        "import sys; from npubench.bench.workload import prepare, resolve_workload;"
         "list(prepare(resolve_workload(sys.argv[1], calib=sys.argv[2])).calibration);"
         "print(sys.modules.keys() & {'sympy', 'onnxscript', 'pandas', 'PIL', 'cv2', 'skimage'})"
     )

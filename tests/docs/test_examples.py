@@ -15,8 +15,8 @@ import pytest
 
 import npubench
 from npubench.bench.cli import main
-from npubench.bench.preparing.schema import Workload
 from npubench.bench.suites.matrix import read_suite
+from npubench.bench.workload.schema import Workload
 from npubench.reports.gate.policy import load_policy
 
 from support.commands import bench

@@ -3,9 +3,9 @@ import pytest
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
-from npubench.quant.calibration import Watch, gather_statistics, map_in_order
-from npubench.quant.statistics import Detail, summarise
-from npubench.quant.strategies import Strategy
+from npubench.quant.calibration.methods import Strategy
+from npubench.quant.calibration.observers import Watch, gather_statistics, map_in_order
+from npubench.quant.calibration.statistics import Detail, summarise
 
 from support.graphs import Samples
 from support.noe import normal

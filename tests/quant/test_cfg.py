@@ -6,7 +6,7 @@ import pytest
 
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
-from npubench.quant.cfg import read_cfg
+from npubench.quant.targets.noe.cfg import read_cfg
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
 
 from support.noe import GOLDEN

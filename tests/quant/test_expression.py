@@ -2,7 +2,7 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
-from npubench.quant.expression import Expr
+from npubench.quant.core.expression import Expr
 
 LAST, FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 

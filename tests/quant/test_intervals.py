@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from npubench.quant.intervals import RunningMean, SequenceMean
+from npubench.quant.metrics.intervals import RunningMean, SequenceMean
 
 
 def coverage(kind, memory, shares):

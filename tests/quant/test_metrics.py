@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from npubench.quant import verdicts
-from npubench.quant.input_ranges import RangeCheck
-from npubench.quant.metrics import Distance, OutputMeter, distance, is_score_vector
+from npubench.quant.calibration.input_ranges import RangeCheck
+from npubench.quant.metrics.outputs import Distance, OutputMeter, distance, is_score_vector
 
 
 @pytest.fixture

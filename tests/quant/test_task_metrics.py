@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from npubench.quant.intervals import RunningMean, proportion_interval
-from npubench.quant.task_metrics import classification_scores, matte_scores, picture_scores
+from npubench.quant.metrics.intervals import RunningMean, proportion_interval
+from npubench.quant.metrics.tasks import classification_scores, matte_scores, picture_scores
 
 
 def test_top1_and_top5_for_each_row_of_a_batch():

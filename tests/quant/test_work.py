@@ -1,6 +1,6 @@
 import pytest
 
-from npubench.quant.work import multiply_accumulates
+from npubench.quant.core.work import multiply_accumulates
 
 from support.costs import network, ones
 

@@ -8,12 +8,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from npubench.findings import Finding
+from npubench.reports.exports.junit import junit
+from npubench.reports.exports.markdown import markdown
+from npubench.reports.exports.spreadsheet import results_csv
 from npubench.reports.gate.judge import gate
 from npubench.reports.gate.policy import Policy, parse_rule
-from npubench.reports.junit import junit
-from npubench.reports.markdown import markdown
 from npubench.reports.rendering import Saved, writers
-from npubench.reports.spreadsheet import results_csv
 
 from support.results import ESTIMATE, output, rendered, result, run
 

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from npubench.findings import Finding
 from npubench.reports.result import Data, Latency, ModelFile, Output, Result, Run, Workload
-from npubench.reports.terminal import print_result
+from npubench.reports.terminal.run import print_result
 
 from support import results
 

@@ -7,12 +7,12 @@ from io import StringIO
 from rich.console import Console
 
 from npubench.findings import Finding
-from npubench.reports.analysis import Analysis, Layer
 from npubench.reports.gate.policy import Policy, parse_rule
 from npubench.reports.rendering import Saved, writers
 from npubench.reports.result import ChipEstimate, Data, Latency, ModelFile, Output, Result, Run, Workload
-from npubench.reports.terminal import print_result
-from npubench.reports.tuning import Tuning
+from npubench.reports.schemas.analysis import Analysis, Layer
+from npubench.reports.schemas.tuning import Tuning
+from npubench.reports.terminal.run import print_result
 
 CREATED = datetime(2026, 1, 2, tzinfo=UTC)
 SYNTHETIC = Finding("synthetic-input", "The inputs are made up.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import isclose
 
 from npubench.models.graph import Graph, Node
-from npubench.quant.fusion import Layer, fuse
+from npubench.quant.core.fusion import Layer, fuse
 from npubench.quant.targets.ascend.operators import FUSED_ACTIVATIONS
 from npubench.quant.targets.ascend.precision import FP16, Formats
 

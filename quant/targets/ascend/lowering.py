@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import bodies
-from npubench.quant.fusion import Layer
+from npubench.quant.core.fusion import Layer
 from npubench.quant.targets.ascend import rounding, subgraphs
 from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers

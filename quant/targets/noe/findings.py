@@ -6,13 +6,13 @@ from math import floor
 import numpy as np
 
 from npubench.findings import Finding, Severity, name_some
+from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.kernels.resize import resize
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step
-from npubench.quant.work import multiply_accumulates
 
 # A Concat input this much narrower than the output keeps about 16 levels.
 _UNLIKE_RANGES = 16

@@ -16,13 +16,13 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.float_convolution import Spread, convolve, for_each, parts, windows
 from npubench.quant.targets.noe.kernels import pooling, resize
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.network import Network, lone_graph
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.rules import Rule
-from npubench.quant.work import multiply_accumulates
 
 # Storing a value for each kernel tap takes about as long as this many multiply-accumulates.
 _MACS_IN_A_TAP = 16

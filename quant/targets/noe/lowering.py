@@ -7,8 +7,8 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, TensorSpec
-from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
+from npubench.quant.core.expression import Expr
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.kernels.activations import convert
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step

@@ -9,7 +9,7 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Graph, Node
-from npubench.quant.fusion import Layer, fuse
+from npubench.quant.core.fusion import Layer, fuse
 from npubench.quant.targets.noe.operators import LINEAR, Operator, restate
 from npubench.quant.targets.noe.patterns import recognise
 from npubench.quant.targets.noe.rules import Rule, rules_for

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npubench.quant.formats import Format, Method
+from npubench.quant.core.params import Format, Method
 from npubench.quant.targets.noe.kernels import normalisation
 from npubench.quant.targets.noe.network import Network, lone_graph
 from npubench.quant.targets.noe.operators import LINEAR, Operator

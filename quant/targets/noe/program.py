@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 
 # These would fold a multiplier into float weights or operands, where the products are no longer exact.
 _INEXACT_OPTIMIZERS = (

@@ -11,7 +11,7 @@ import onnx
 from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.graph import Array
 from npubench.models.serde import to_proto
-from npubench.quant.formats import Format, integer_limits
+from npubench.quant.core.params import Format, integer_limits
 from npubench.quant.targets.noe.operators import LINEAR
 from npubench.quant.targets.noe.plan import Plan
 from npubench.quant.targets.noe.step import Step

@@ -6,8 +6,8 @@ import numpy as np
 
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
-from npubench.quant.calibration import Watch, gather_statistics
-from npubench.quant.statistics import Detail, Statistics, as_row, summarise
+from npubench.quant.calibration.observers import Watch, gather_statistics
+from npubench.quant.calibration.statistics import Detail, Statistics, as_row, summarise
 from npubench.quant.targets.noe import float_pass
 from npubench.quant.targets.noe.network import Network
 from npubench.quant.targets.noe.rules import Output, Rule

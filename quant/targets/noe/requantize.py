@@ -7,8 +7,8 @@ as fast, and is all that QLinearConv offers. So each use of it is proved, here, 
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
+from npubench.quant.core.expression import Expr
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.values import Value
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from npubench.models.graph import Graph
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.kernels import (
     activations,
     arithmetic,

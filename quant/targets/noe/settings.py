@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, get_args
 
 from npubench.errors import InputError
-from npubench.quant.formats import Method, Scheme
-from npubench.quant.strategies import Strategy
+from npubench.quant.calibration.methods import Strategy
+from npubench.quant.core.params import Method, Scheme
 
 #: What is used where there is no cfg. The vendor's own defaults are those of `LayerSettings`.
 RECOMMENDED = {

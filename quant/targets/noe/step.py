@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from npubench.models.graph import Graph
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.settings import LayerSettings
 from npubench.quant.targets.noe.values import Value

@@ -8,8 +8,8 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array
-from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
+from npubench.quant.core.expression import Expr
+from npubench.quant.core.params import Format
 
 # GatherElements shares its work between threads row by row.
 _LOOKUP_ROWS = 16

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.formats import Format, integer_limits, scale_and_zero
-from npubench.quant.statistics import summarise
+from npubench.quant.calibration.statistics import summarise
+from npubench.quant.core.params import Format, integer_limits, scale_and_zero
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
 

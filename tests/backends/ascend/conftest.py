@@ -1,6 +1,6 @@
 import pytest
 
-from npubench.bench.programs.simulators import Simulators
+from npubench.bench.vendor_tools.programs.simulators import Simulators
 
 from support.ascend import build_om, scaling
 

@@ -5,9 +5,9 @@ import pytest
 from scipy import integrate
 
 from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
-from npubench.bench.ab.record import answer_for
 from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
 from npubench.bench.harness.timing import Turn
+from npubench.reports.schemas.ab import answer_for
 
 
 class Machine:

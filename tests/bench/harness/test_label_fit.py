@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from npubench.bench.harness.label_fit import LabelFit
-from npubench.bench.preparing.prepared import Task
+from npubench.bench.workload.prepared import Task
 
 from support.commands import bench
 from support.onnx_files import write_onnx

@@ -5,7 +5,7 @@ import numpy as np
 
 from npubench.bench.harness.pictures import render
 from npubench.bench.harness.saved_outputs import SavedOutputs
-from npubench.bench.preparing.prepared import Task
+from npubench.bench.workload.prepared import Task
 
 
 def saved(folder, samples):

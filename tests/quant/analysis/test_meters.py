@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from npubench.quant.analysis.meters import Baseline
-from npubench.quant.metrics import distance
+from npubench.quant.metrics.outputs import distance
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e25])

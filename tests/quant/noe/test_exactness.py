@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from npubench.models.builder import GraphBuilder
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.kernels import sums as sum_kernels
 from npubench.quant.targets.noe.requantize import float32_factors

@@ -8,7 +8,7 @@ from npubench.errors import UnsupportedError
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
-from npubench.quant.metrics import distance
+from npubench.quant.metrics.outputs import distance
 from npubench.quant.targets.noe.findings import is_approximate, plan_findings, quantized_share
 from npubench.quant.targets.noe.float_pass import FloatPass
 from npubench.quant.targets.noe.qdq import qdq_model

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from npubench.bench.options.backend import take_options
+from npubench.bench.cli.options.backend import take_options
 from npubench.findings import Finding
 from npubench.reports.gate.judge import gate
 

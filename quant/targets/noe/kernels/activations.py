@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from npubench.models.graph import Array, Node
-from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
+from npubench.quant.core.expression import Expr
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.formats import Format
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.kernels.activations import activate
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale

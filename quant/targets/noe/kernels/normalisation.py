@@ -5,8 +5,8 @@ from math import ceil, log, log2, prod, sqrt
 import numpy as np
 
 from npubench.models.graph import Graph, Node
-from npubench.quant.expression import Expr
-from npubench.quant.formats import Format
+from npubench.quant.core.expression import Expr
+from npubench.quant.core.params import Format
 from npubench.quant.targets.noe.kernels.products import scale_and_shift
 from npubench.quant.targets.noe.requantize import wide_enough
 from npubench.quant.targets.noe.rescale import Rescale

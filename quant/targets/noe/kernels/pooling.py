@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
-from npubench.quant.expression import Expr
+from npubench.quant.core.expression import Expr
 from npubench.quant.targets.noe.kernels.convolve import convolve
 from npubench.quant.targets.noe.kernels.filters import Filter, Window
 from npubench.quant.targets.noe.kernels.movement import move

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npubench.quant.expression import Expr
+from npubench.quant.core.expression import Expr
 from npubench.quant.targets.noe.kernels.activations import activate
 from npubench.quant.targets.noe.kernels.filters import accumulator_limits
 from npubench.quant.targets.noe.requantize import wide_enough

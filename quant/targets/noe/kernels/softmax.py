@@ -4,7 +4,7 @@ from math import ceil, floor, log, log2, prod
 
 import numpy as np
 
-from npubench.quant.expression import Expr
+from npubench.quant.core.expression import Expr
 from npubench.quant.targets.noe.kernels.activations import interpolated, spread
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import Step

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.expression import Expr
+from npubench.quant.core.expression import Expr
 from npubench.quant.targets.noe.kernels.filters import Filter
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE
 from npubench.quant.targets.noe.values import Value, byte_zero, channels_last

@@ -15,7 +15,7 @@ from npubench.backends.registry import parse_options
 from npubench.errors import InputError, UnsupportedError
 from npubench.models.executor import Executor
 from npubench.models.serde import to_proto
-from npubench.quant.metrics import distance
+from npubench.quant.metrics.outputs import distance
 
 from support.commands import bench
 from support.ncnn import codes, compile_graph, cpu, graph_of, normal, run_once

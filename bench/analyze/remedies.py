@@ -1,0 +1,126 @@
+"""Trying the settings that may get a backend's accuracy back, and choosing one."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from npubench.backends.base import Artifact
+from npubench.backends.registry import backend_type, parse_options
+from npubench.bench.analyze.sweeping import Sampled, worst_output
+from npubench.bench.progress import Progress
+from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.quant.analysis.target import Ladder
+from npubench.quant.metrics.outputs import finite_or_none
+from npubench.quant.verdicts import verdict
+from npubench.reports.result import ChipEstimate
+from npubench.reports.schemas.analysis import Remedy
+from npubench.storage import scratch_folder
+
+# A step that gains less is not worth showing, or its cost.
+_LEAST_GAIN_DB = 1.0
+# In multiply-accumulates, for each trial.
+_WORK = 4e9
+_VERDICTS = ("broken", "degraded", "close", "match")
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """It `is_telling` unless it is one of several steps, and no better than a cheaper one."""
+
+    changes: Mapping[str, str]
+    remedy: Remedy
+    is_telling: bool
+
+
+class Trials:
+    """Builds and scores one backend under changed settings, as `bench run` would with those `--set`s."""
+
+    def __init__(
+        self,
+        backend: str,
+        settings: Mapping[str, Any],
+        built: Artifact,
+        workload: PreparedWorkload,
+        threads: int,
+    ) -> None:
+        self._backend, self._settings, self._built = backend, settings, built
+        self._workload, self._threads = workload, threads
+
+    def run(self, changes: Mapping[str, str], data: Sampled) -> Remedy:
+        options = parse_options(self._backend, {**self._settings, **changes})
+        backend = backend_type(self._backend)(options, self._threads)
+        with scratch_folder() as folder:
+            artifact = backend.adapt(self._built, folder) if changes else self._built
+            artifact = artifact or backend.compile(self._workload.model, self._workload.calibration, folder)
+            with closing(backend.load(artifact)) as session:
+                inspector = backend.inspect(artifact)
+                card = data.score(
+                    session.run, (lambda feeds: inspector.run(feeds).overflows) if inspector else None
+                )
+        estimate = artifact.facts.get("estimate")
+        return Remedy(
+            settings=[f"{self._backend}.{key}={value}" for key, value in changes.items()],
+            sqnr_db=finite_or_none(worst_output(card).total.sqnr_db),
+            verdict=verdict((meter.total.sqnr_db for meter in card.judged()), card.findings()),
+            estimate=ChipEstimate.model_validate(estimate) if estimate else None,
+            samples=card.samples,
+        )
+
+    def find_remedies(
+        self, ladders: Sequence[Ladder], samples: int, progress: Progress
+    ) -> tuple[list[Remedy], Remedy | None]:
+        """What was tried on a few samples, after the settings as they are; and the fix, on all `samples`.
+
+        The fix is the quickest remedy with the best verdict that any reaches.
+        """
+        if not ladders:
+            return [], None
+        few = Sampled.few(self._workload, samples, self._threads, _WORK)
+        current, tried = self.run({}, few), list[_Trial]()
+        for ladder in ladders:
+            self._climb(ladder, current, tried, few, progress)
+        shown = sorted((trial for trial in tried if trial.is_telling), key=lambda trial: _time(trial.remedy))
+        helpful = [trial for trial in shown if _gains(trial.remedy, current)]
+        helpful.sort(key=lambda trial: -_rank(trial.remedy))
+
+        # A few samples can flatter a remedy, so the next one stands by.
+        every, confirmed = Sampled(self._workload, samples, samples, self._threads), []
+        for trial in helpful:
+            progress.step("Confirming the fix")
+            confirmed.append(trial.remedy if few.count == samples else self.run(trial.changes, every))
+            if _rank(confirmed[-1]) >= _rank(helpful[0].remedy):
+                break
+        return [current, *(trial.remedy for trial in shown)], max(confirmed, key=_rank, default=None)
+
+    def _climb(
+        self, ladder: Ladder, best: Remedy, tried: list[_Trial], data: Sampled, progress: Progress
+    ) -> None:
+        """Add a ladder's steps to `tried`, up to the first that matches the float model."""
+        for changes in (each for each in ladder if each and all(each.values())):
+            trial = next((trial for trial in tried if trial.changes == changes), None)
+            if trial is None:
+                progress.step(f"Trying other settings ({len(tried) + 1})")
+                remedy = self.run(changes, data)
+                tried.append(trial := _Trial(changes, remedy, len(ladder) == 1 or _gains(remedy, best)))
+            best = max(best, trial.remedy, key=_accuracy)
+            if best.verdict == "match":
+                return
+
+
+def _rank(remedy: Remedy) -> int:
+    return _VERDICTS.index(remedy.verdict)
+
+
+def _accuracy(remedy: Remedy) -> tuple[int, float]:
+    return _rank(remedy), -inf if remedy.sqnr_db is None else remedy.sqnr_db
+
+
+def _gains(remedy: Remedy, over: Remedy) -> bool:
+    rank, sqnr_db = _accuracy(over)
+    return _accuracy(remedy) > (rank, sqnr_db + _LEAST_GAIN_DB)
+
+
+def _time(remedy: Remedy) -> float:
+    return remedy.estimate.ms if remedy.estimate else 0

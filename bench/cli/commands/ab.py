@@ -1,0 +1,62 @@
+"""`bench ab`."""
+
+import sys
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.common import out_option, progress_option, threads_option
+from npubench.bench.cli.options.workload import workload_keywords
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@click.option(
+    "--backend",
+    metavar="NAME",
+    default="onnxruntime",
+    help="onnxruntime (the default), ncnn-cpu or ncnn-gpu.",
+)
+@click.option(
+    "--max-slowdown",
+    type=float,
+    metavar="PERCENT",
+    default=5.0,
+    help="How much slower NEW may be (default 5).",
+)
+@click.option(
+    "--time-budget",
+    type=float,
+    metavar="SECONDS",
+    default=24.0,
+    help="Give up as inconclusive after timing for this long (default 24).",
+)
+@threads_option
+@click.option(
+    "--timeout", type=float, metavar="SECONDS", help="The most that one step may take (default 300)."
+)
+@workload_keywords
+@backend_options
+@out_option("ab.json")
+@progress_option
+def command(old: str, new: str, **keywords: Any) -> None:
+    """Gate latency: is NEW slower than OLD?
+
+    OLD and NEW are TARGETs, as for `bench run`, and the options apply to both. They are timed in turns, in
+    pairs of new processes, until the answer is clear. Exits with 0 for pass, 1 for fail and 3 for
+    inconclusive.
+
+    \b
+    Example:
+      bench ab main.onnx branch.onnx --backend ncnn-cpu --max-slowdown 5
+    """
+    from npubench.bench.ab.api import ab
+    from npubench.reports.gate.outcome import EXIT_CODES
+    from npubench.reports.terminal.ab import print_comparison
+
+    options = take_options(keywords)
+    comparison = ab(old, new, options=options, **keywords)
+    print_comparison(comparison)
+    sys.exit(EXIT_CODES[comparison.answer])

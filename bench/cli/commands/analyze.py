@@ -1,0 +1,52 @@
+"""`bench analyze`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.common import out_option
+from npubench.bench.cli.options.inspection import as_arguments, inspection_options
+from npubench.reports.figures import visible
+
+
+@click.command()
+@click.option(
+    "--backend",
+    metavar="NAME",
+    default="noe",
+    help="noe (the default), ascend, ncnn-arm, ncnn-cpu or ncnn-gpu.",
+)
+@click.option(
+    "--effects/--no-effects",
+    default=True,
+    help="Rank layers by their effect on the outputs (the default), or sooner by their own error.",
+)
+@click.option(
+    "--sweep/--no-sweep", default=True, help="Try the quantizer's other settings (noe; the default)."
+)
+@click.option(
+    "--probes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Samples on which each layer runs alone (default 8, and fewer for a large model's effects).",
+)
+@click.option("--top", type=click.IntRange(1), metavar="N", default=10, help="Layers to print (default 10).")
+@inspection_options
+@out_option("analysis.json", "report.html")
+def command(top: int, **keywords: Any) -> None:
+    """Find the layers that lose the accuracy, and why.
+
+    Ranks the fused layers, names a cause and a next step for the worst, and writes analysis.json and
+    report.html (analysis.html beside another command's report).
+
+    \b
+    Examples:
+      bench analyze model.onnx --backend noe --calib calib.npy --input eval.npy
+      bench analyze model.onnx --backend ascend --input photos/
+    """
+    from npubench.bench.analyze.analyze import analyze
+    from npubench.reports.terminal.analysis import print_analysis
+
+    analysis, folder = analyze(**as_arguments(keywords))
+    print_analysis(analysis, top)
+    click.echo(visible(f"\nWritten to {folder}"))

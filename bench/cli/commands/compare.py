@@ -1,0 +1,48 @@
+"""`bench compare`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.common import out_option
+from npubench.bench.cli.options.inspection import as_arguments, inspection_options
+from npubench.reports.figures import visible
+
+
+@click.command()
+@click.option(
+    "--outputs",
+    metavar="[NAME=]PATH",
+    multiple=True,
+    required=True,
+    help="What the board gave: an msame or ais_bench folder, raw buffers, npy or npz. Repeat with NAME= to "
+    "give each output its own.",
+)
+@click.option(
+    "--backend", metavar="NAME", help="What the board runs (default: the nearer of ascend and noe)."
+)
+@click.option(
+    "--quantization",
+    metavar="NAME=SCALE,ZERO_POINT,TYPE",
+    multiple=True,
+    help="A raw output's format on the board, where it is not the simulator's.",
+)
+@inspection_options
+@out_option("compare.json")
+def command(**keywords: Any) -> None:
+    """Score a board's outputs, and tell quantization loss from a bug.
+
+    Compares them with the float model and with the simulator, on the samples of --input, and names the usual
+    mistakes: swapped channels, layout or outputs, and a missed scale or zero point. Writes compare.json.
+
+    \b
+    Examples:
+      bench compare model.onnx --input inputs/ --outputs out/20260101_120000
+      bench compare build.cfg --input eval.npy --outputs output0.bin
+    """
+    from npubench.bench.compare.compare import compare
+    from npubench.reports.terminal.comparison import print_comparison
+
+    comparison, folder = compare(**as_arguments(keywords))
+    print_comparison(comparison)
+    click.echo(visible(f"\nWritten to {folder}"))

@@ -1,0 +1,60 @@
+"""`bench estimate`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.common import out_option
+from npubench.bench.cli.options.workload import workload_options
+
+
+@click.command()
+@click.option(
+    "--device",
+    metavar="NAME|FILE",
+    help="An NPU: Ascend310, Ascend310B1, Ascend310B4, Ascend310P3 (the default), SS928 or CixP1 (the "
+    "default for a cfg). Under ncnn: OrionO6-CPU, RaspberryPi4-CPU, RaspberryPi5-CPU, RK3568-CPU, "
+    "RK3588-CPU, OrionO6-GPU, RaspberryPi5-GPU or RK3588-GPU. Or a file from `bench refit`.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="ncnn's threads on the board. Default: its big cores, as in ncnn.",
+)
+@backend_options
+@click.option(
+    "--top",
+    type=click.IntRange(0),
+    metavar="N",
+    default=10,
+    help="Layers to list, slowest first (default 10).",
+)
+@workload_options
+@out_option("estimate.json")
+def command(
+    target: str | None, device: str | None, threads: int | None, top: int, out: str | bool, **keywords: Any
+) -> None:
+    """Estimate a model's latency on the real chip, with a range.
+
+    Lists the layers that cost most and what bounds each. It needs no data, except to fix a dynamic shape.
+
+    \b
+    Examples:
+      bench estimate model.onnx --device Ascend310P3
+      bench estimate model.onnx --device Ascend310B1 --set ascend.keep_dtype=keep.txt
+      bench estimate build.cfg
+      bench estimate model.onnx --device RaspberryPi5-CPU --threads 2
+    """
+    from npubench.bench.estimate.estimating import estimate_workload, write_estimate
+    from npubench.bench.output_folder import output_folder
+    from npubench.bench.workload.target import resolve_workload
+    from npubench.reports.terminal.estimate import print_estimate
+
+    options = take_options(keywords)
+    workload = resolve_workload(target, **keywords)
+    with output_folder(out, workload.name or workload.model.stem) as folder:
+        assert folder
+        document = write_estimate(estimate_workload(workload, device, options, threads), workload, folder)
+    print_estimate(document, top, folder / "estimate.json")

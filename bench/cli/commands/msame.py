@@ -1,0 +1,60 @@
+"""`bench msame`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npubench.reports.figures import visible
+
+_NOT_SIMULATED = ("profiler", "dump", "dymDims", "dymShape")
+
+
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")] if text else []
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise click.BadParameter("give positive whole numbers, separated by commas.")
+    return tuple(map(int, parts))
+
+
+@click.command()
+@click.option("--model", required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--input", "inputs", default="", help="Files (.bin, .npy) or folders, one per input, with commas."
+)
+@click.option(
+    "--output", type=click.Path(file_okay=False, path_type=Path), help="Where the results' folder goes."
+)
+@click.option("--output_dirname", help="That folder's name. Default: the date and time.")
+@click.option("--outfmt", type=click.Choice(["BIN", "TXT", "NPY"], case_sensitive=False), default="BIN")
+@click.option("--loop", type=click.IntRange(1, 100), default=1, help="Runs of each sample.")
+@click.option("--warmup_count", type=click.IntRange(min=0), default=0, help="Untimed runs first.")
+@click.option("--device", type=click.IntRange(0, 3), default=0)
+@click.option("--dymBatch", "batch", callback=_numbers, help="The batch gear.")
+@click.option("--dymHW", "size", callback=_numbers, help='The size gear, as "height,width".')
+@click.option("--outputSize", "output_sizes", callback=_numbers, help="Bytes for outputs of open size.")
+@click.option("--batchsize", type=click.IntRange(min=1), help="For the throughput. Default: the model's.")
+@click.option(
+    "--pure_data_type", type=click.Choice(["zero", "random"]), default="zero", help="With no --input."
+)
+@click.option("--display_all_summary", type=bool, default=False, help="Print the copy times too.")
+@click.option("--debug", type=bool, default=False, help="Print the model's inputs and outputs.")
+@click.option("--profiler", type=bool, default=False, hidden=True)
+@click.option("--dump", type=bool, default=False, hidden=True)
+@click.option("--dymDims", "dymDims", hidden=True)
+@click.option("--dymShape", "dymShape", hidden=True)
+def command(**flags: Any) -> None:
+    """Run a simulated .om on files, as msame and ais_bench do.
+
+    The times are those of the simulation on this machine, not of the chip.
+
+    \b
+    Example:
+      bench msame --model resnet50.om --input photo.bin --output out --outfmt TXT
+    """
+    for name in _NOT_SIMULATED:
+        if flags.pop(name):
+            raise click.UsageError(f"--{name} is not simulated. Leave it out.")
+    from npubench.bench.vendor_tools.msame.tool import Settings, run_msame
+
+    run_msame(Settings(**flags), lambda text: click.echo(visible(text)))

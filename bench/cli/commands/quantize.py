@@ -1,0 +1,57 @@
+"""`bench quantize`."""
+
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.backend import set_option, take_settings
+from npubench.bench.cli.options.common import out_option, threads_option
+from npubench.bench.cli.options.workload import workload_options
+
+_SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
+# Each flag's [Optimizer] key, its value's name and its help.
+_FLAGS = {
+    "activation-method": ("quantize_method_for_activation", "METHOD", f"per_tensor_, then {_SCHEMES}."),
+    "weight-method": ("quantize_method_for_weight", "METHOD", "The same, or with per_channel_."),
+    "strategy": (
+        "calibration_strategy_for_activation",
+        "NAME",
+        "mean (the default), extrema, <N>std, <R>percentile, aciq_gauss, aciq_laplace or kld.",
+    ),
+    "weight-strategy": ("calibration_strategy_for_weight", "NAME", "The same for weights (default extrema)."),
+    "activation-bits": ("activation_bits", "8..16", "Default 8."),
+    "weight-bits": ("weight_bits", "4..16", "Default 8."),
+    "bias-bits": ("bias_bits", "16..48", "Default 32."),
+    "batch-size": ("calibration_batch_size", "N", "Samples in a calibration batch (default 1)."),
+    "ranges": ("ranges", "quant.json", "Use an earlier run's ranges instead of calibrating."),
+}
+
+
+def _setting_flags(command: Any) -> Any:
+    for flag, (key, metavar, text) in reversed(_FLAGS.items()):
+        command = click.option(f"--{flag}", key, metavar=metavar, multiple=True, help=text)(command)
+    return command
+
+
+@click.command()
+@_setting_flags
+@set_option("Another [Optimizer] setting, such as lut_items_in_bits=10.")
+@workload_options
+@threads_option
+@out_option("quant.json", "*.qdq.onnx")
+def command(target: str | None, **keywords: Any) -> None:
+    """Quantize a model for the Cix NPU, as cixbuild would.
+
+    Writes a simulated .cix, quant.json and a QDQ ONNX model. Prints each input's and output's format, and its
+    accuracy over --input, or else on the first calibration sample. Flags override a cfg.
+
+    \b
+    Examples:
+      bench quantize build.cfg --input eval.npy
+      bench quantize model.onnx --calib calib.npy --strategy extrema --out int8
+    """
+    from npubench.bench.quantize import quantize
+    from npubench.bench.quantize_report import print_quantized
+
+    settings = take_settings(keywords, "noe", [key for key, _, _ in _FLAGS.values()])
+    print_quantized(quantize(target, settings=settings, **keywords))

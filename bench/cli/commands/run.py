@@ -1,0 +1,100 @@
+"""`bench run`."""
+
+import sys
+from typing import Any
+
+import click
+
+from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.common import (
+    command_line,
+    gate_options,
+    out_option,
+    progress_option,
+    threads_option,
+)
+from npubench.bench.cli.options.suite import suite_options
+from npubench.bench.cli.options.workload import workload_options
+
+
+def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    limits: dict[str, str] = {}
+    for backend, _, number in (part.rpartition("=") for text in texts for part in text.split(",")):
+        name = backend.strip() or "all"
+        if limits.setdefault(name, number.strip()) != number.strip():
+            raise click.BadParameter(f"{name!r} is given twice")
+    return limits
+
+
+@click.command()
+@click.option(
+    "--backend",
+    metavar="NAME[,NAME]",
+    multiple=True,
+    default=["all"],
+    help="onnxruntime, ascend, noe, ncnn-cpu, ncnn-gpu, ncnn (both) or all (the default).",
+)
+@workload_options
+@backend_options
+@threads_option
+@click.option(
+    "--time-budget",
+    type=float,
+    metavar="SECONDS",
+    default=0.5,
+    help="How long to time each backend (default 0.5).",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    default=300.0,
+    help="Stop a backend whose one step takes longer (default 300).",
+)
+@click.option(
+    "--max-samples",
+    metavar="[BACKEND=]N",
+    multiple=True,
+    callback=_limits,
+    help="Hold all backends, or a slow one, to the first N samples.",
+)
+@out_option()
+@click.option("--save-outputs", is_flag=True, help="Write outputs/BACKEND.npz.")
+@gate_options
+@suite_options
+@progress_option
+def command(
+    target: str | None,
+    backend: tuple[str, ...],
+    out: str | bool,
+    baseline: str | None,
+    policy: str | None,
+    **keywords: Any,
+) -> None:
+    """Measure a model's latency and accuracy on each backend.
+
+    TARGET is an ONNX file, a cixbuild .cfg, a workload or suite .toml, or a name from `bench models`. Without
+    one, a small built-in matting network runs.
+
+    \b
+    Examples:
+      bench run --backend all
+      bench run model.onnx --calib calib.npy --input eval.npy --backend noe,ascend
+      bench run model.onnx --input photos/ --labels labels.csv --mean 0.5 --std 0.5
+      bench run model.onnx --input eval.npy --baseline baseline.json
+    """
+    from npubench.bench.api import run
+    from npubench.bench.gated_run import gate_for_run, report_gate
+    from npubench.bench.settings import ALL, select_backends, split_names
+    from npubench.reports.terminal.run import print_result
+
+    options, gate = take_options(keywords), gate_for_run(baseline, policy, out)
+    result = run(target, backend=backend, options=options, out=out, command=command_line(), **keywords)
+    print_result(result)
+    gate_code = report_gate(result, gate(result)) if gate else 0
+
+    named = {member for name in split_names(backend) if name != ALL for member in select_backends(name)}
+    for row in result.runs:
+        if row.status in ("failed", "timeout") or (row.status != "ok" and row.backend in named):
+            sys.exit(1)
+    sys.exit(gate_code)

@@ -1,0 +1,1 @@
+"""`bench compare`: a board's outputs beside the simulator's and the float model's."""

@@ -1,0 +1,139 @@
+"""A board's outputs beside the float model's and one backend's, and what explains a difference."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from math import isfinite
+
+import numpy as np
+
+from npubench.bench.analyze.survey import FloatRun, next_state
+from npubench.bench.compare.board import Column
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.progress import Progress
+from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.models.data.dataset import Sample
+from npubench.models.graph import Array, Tensors
+from npubench.quant.analysis.losses import noise_ratio
+from npubench.quant.analysis.target import Cause
+from npubench.quant.comparison.input_mistakes import input_mistakes
+from npubench.quant.comparison.mistakes import (
+    Explanation,
+    Quantization,
+    error_ratio,
+    explain_output,
+    real_values,
+    swapped_outputs,
+)
+from npubench.quant.comparison.non_finite import explain_non_finite
+from npubench.quant.metrics.outputs import Distance, distance
+from npubench.quant.verdicts import BROKEN_DB, MATCH_DB
+
+# Mistakes are looked for in the first samples, as many as fit both limits.
+_MOST_SAMPLES, _MOST_VALUES = 8, 1 << 20
+# A chip that rounds differently from the simulator has an error of its own, and their difference has both.
+_INDEPENDENT_ROUNDING = 2.5
+# float32 itself differs this much between machines.
+_EXACT = 1e-9
+
+
+class BoardCheck:
+    def __init__(
+        self,
+        workload: PreparedWorkload,
+        lane: Lane,
+        columns: Mapping[str, Column],
+        formats: Mapping[str, Quantization],
+    ) -> None:
+        self._workload, self._lane, self._columns, self._formats = workload, lane, columns, formats
+        graph = replace(workload.model.graph, outputs=list(columns))
+        self.card = Scorecard(replace(workload, model=replace(workload.model, graph=graph)))
+        self.simulator, self.against_simulator = (dict.fromkeys(columns, Distance()) for _ in range(2))
+        self._first: list[Sample] = []
+        self._stored, self._floats, self._simulated = (defaultdict[str, list[Array]](list) for _ in range(3))
+
+    def score(self, samples: int, threads: int, progress: Progress) -> None:
+        workload, state = self._workload, Tensors()
+        reference = FloatRun(workload, workload.reference.graph, threads)
+        rows = zip(*(column.samples() for column in self._columns.values()), strict=True)
+        kept = min(_MOST_SAMPLES, max(1, _MOST_VALUES // max(x.size for x in self._columns.values())))
+        for index, (sample, row) in enumerate(islice(zip(workload.evaluation, rows, strict=False), samples)):
+            progress.step(f"Comparing with {self._lane.backend}", index, samples)
+            floats = reference.run(sample)
+            simulated = self._lane.run(self._lane.feeds(sample) | sample.carried(state))
+            state, board = next_state(workload, simulated), {}
+            for name, stored in zip(self._columns, row, strict=True):
+                board[name] = real_values(stored, self._formats.get(name)).reshape(floats[name].shape)
+                self.simulator[name] += distance(floats[name], simulated[name])
+                self.against_simulator[name] += distance(simulated[name], board[name])
+                if index < kept:
+                    self._stored[name].append(stored)
+                    self._floats[name].append(floats[name])
+                    self._simulated[name].append(simulated[name])
+            self.card.add(floats, board)
+            self._first += [sample] * (index < kept)
+
+    def tolerance(self, name: str) -> float:
+        """The error ratio up to which the board is doing what the simulator does."""
+        predicted = min(noise_ratio(self.simulator[name].sqnr_db), noise_ratio(BROKEN_DB))
+        return max(noise_ratio(MATCH_DB), _INDEPENDENT_ROUNDING * predicted)
+
+    def non_finite_cause(self, name: str, count: int) -> Cause:
+        # A distance's signal is the energy of its first operand.
+        in_float, in_simulator = (
+            not isfinite(totals[name].signal) for totals in (self.simulator, self.against_simulator)
+        )
+        return explain_non_finite(count, self._columns[name].size * self.card.samples, in_float, in_simulator)
+
+    def explanations(self) -> dict[str, Explanation]:
+        """For each output, the likeliest mistakes, if any, and the error that remains."""
+        stored = {name: np.stack(rows) for name, rows in self._stored.items()}
+        found = {name: self._of_output(name, stored) for name in self._columns}
+        if all(explanation.ratio <= noise_ratio(MATCH_DB) for explanation in found.values()):
+            return found
+        for wrong_input in self._of_inputs(stored):
+            found = {
+                name: min(explanation, wrong_input[name], key=lambda each: each.doubt)
+                if wrong_input[name].ratio <= self.tolerance(name)
+                else explanation
+                for name, explanation in found.items()
+            }
+        return found
+
+    def _of_output(self, name: str, stored: Tensors) -> Explanation:
+        quantization, saved_as = self._formats.get(name), self._columns[name].saved_as
+        expected = [np.stack(rows[name]).astype(np.float32) for rows in (self._simulated, self._floats)]
+        as_read = real_values(stored[name], quantization).reshape(expected[0].shape)
+        best = plain = Explanation((), min(error_ratio(wanted, as_read) for wanted in expected))
+        for wanted in expected:
+            if best.ratio > _EXACT:
+                best = min(
+                    best, explain_output(name, stored, wanted, quantization), key=lambda each: each.doubt
+                )
+        best = best if best.ratio <= self.tolerance(name) else plain
+        return (
+            best if saved_as == name else replace(best, mistakes=(swapped_outputs(saved_as), *best.mistakes))
+        )
+
+    def _of_inputs(self, stored: Tensors) -> Iterator[dict[str, Explanation]]:
+        """The backend makes each mistake in turn, to see whether it then gives what the board gave."""
+        workload = self._workload
+        board = {name: real_values(values, self._formats.get(name)) for name, values in stored.items()}
+        for spec in (spec for spec in workload.model.graph.input_specs if spec.name not in workload.state):
+            # A backend that decodes pictures takes no tensor to change.
+            mistakes = input_mistakes(spec, self._formats.get(spec.name))
+            for cause, change in () if spec.name in self._lane.loaded.decodes else mistakes:
+                results, state = [], Tensors()
+                for sample in self._first:
+                    wrong = np.ascontiguousarray(change(sample.feeds[spec.name]), spec.dtype)
+                    feeds = self._lane.feeds(sample) | sample.carried(state)
+                    results.append(self._lane.run(feeds | {spec.name: wrong}))
+                    state = next_state(workload, results[-1])
+                yield {
+                    name: Explanation(
+                        (cause,), error_ratio(np.stack([x[name].ravel() for x in results]), values)
+                    )
+                    for name, values in board.items()
+                }

@@ -1,0 +1,200 @@
+"""`bench compare`: telling the loss of a number format from a bug in the code around a board."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from math import inf, isfinite
+from pathlib import Path
+from typing import Any
+
+from npubench.bench.analyze.backend import loaded, one_backend
+from npubench.bench.analyze.records import error_of
+from npubench.bench.compare.board import Column, open_columns
+from npubench.bench.compare.board_check import BoardCheck
+from npubench.bench.compare.board_files import Part, find_parts
+from npubench.bench.environment import describe_environment
+from npubench.bench.harness.lane import Lane
+from npubench.bench.harness.rows import describe_workload
+from npubench.bench.output_folder import output_folder
+from npubench.bench.progress import Progress, shown_progress
+from npubench.bench.settings import BackendOptions, merge_options
+from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.errors import InputError, UnsupportedError
+from npubench.findings import Finding, name_some
+from npubench.models.executor import default_threads
+from npubench.quant.analysis.losses import noise_ratio
+from npubench.quant.comparison.mistakes import Explanation, Quantization
+from npubench.quant.metrics.outputs import decibels
+from npubench.quant.verdicts import MATCH_DB, verdict
+from npubench.reports.result import Output
+from npubench.reports.schemas.analysis import Cause
+from npubench.reports.schemas.comparison import Agreement, BoardOutput, Comparison
+
+COMPARISON_FILE = "compare.json"
+_CHIPS = ("ascend", "noe")
+_BY_CONCERN: tuple[Agreement, ...] = ("agrees", "mistake", "differs", "non-finite")
+_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+
+
+def compare(
+    target: str | Path | None,
+    outputs: Sequence[str],
+    *,
+    backend: str | None = None,
+    options: BackendOptions | None = None,
+    quantization: Sequence[str] = (),
+    max_samples: int | None = None,
+    threads: int | None = None,
+    timeout: float = 300.0,
+    out: str | Path | bool = False,
+    progress: bool = False,
+    command: Sequence[str] | None = None,
+    **keywords: Any,
+) -> tuple[Comparison, Path | None]:
+    """The comparison, and the folder that it was written to. The arguments are the command's options."""
+    backend, threads = backend and one_backend(backend), threads or default_threads()
+    with shown_progress(progress) as steps:
+        steps.step("Reading the workload")
+        described = resolve_workload(target, **keywords)
+        if described.input is None:
+            raise InputError("Give --input: the samples that the board was fed.")
+        workload = prepare(described)
+        graph, settings = workload.model.graph, merge_options(workload.options, options or {})
+        parts = find_parts(outputs, graph.outputs)
+        parts = {
+            name: found for name, found in parts.items() if name in graph.specs and graph.specs[name].size
+        }
+        if not parts:
+            raise InputError("The shapes of these outputs depend on the data, so they cannot be compared.")
+        stated = dict(_parse_quantization(text, workload) for text in quantization)
+        if len(stated) < len(quantization):
+            raise InputError("--quantization gives one output's format twice. Keep one.")
+        samples = min(len(workload.evaluation), max_samples or len(workload.evaluation))
+        with output_folder(out, workload.name) as folder:
+            results, refusals = [], []
+            for name in [backend] if backend else _likely_backends(settings, described.calib is not None):
+                steps.step(f"Building for {name}")
+                try:
+                    with loaded(name, workload, settings.get(name, {}), threads, timeout) as lane:
+                        results.append(compare_with(workload, lane, parts, stated, samples, threads, steps))
+                except (UnsupportedError, InputError) as refusal:
+                    refusals.append(refusal)
+                if results and _is_close(results[-1]):
+                    break
+            if not results:
+                raise refusals[-1]
+            comparison = min(results, key=_remoteness)
+            comparison.board, comparison.command = list(outputs), list(command) if command else None
+            if folder:
+                comparison.save(folder / COMPARISON_FILE)
+    return comparison, folder
+
+
+def _likely_backends(settings: BackendOptions, calibrated: bool) -> Sequence[str]:
+    """The one chip that has settings, or else both, the likelier first."""
+    configured = [name for name in _CHIPS if settings.get(name)]
+    return configured if len(configured) == 1 else _CHIPS[:: -1 if calibrated else 1]
+
+
+def _is_close(comparison: Comparison) -> bool:
+    return _remoteness(comparison) <= (0, noise_ratio(MATCH_DB))
+
+
+def _remoteness(comparison: Comparison) -> tuple[int, float]:
+    """How many outputs the backend does not account for, and the largest error among the finite ones."""
+    finite = [x for x in comparison.outputs if not x.non_finite]
+    unexplained = sum(x.agreement == "differs" for x in finite)
+    unexplained += sum(x.simulator.mse is not None for x in comparison.outputs if x.non_finite)
+    figures = [x.corrected_sqnr_db if x.mistakes else x.against_simulator.sqnr_db for x in finite]
+    return unexplained, max(map(noise_ratio, figures), default=0.0)
+
+
+def _parse_quantization(text: str, workload: PreparedWorkload) -> tuple[str, Quantization]:
+    name, _, rest = (part.strip() for part in text.rpartition("="))
+    if name not in workload.model.graph.outputs:
+        raise InputError(f"--quantization {text}: name one of {', '.join(workload.model.graph.outputs)}.")
+    with suppress(ValueError):
+        scale, zero, dtype = (part.strip().lower() for part in rest.strip("[]").split(","))
+        if dtype in _INTEGERS and 0 < float(scale) < inf:
+            return name, Quantization(float(scale), int(zero), dtype)
+    raise InputError(
+        f"--quantization {text}: expected NAME=SCALE,ZERO_POINT,TYPE, such as {name}=12.7,-3,int8."
+    )
+
+
+def _formats(lane: Lane) -> dict[str, Quantization]:
+    assert lane.compiled
+    tensors: Any = lane.compiled.artifact.facts.get("tensors", {})
+    return {
+        name: Quantization(port["scale"], port["zp"], port["dtype"].lower())
+        for name, port in tensors.items()
+        if port["dtype"].lower() in _INTEGERS
+    }
+
+
+def compare_with(
+    workload: PreparedWorkload,
+    lane: Lane,
+    parts: Mapping[str, Sequence[Part]],
+    stated: Mapping[str, Quantization],
+    samples: int,
+    threads: int,
+    progress: Progress,
+) -> Comparison:
+    assert lane.description
+    assert lane.compiled
+    graph = workload.model.graph
+    formats = {name: x for name, x in (_formats(lane) | dict(stated)).items() if graph.specs[name].is_float}
+    columns = open_columns(parts, graph.specs, formats, samples, len(workload.evaluation))
+    check = BoardCheck(workload, lane, columns, formats)
+    check.score(samples, threads, progress)
+    explanations = check.explanations()
+    outputs = [
+        _output(
+            x, check, explanations[x.name], _read_as(columns[x.name], formats.get(x.name), x.name in stated)
+        )
+        for x in check.card.outputs()
+    ]
+    summary, observed = describe_workload(workload, lane.description.calibrates), list(check.card.findings())
+    if missing := [name for name in graph.outputs if name not in columns]:
+        observed.append(Finding("missing-outputs", f"Not compared: {name_some(missing)}.", "note"))
+    return Comparison(
+        created=datetime.now(UTC),
+        environment=describe_environment(),
+        workload=summary,
+        board=[],
+        backend=lane.backend,
+        kind=lane.description.latency_kind,
+        options=lane.description.options,
+        samples=samples,
+        agreement=max((output.agreement for output in outputs), key=_BY_CONCERN.index),
+        verdict=verdict((meter.total.sqnr_db for meter in check.card.judged()), observed),
+        outputs=outputs,
+        findings=[*summary.findings, *observed],
+    )
+
+
+def _read_as(column: Column, stored: Quantization | None, stated: bool) -> str:
+    if stored is None or column.dtype.kind == "f":
+        return column.dtype.name
+    whose = "the given" if stated else "the simulator's"
+    return f"{column.dtype.name}, with {whose} scale {stored.scale:.8g} and zero point {stored.zero}"
+
+
+def _output(scored: Output, check: BoardCheck, explanation: Explanation, read_as: str) -> BoardOutput:
+    name, corrected = scored.name, decibels(1, explanation.ratio)
+    nearest = min(noise_ratio(x) for x in (scored.sqnr_db, check.against_simulator[name].sqnr_db))
+    agreement: Agreement = "agrees" if nearest <= check.tolerance(name) else "differs"
+    cause = check.non_finite_cause(name, scored.non_finite) if scored.non_finite else None
+    return BoardOutput(
+        **dict(scored),
+        read_as=read_as,
+        simulator=error_of(check.simulator[name]),
+        against_simulator=error_of(check.against_simulator[name]),
+        agreement="non-finite" if cause else "mistake" if explanation.mistakes else agreement,
+        non_finite_cause=Cause(**asdict(cause)) if cause else None,
+        mistakes=[Cause(**asdict(mistake)) for mistake in explanation.mistakes],
+        corrected_sqnr_db=corrected if explanation.mistakes and isfinite(corrected) else None,
+    )

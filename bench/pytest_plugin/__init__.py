@@ -1,0 +1,61 @@
+"""pytest fixtures. Every pytest run imports this module, so each fixture does its own importing."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from npubench.bench.pytest_plugin.fixture import WorkloadFixture
+    from npubench.bench.vendor_tools.programs.simulators import Simulators
+
+
+class NpuMisuseWarning(UserWarning):
+    """A test leaked or misused a simulated NPU's resources."""
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("npu_modules", "Let test modules import the simulated acl and libnoe at their top.", "bool")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getini("npu_modules"):
+        from npubench.bench.vendor_tools.programs import MODULES
+
+        sys.path.insert(0, MODULES)
+    config.addinivalue_line(
+        "markers", "npu(soc=None, devices=4, strict=False): settings for npubench's npu_simulators fixture"
+    )
+
+
+@pytest.fixture
+def npu_workload(benchmark: Any) -> "WorkloadFixture":
+    """Runs a workload on one backend, asserts its accuracy, and gives its timing to pytest-benchmark.
+
+    `npu_workload("model.onnx", backend="noe", input="eval.npy", min_cosine=0.99)`
+    """
+    from npubench.bench.pytest_plugin.fixture import WorkloadFixture
+
+    return WorkloadFixture(benchmark)
+
+
+@pytest.fixture
+def npu_simulators(request: pytest.FixtureRequest) -> Iterator["Simulators"]:
+    """Makes `acl`, `libnoe` and `NOE_Engine` importable, on fresh simulated chips.
+
+    Leaks and misuse become warnings, or with `@pytest.mark.npu(strict=True)` a failure.
+    """
+    from npubench.bench.vendor_tools.programs.simulators import Simulators
+
+    markers = reversed(list(request.node.iter_markers("npu")))
+    settings = {key: value for marker in markers for key, value in marker.kwargs.items()}
+    strict = settings.pop("strict", False)
+    with Simulators(**settings, script=str(request.path)) as simulators:
+        yield simulators
+    problems = simulators.problems()
+    if strict and problems:
+        pytest.fail("\n".join(["Leaks and misuse:", *problems]), pytrace=False)
+    for problem in problems:
+        warnings.warn(problem, NpuMisuseWarning, stacklevel=1)

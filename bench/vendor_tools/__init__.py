@@ -1,0 +1,1 @@
+"""The vendors' own tools and Python modules, on the simulators."""

@@ -1,0 +1,86 @@
+"""Each layer's own error. All probes pass one layer before the next is built, which keeps memory small."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from npubench.models.executor import Executor
+from npubench.models.graph import Graph, Tensors
+from npubench.quant.analysis.isolation import Probe, weights, with_own_error
+from npubench.quant.analysis.layers import LayerFigures, Report
+from npubench.quant.analysis.layerwise import FloatLayer
+from npubench.quant.analysis.losses import repeated
+from npubench.quant.analysis.meters import Baseline
+from npubench.quant.analysis.sites import Site, last_readers
+from npubench.quant.analysis.target import Target
+from npubench.quant.calibration.observers import map_in_order
+from npubench.quant.metrics.outputs import Distance
+
+_FEWEST_THREADED_VALUES = 10_000
+
+
+def measure_own_errors(
+    target: Target,
+    layers: Sequence[LayerFigures],
+    probes: Sequence[Probe],
+    samples: int,
+    kept: int,
+    threads: int,
+    report: Report,
+) -> list[Tensors]:
+    """Fills in each layer's own and weight error, and its profile.
+
+    Gives, for each of the first `kept` probes, every layer's outputs with that layer's error alone.
+    """
+    figures, last = {layer.site.tensor: layer for layer in layers}, last_readers(target.sites)
+    live, counts = [dict(probe.feeds) for probe in probes], weights(probes, samples)
+    alone = [Tensors() for _ in probes[:kept]]
+    with ThreadPoolExecutor(threads) as pool:
+        for index, trial in enumerate(map_in_order(partial(_Trial, target), target.sites, 1)):
+            report("Running each layer alone", index, len(target.sites))
+            site = target.sites[index]
+            each: Any = pool.map if _is_worth_threads(target.graph, site) else map
+            if layer := figures.get(site.tensor):
+                outputs, own, weight = zip(*each(partial(trial.measure, layer), live, probes), strict=True)
+                layer.own = sum(map(repeated, own, counts), Distance())
+                layer.weight = sum(map(repeated, weight, counts), Distance()) if weight[0] else None
+                for tensors, found in zip(alone, outputs, strict=False):
+                    tensors |= found
+            else:
+                list(each(trial.advance, live))
+            for name in (name for name in (*site.inputs, *site.outputs) if last.get(name, -1) <= index):
+                for clean in live:
+                    clean.pop(name, None)
+    return alone
+
+
+def _is_worth_threads(graph: Graph, site: Site) -> bool:
+    """On small tensors, threads mostly wait for each other's turn in Python."""
+    return not site.tensor or graph.specs[site.tensor].size >= _FEWEST_THREADED_VALUES
+
+
+class _Trial:
+    """One layer in float, on the chip, and in float with the chip's weights."""
+
+    def __init__(self, target: Target, site: Site) -> None:
+        self._target, self._layer = target, FloatLayer(target.graph, site)
+        measured = bool(site.nodes and site.tensor)
+        self._lowered = target.lowered(site) if measured else None
+        rounded = target.with_stored_weights(site) if measured else None
+        self._rounded = Executor(rounded, threads=1) if rounded else None
+
+    def advance(self, clean: Tensors) -> None:
+        clean |= self._layer.run(clean)
+
+    def measure(
+        self, figures: LayerFigures, clean: Tensors, probe: Probe
+    ) -> tuple[Tensors, Distance, Distance | None]:
+        self.advance(clean)
+        tensor = self._layer.site.tensor
+        figures.profile.add(clean[tensor])
+        baseline = Baseline(clean[tensor])
+        outputs = with_own_error(self._target, self._layer, self._lowered, clean, probe)
+        feeds = {name: clean[name] for name in self._layer.site.inputs}
+        weight = baseline.distance(self._rounded.run(feeds)[tensor]) if self._rounded else None
+        return outputs, baseline.distance(outputs[tensor]), weight

@@ -1,0 +1,1 @@
+"""Observing tensors' values, and choosing their ranges."""

@@ -1,0 +1,205 @@
+"""Recognising the usual mistakes in the code that reads a board's outputs.
+
+Each is undone in turn, and is believed only if that brings the board much closer to what it should give.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from math import inf, isclose, isfinite
+
+import numpy as np
+
+from npubench.models.graph import Array
+from npubench.quant.analysis.target import Cause
+from npubench.quant.metrics.outputs import channel_axis
+
+#: How many times less error each supposed mistake must leave.
+CONVINCING = 4.0
+_EXACT = 1e-12
+_FEWEST_VALUES_FOR_A_LINE = 8
+_MOST_AXES_PERMUTED = 4
+_MOST_CHANNELS_MATCHED = 64
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """As libnoe describes a buffer: real = (q + zero) / scale."""
+
+    scale: float
+    zero: int
+    dtype: str
+
+    def decode(self, stored: Array) -> Array:
+        values: Array = np.add(stored, self.zero, dtype=np.float32) * (np.float32(1) / np.float32(self.scale))
+        return values
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`ratio` is the error's energy over the signal's once the `mistakes` are undone."""
+
+    mistakes: tuple[Cause, ...]
+    ratio: float
+
+    @property
+    def doubt(self) -> float:
+        return max(self.ratio, _EXACT) * CONVINCING ** len(self.mistakes)
+
+
+def real_values(stored: Array, quantization: Quantization | None) -> Array:
+    return quantization.decode(stored) if quantization and stored.dtype.kind in "iu" else stored
+
+
+@np.errstate(all="ignore")
+def error_ratio(expected: Array, found: Array) -> float:
+    error = np.subtract(found, expected, dtype=np.float64)
+    noise, signal = float(np.square(error).sum()), float(np.square(expected, dtype=np.float64).sum())
+    return 0.0 if noise == 0 else noise / signal if signal and isfinite(noise + signal) else inf
+
+
+def explain_output(
+    name: str, board: Mapping[str, Array], expected: Array, quantization: Quantization | None
+) -> Explanation:
+    """`board` has each output as stored, one row a sample. `expected` has the samples on a new axis."""
+    return min(
+        (
+            explanation
+            for found, read in _readings(name, board, expected.size, quantization)
+            for arranged, moved in _layouts(found, expected.shape)
+            for ordered, swapped in _orders(arranged, expected)
+            for explanation in _scalings(ordered, expected, quantization, (*read, *moved, *swapped))
+        ),
+        key=lambda explanation: explanation.doubt,
+    )
+
+
+_Tries = Iterator[tuple[Array, tuple[Cause, ...]]]
+
+
+def swapped_outputs(other: str) -> Cause:
+    return Cause(
+        "swapped-outputs",
+        f"Its values were saved as those of {other}.",
+        "Find each output by its name or size: a compiler may order them unlike the ONNX file.",
+    )
+
+
+def _readings(name: str, board: Mapping[str, Array], size: int, quantization: Quantization | None) -> _Tries:
+    for source, stored in board.items():
+        if stored.size != size:
+            continue
+        swapped = () if source == name else (swapped_outputs(source),)
+        yield real_values(stored, quantization), swapped
+        if quantization and stored.dtype.kind in "iu" and stored.dtype != quantization.dtype:
+            cause = Cause(
+                "wrong-sign",
+                f"It was read as {stored.dtype}, but the buffer holds {quantization.dtype}.",
+                "Take the type from the tensor's descriptor.",
+            )
+            yield quantization.decode(stored.astype(quantization.dtype)), (*swapped, cause)
+
+
+def _layouts(found: Array, shape: tuple[int, ...]) -> _Tries:
+    yield found.reshape(shape), ()
+    axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
+    for order in list(permutations(axes) if len(axes) <= _MOST_AXES_PERMUTED else ())[1:]:
+        moved = dict(zip(axes, order, strict=True))
+        whole = [moved.get(axis, axis) for axis in range(len(shape))]
+        stored_shape = [shape[axis] for axis in whole]
+        usual = " (NHWC)" if whole == [0, 1, 3, 4, 2] else " (NCHW)" if whole == [0, 1, 4, 2, 3] else ""
+        cause = Cause(
+            "swapped-layout",
+            f"Its values are laid out as {stored_shape[1:]}{usual}, not as the model's {list(shape[1:])}.",
+            f"Reshape to that, then transpose by {[int(axis) - 1 for axis in np.argsort(whole)[1:]]}.",
+        )
+        yield found.reshape(stored_shape).transpose(np.argsort(whole)), (cause,)
+
+
+def _orders(found: Array, expected: Array) -> _Tries:
+    yield found, ()
+    axis = channel_axis(expected.shape[1:])
+    if axis is not None and (order := _matching(found, expected, axis + 1)):
+        bgr = ", as BGR is to RGB" if order == [2, 1, 0] else ""
+        cause = Cause(
+            "swapped-channels",
+            f"Its channels on axis {axis} are in another order{bgr}.",
+            f"Take them in the order {order}.",
+        )
+        yield found.take(order, axis + 1), (cause,)
+    if order := _matching(found, expected, 0):
+        late = order[:-1] == list(range(1, len(order)))
+        cause = Cause(
+            "sample-order",
+            "Each result belongs to the sample before."
+            if late
+            else "The results are in another order than the samples.",
+            "Wait for the inference to end before reading its output."
+            if late
+            else "Name the files so that both sort alike, with 2 before 10.",
+        )
+        # The last sample's result has not come yet.
+        yield (
+            (np.concatenate([found[1:], expected[-1:]]) if late and len(order) > 2 else found[order]),
+            (cause,),
+        )
+
+
+@np.errstate(all="ignore")
+def _matching(found: Array, expected: Array, axis: int) -> list[int]:
+    """For each slice of `expected` along `axis`, the slice of `found` most like it. Empty if none moves."""
+    from scipy.optimize import linear_sum_assignment
+
+    count = expected.shape[axis]
+    if not 1 < count <= _MOST_CHANNELS_MATCHED or expected.size < 2 * count * np.log2(count):
+        return []
+    wanted, given = (np.moveaxis(x, axis, 0).reshape(count, -1).astype(np.float64) for x in (expected, found))
+    # The best assignment by this product does not depend on a scale or an offset of `found`.
+    likeness = np.nan_to_num((wanted - wanted.mean(axis=0)) @ given.T, posinf=0, neginf=0)
+    order: list[int] = linear_sum_assignment(likeness, maximize=True)[1].tolist()
+    return order if order != sorted(order) else []
+
+
+@np.errstate(all="ignore")
+def _scalings(
+    found: Array, expected: Array, quantization: Quantization | None, before: Sequence[Cause]
+) -> list[Explanation]:
+    tries = [Explanation(tuple(before), error_ratio(expected, found))]
+    if expected.size >= _FEWEST_VALUES_FOR_A_LINE:
+        centred = expected - expected.mean(dtype=np.float64)
+        gain = float((centred * found).sum() / np.square(centred).sum())
+        offset = float(found.mean(dtype=np.float64) - gain * expected.mean(dtype=np.float64))
+        if gain and isfinite(gain + offset):
+            cause = _scaling_mistake(gain, offset, float(centred.std()), quantization)
+            tries.append(Explanation((*before, cause), error_ratio(expected, (found - offset) / gain)))
+    return tries
+
+
+def _scaling_mistake(gain: float, offset: float, spread: float, quantization: Quantization | None) -> Cause:
+    """The board gave `gain` times the right value, plus `offset`."""
+    scaled = not isclose(gain, 1, rel_tol=0.02)
+    measured = f"It is {gain:.4g} x the right value {'-' if offset < 0 else '+'} {abs(offset):.4g}."
+    if quantization is None:
+        return Cause(
+            "missed-scale" if scaled else "missed-zero-point",
+            measured,
+            "Look for a scale or an offset that your code leaves out, or applies twice.",
+        )
+    scale, zero = quantization.scale, quantization.zero
+    fix = f"Use (q + zero_point) / scale, here with {zero} and {scale:.6g}."
+    for code, message, expected_gain, steps in (
+        ("missed-zero-point", "The zero point was left out.", 1, -zero),
+        ("missed-zero-point", "The zero point was subtracted, where NOE adds it.", 1, -2 * zero),
+        ("missed-scale", "These are the buffer's integers, not yet dequantized.", scale, -zero),
+        ("missed-scale", "The zero point was added, but the scale left out.", scale, 0),
+        ("missed-scale", "It was multiplied by the scale, where NOE divides.", scale**2, 0),
+        ("missed-scale", "It was dequantized as (q - zero_point) * scale.", scale**2, -2 * zero),
+    ):
+        near = abs(offset / gain - steps / scale) <= max(0.5 / scale, 0.05 * spread)
+        if near and isclose(gain, expected_gain, rel_tol=0.05) and (steps or expected_gain != 1):
+            return Cause(code, message, fix)
+    return Cause(
+        "missed-scale" if scaled else "missed-zero-point",
+        measured,
+        f"{fix} If these are raw buffers and the board's differ, give them with --quantization.",
+    )

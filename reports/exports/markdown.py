@@ -1,0 +1,135 @@
+"""A result as GitHub's Markdown, for a pull request or a job summary."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from npubench.reports import boards, figures, summary
+from npubench.reports.gate.outcome import Outcome
+from npubench.reports.own_files import MARKDOWN_MARK
+from npubench.reports.result import Result, Run, Workload
+from npubench.reports.terminal.text import figure
+
+# A comment on GitHub holds 65,536 characters.
+_MOST_ROWS = 60
+
+
+def markdown(result: Result, gate: Outcome | None = None) -> str:
+    sentences = _text(" ".join(sentence for _, sentence in summary.headline(result)))
+    blocks = [f"## {_text(gate.headline)}", sentences, *_gate(gate)] if gate else [f"## {sentences}"]
+    for workload in result.workloads:
+        blocks += _workload(workload, result.runs_of(workload))
+    blocks.append(_text(f"Host: {result.environment.get('cpu')}, {summary.describe_threads(result)}."))
+    if result.command:
+        blocks.append(f"Reproduce: {_code(shlex.join(result.command))}")
+    return "\n\n".join(filter(None, [MARKDOWN_MARK, *blocks])) + "\n"
+
+
+def _text(value: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", figures.one_line(value))
+    # GitHub links a mention or an issue's number even when it is escaped, but not across a word joiner.
+    return re.sub(r"[@#]", r"\g<0>&#8288;", escaped)
+
+
+def _code(value: str) -> str:
+    value = figures.one_line(value)
+    if "`" not in value:
+        return f"`{value}`"
+    fence = "`" * (max(map(len, re.findall("`+", value))) + 1)
+    return f"{fence} {value} {fence}"
+
+
+def _table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    lines = [[*words, *numbers], [":--"] * len(words) + ["--:"] * len(numbers), *body[:_MOST_ROWS]]
+    rest = f"\n\n{len(body) - _MOST_ROWS:,} more rows are in the HTML report." * (len(body) > _MOST_ROWS)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + rest if body else ""
+
+
+def _gate(gate: Outcome) -> Iterator[str]:
+    yield "\n".join(f"- **note** {_text(note)}" for note in gate.notes)
+    rows = (
+        [f"**{it.answer}**", *map(_text, (it.subject, it.what, it.value, it.limit, it.baseline, it.advice))]
+        for it in gate.problems
+    )
+    yield _table(("answer", "where", "check", "value", "limit", "baseline", "note"), (), rows)
+
+
+def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
+    yield f"### {_text(workload.name)}"
+    yield f"Scored against the float model on {_text(summary.describe_input(workload))}."
+    rows = map(_row, summary.by_latency_kind(runs))
+    yield _table(("backend", "verdict", "latency"), ("median ms", "p90", "worst SQNR dB", "cosine"), rows)
+    if any(run.latency and run.latency.kind == "simulator" for run in runs):
+        yield f"simulator: {summary.SIMULATOR_CAVEAT}"
+    yield from _boards(boards.boards(workload, runs))
+    yield from _task_metrics([run for run in runs if run.task_metrics])
+    yield "\n".join(
+        f"- **{level}** {_text(f'{subject}: {message}' if subject else message)}"
+        for level, subject, message in summary.worst_first(summary.gather_notices(workload, runs))
+    )
+    yield _outputs(summary.compared(runs))
+
+
+def _verdict(run: Run) -> str:
+    return f"**{summary.verdict_line(summary.outcome(run), run.findings)}**"
+
+
+def _boards(it: boards.Boards) -> Iterator[str]:
+    if not it.rows:
+        return
+    metric = [_text(it.metric)] if it.metric else []
+    rows = (
+        [
+            *map(_text, (row.board, row.processor, row.run.label)),
+            _verdict(row.run),
+            row.sqnr_db,
+            *[row.metric] * len(metric),
+            row.ms,
+            row.range_ms,
+        ]
+        for row in it.rows
+    )
+    yield f"{boards.TITLE}:"
+    yield _table(
+        ("board", "on", "backend", "verdict"), ("worst SQNR dB", *metric, "estimate ms", "range"), rows
+    )
+    caveats = (f"{subject}: {caveat}" for subject, caveat in it.caveats)
+    yield "\n".join(f"- {_text(remark)}" for remark in (boards.CAVEAT, *it.remarks, *caveats))
+
+
+def _row(run: Run) -> list[str]:
+    row = [_text(run.label), _verdict(run), "", "", "", "", ""]
+    if run.latency:
+        kind = summary.latency_kind(run) + (f" on {run.host}" if run.host else "")
+        row[2:5] = _text(kind), figure(run.latency.median_ms), figure(run.latency.p90_ms)
+    if run.verdict != "reference" and (worst := summary.worst_output(run)):
+        row[5:] = figures.decibels(worst.sqnr_db), figures.cosine(worst.cosine)
+    return row
+
+
+def _task_metrics(runs: Sequence[Run]) -> Iterator[str]:
+    if runs:
+        names, rows = summary.task_names(runs), []
+        for run in runs:
+            scores = {it.name: figures.score(it.value, it.name) for it in run.task_metrics}
+            rows.append([_text(run.label), *(scores.get(name, "") for name in names)])
+        yield f"{summary.task_title(runs[0])}:"
+        yield _table(("backend",), [*map(_text, names.values())], rows)
+
+
+def _outputs(runs: Sequence[Run]) -> str:
+    answers, states = summary.output_rows(runs)
+    rows = (
+        [
+            _code(it.name).replace("|", r"\|"),
+            _text(label),
+            figures.decibels(it.sqnr_db),
+            figures.cosine(it.cosine),
+            *map(figures.error, (it.mse, it.max_error)),
+            figures.share(it.top1_agreement),
+        ]
+        for label, _, it in answers + states
+    )
+    table = _table(("output", "backend"), ("SQNR dB", "cosine", "MSE", "max error", "top-1 agrees"), rows)
+    return table and f"<details><summary>Every output</summary>\n\n{table}\n\n</details>"

@@ -1,0 +1,1 @@
+"""The records that commands save, beside `reports.result`."""

@@ -1,0 +1,50 @@
+"""The contents of `compare.json`. A figure that NaN or infinity has spoilt is null."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import JsonValue
+
+from npubench.findings import Finding
+from npubench.reports.result import Document, Output, Verdict, Workload
+from npubench.reports.schemas.analysis import Cause, Error
+
+Agreement = Literal["agrees", "mistake", "differs", "non-finite"]
+
+
+class BoardOutput(Output):
+    """The inherited figures are the board's, against the float reference."""
+
+    read_as: str
+    """The type of the stored values, and how they were dequantized."""
+    simulator: Error
+    """The simulator against the float reference: what the chip's number format costs."""
+    against_simulator: Error
+    """The board against the simulator."""
+    agreement: Agreement
+    mistakes: list[Cause]
+    corrected_sqnr_db: float | None
+    """The board's, on the first few samples, once the mistakes are allowed for. Null if there are none."""
+    non_finite_cause: Cause | None = None
+    """Where the board's NaN or infinite values are likely to come from."""
+
+
+class Comparison(Document):
+    created: datetime
+    command: list[str] | None = None
+    environment: dict[str, JsonValue]
+    workload: Workload
+    board: list[str]
+    """The paths that the board's outputs were read from."""
+    backend: str
+    kind: Literal["measured", "simulator"]
+    """Of `backend`. The board's own figures are always measured."""
+    options: dict[str, JsonValue]
+    samples: int
+    agreement: Agreement
+    """`agrees`: the board's error is what the simulator predicts. `mistake`: a usual mistake explains the
+    difference. `differs`: nothing that was tried does. `non-finite`: the board gave NaN or infinity."""
+    verdict: Verdict
+    """Of the board's outputs as they are, against the float reference."""
+    outputs: list[BoardOutput]
+    findings: list[Finding]

@@ -1,0 +1,1 @@
+"""Each record as text on a terminal."""

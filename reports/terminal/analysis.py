@@ -1,0 +1,185 @@
+"""An analysis as tables that fit 80 columns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from textwrap import TextWrapper
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment, Segments
+from rich.text import Text
+
+from npubench.findings import Finding
+from npubench.reports.figures import cosine, count, decibels, error, share
+from npubench.reports.result import Workload
+from npubench.reports.schemas.analysis import Analysis, Cause, Error, Layer
+from npubench.reports.summary import verdict_line
+from npubench.reports.terminal.text import STYLES, duration, labelled, notices, plain, table
+
+_ORDER = {
+    "effect": "their effect on the outputs",
+    "own": "their own error",
+    "accumulated": "what they add to the error",
+}
+
+
+def print_analysis(analysis: Analysis, top: int, console: Console | None = None) -> None:
+    """`top` is how many layers to list."""
+    heading = describe_subject(analysis.workload, analysis.samples, analysis.backend, analysis.kind)
+    sections = [[labelled(heading)], _outputs(analysis), _layers(analysis, top), _sweep(analysis)]
+    print_sections(
+        [*sections, listed(analysis.findings), _causes(analysis), _remedies(analysis)], console or Console()
+    )
+
+
+def print_sections(sections: Iterable[Iterable[RenderableType]], console: Console) -> None:
+    for index, parts in enumerate(filter(None, map(list, sections))):
+        console.print(*[""] * bool(index), *parts, sep="\n", crop=False)
+
+
+def describe_subject(workload: Workload, samples: int, backend: str, kind: str) -> dict[str, str]:
+    source = workload.evaluation
+    noun = ("synthetic " if source.synthetic else "") + ("frame" if workload.state else "sample")
+    lines = {
+        "workload": workload.name,
+        "backend": f"{backend} ({'simulated, not a chip' if kind == 'simulator' else 'measured'})",
+        "input": f"{count(samples, noun)}: {source.origin}",
+    }
+    if workload.calibration:
+        lines["calibration"] = (
+            f"{count(workload.calibration.samples, 'sample')}: {workload.calibration.origin}"
+        )
+    if workload.reference != workload.model:
+        lines["reference"] = workload.reference.path
+    return lines
+
+
+def listed(findings: Sequence[Finding]) -> Iterator[RenderableType]:
+    if findings:
+        yield notices((finding.severity, "", finding.message) for finding in findings)
+
+
+def _outputs(analysis: Analysis) -> Iterator[RenderableType]:
+    figures = ("cosine", "MSE", "SQNR dB", "top-1")
+    grid = table("output", *figures, right=figures)
+    for x in analysis.outputs:
+        grid.add_row(
+            plain(x.name), cosine(x.cosine), error(x.mse), decibels(x.sqnr_db), share(x.top1_agreement)
+        )
+    if not any(output.top1_agreement is not None for output in analysis.outputs):
+        grid.columns.pop()
+    yield grid
+    yield Text.assemble(
+        "Verdict: ", (verdict_line(analysis.verdict, analysis.findings), STYLES.get(analysis.verdict, ""))
+    )
+
+
+def _sqnr(found: Error | None) -> str:
+    return decibels(found.sqnr_db) if found else ""
+
+
+def _figures(layer: Layer) -> dict[str, str]:
+    effect, rate = layer.effect, layer.clipping_rate
+    return {
+        "share": f"{effect.share:.0%}" if effect else "",
+        "effect": ("" if effect.measured else "~") + decibels(effect.sqnr_db) if effect else "",
+        "own": _sqnr(layer.own),
+        "weight": _sqnr(layer.weight),
+        "activ.": _sqnr(layer.activation),
+        "accum.": _sqnr(layer.accumulated),
+        "clipped": "" if not rate else "<0.01%" if rate < 1e-4 else f"{rate:.2%}",
+    }
+
+
+def _layers(analysis: Analysis, top: int) -> Iterator[RenderableType]:
+    layers = analysis.layers[:top]
+    if not layers:
+        return
+    rows = list(map(_figures, layers))
+    figures = [header for header in rows[0] if any(row[header] for row in rows)]
+    grid = table("layer", *figures, right=figures)
+    grid.collapse_padding = True
+    for layer, row in zip(layers, rows, strict=True):
+        grid.add_row(plain(layer.name), *(row[header] for header in figures))
+    yield Text(
+        f"The worst {len(layers)} of {count(len(analysis.layers), 'layer')}, by {_ORDER[analysis.ranked_by]} "
+        "(SQNR in dB)"
+    )
+    yield grid
+    if any(layer.effect and not layer.effect.measured for layer in layers):
+        yield Text("~ measured together with its neighbours", "dim")
+    first = analysis.first_divergence
+    yield plain(f"The first layer that diverges is {first}." if first else "No layer diverges.")
+
+
+def _causes(analysis: Analysis) -> Iterator[RenderableType]:
+    if analysis.verdict == "match":
+        yield Text("The outputs match the float model's, so no layer needs fixing.")
+        return
+    for place, layer in enumerate(analysis.layers, 1):
+        if layer.cause:
+            subject = Text.assemble(f"{place}. ", plain(layer.name, "bold"), plain(f" ({layer.type})"))
+            yield from explained(subject, layer.cause)
+
+
+def explained(subject: Text, cause: Cause) -> Iterator[RenderableType]:
+    yield Text.assemble(subject, f": {cause.code}")
+    yield _Indented(f"{cause.message}\nNext: {cause.next_step}")
+
+
+class _Indented:
+    """Breaks lines only between words, since a long one may be a setting to paste."""
+
+    def __init__(self, text: str) -> None:
+        self._text = plain(text).plain
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        wrapper = TextWrapper(options.max_width, "   ", "   ", break_long_words=False, break_on_hyphens=False)
+        for paragraph in self._text.splitlines():
+            yield Segment(wrapper.fill(paragraph) + "\n")
+
+
+def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
+    if not analysis.sweep:
+        return
+    figures = ("MSE", "SQNR dB", "top-1")
+    grid = table("weights", "activations", "strategy", *figures, "", right=figures)
+    for trial in analysis.sweep:
+        grid.add_row(
+            "per-channel" if trial.per_channel else "per-tensor",
+            "symmetric" if trial.symmetric else "asymmetric",
+            trial.strategy,
+            error(trial.error.mse),
+            decibels(trial.error.sqnr_db),
+            share(trial.top1_agreement),
+            "current" if trial.current else "",
+        )
+    if analysis.sweep[0].top1_agreement is None:
+        del grid.columns[-2]
+    best, current = analysis.sweep[0], next(trial for trial in analysis.sweep if trial.current)
+    yield Text(f"The quantizer's settings, best first, on {count(best.samples, 'sample')}")
+    yield grid
+    if not best.current:
+        yield Text("For the best, set in the cfg or with --set noe.KEY=VALUE:")
+    for key, value in best.settings.items():
+        if value != current.settings[key]:
+            yield plain(f"  {key} = {value}")
+
+
+def _remedies(analysis: Analysis) -> Iterator[RenderableType]:
+    if not analysis.remedies:
+        return
+    current = analysis.remedies[0]
+    figures = ("SQNR dB", *([current.estimate.device] if current.estimate else ()))
+    grid = table("settings", "verdict", *figures, right=figures)
+    for remedy in analysis.remedies:
+        time = [duration(remedy.estimate.ms)] if remedy.estimate and current.estimate else []
+        verdict = Text(remedy.verdict, STYLES.get(remedy.verdict, ""))
+        grid.add_row(plain(remedy.label), verdict, decibels(remedy.sqnr_db), *time)
+    yield Text(f"Remedies, simulated on {count(current.samples, 'sample')}, with their estimated times")
+    yield grid
+    if fix := analysis.fix:
+        yield Text(
+            f"The fix gives {decibels(fix.sqnr_db)} dB ({fix.verdict}) on {count(fix.samples, 'sample')}:"
+        )
+        yield Segments([Segment(f"   {plain(fix.arguments).plain}\n")])
+    else:
+        yield Text("None of these helps.")

@@ -1,0 +1,249 @@
+"""A result as tables that fit 80 columns."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from npubench.reports import boards, summary
+from npubench.reports.figures import cosine, count, decibels, error, score, share
+from npubench.reports.result import Estimate, Output, Result, Run, Workload
+from npubench.reports.terminal.text import STYLES, duration, figure, labelled, notices, plain, size, table
+
+_NAME_WIDTH = 12
+_MOST_OUTPUTS = 8
+_FRAME_COLUMNS = 7
+
+
+def print_result(result: Result, console: Console | None = None) -> None:
+    console = console or Console()
+    for workload in result.workloads:
+        runs = result.runs_of(workload)
+        ran = [run for run in runs if run.status == "ok"]
+        compared, on_boards = summary.compared(runs), boards.boards(workload, runs)
+        if workload is not result.workloads[0]:
+            console.print()
+        console.print(_heading(workload, result))
+        sections: list[Iterator[RenderableType]] = [
+            _costs(ran),
+            _accuracy(compared),
+            _agreement(compared),
+            _split(compared),
+            _frames(compared),
+            _task_metrics(ran),
+            _findings(workload, runs, on_boards),
+            _summary(workload, runs),
+            _boards(on_boards),
+        ]
+        for parts in map(list, sections):
+            if parts:
+                console.print()
+                console.print(*parts, sep="\n")
+    if result.folder:
+        console.print()
+        console.print(plain(f"Written to {result.folder}"), soft_wrap=True)
+
+
+def _heading(workload: Workload, result: Result) -> Table:
+    lines = {"workload": workload.name, "input": summary.describe_input(workload)}
+    if workload.calibration:
+        lines["calibration"] = summary.describe_data(workload.calibration)
+    if workload.reference != workload.model:
+        lines["reference"] = workload.reference.path
+    hosts = (f"{run.label} on {run.host}" for run in result.runs_of(workload))
+    where = "\n".join(hosts) if summary.has_many_hosts(result) else result.environment.get("cpu")
+    lines["host"] = f"{where}, {summary.describe_threads(result)}"
+    return labelled(lines)
+
+
+def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
+    figures = ("median ms", "95% range", "p90", "p99")
+    grid = table("backend", "latency", *figures, "verdict", right=figures)
+    for run in summary.by_latency_kind(runs):
+        verdict = _verdict(run)
+        if (latency := run.latency) is None:
+            grid.add_row(plain(run.label), *[""] * 5, verdict)
+            continue
+        if run.samples < workload.evaluation.samples:
+            verdict.append(f"\n{run.samples} of {workload.evaluation.samples}", "dim")
+        grid.add_row(
+            plain(run.label),
+            plain(latency.kind + ("*" if summary.is_software(run) else "")),
+            figure(latency.median_ms),
+            "-".join(map(figure, latency.median_interval_ms or ())) or count(latency.runs, "run"),
+            figure(latency.p90_ms),
+            figure(latency.p99_ms),
+            verdict,
+        )
+    yield grid
+    if any(run.latency and run.latency.kind == "simulator" for run in runs):
+        yield Text(f"simulator: {summary.SIMULATOR_CAVEAT}", "dim")
+    for device in dict.fromkeys(str(run.runtime.get("device")) for run in runs if summary.is_software(run)):
+        yield plain(f"* {device}", "dim")
+
+
+def _verdict(run: Run) -> Text:
+    return plain(summary.verdict_line(summary.outcome(run), run.findings), STYLES.get(summary.tone(run), ""))
+
+
+def _boards(it: boards.Boards) -> Iterator[RenderableType]:
+    if not it.rows:
+        return
+    metric = [it.metric.replace(" ", "\n")] if it.metric else []
+    figures = ("SQNR\ndB", *metric, "estimate\nms", "range")
+    grid = table("board", "on", "backend", "verdict", *figures, right=figures)
+    grid.columns[1].no_wrap = True
+    for row in it.rows:
+        names = map(plain, (row.board, row.processor, row.run.label))
+        grid.add_row(
+            *names, _verdict(row.run), row.sqnr_db, *[row.metric] * len(metric), row.ms, row.range_ms
+        )
+    yield Text(boards.TITLE)
+    yield grid
+    yield from (plain(remark, "dim") for remark in (boards.CAVEAT, *it.remarks))
+
+
+def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    figures = ("compile", "load", "first run", "peak memory", "artifact")
+    grid = table("backend", *figures, right=figures)
+    for run in runs:
+        if cost := run.cost:
+            grid.add_row(
+                plain(run.label),
+                "cached" if cost.cached else duration(cost.compile_ms),
+                *map(duration, (cost.load_ms, cost.first_run_ms)),
+                *map(size, (cost.peak_memory_bytes, cost.artifact_bytes)),
+            )
+    if grid.rows:
+        yield grid
+    for run in runs:
+        if run.latency and len(run.latency.stage_ms) > 1:
+            stages = ", ".join(f"{stage} {duration(ms)}" for stage, ms in run.latency.stage_ms.items())
+            yield plain(f"{run.label} stages: {stages}")
+
+
+def _shown_outputs(runs: Sequence[Run]) -> list[str]:
+    """The answers, or the worst of too many, and the worst state, in the model's order."""
+    kept: set[str] = set()
+    for rows, most in zip(summary.output_rows(runs), (_MOST_OUTPUTS, 1), strict=True):
+        ranked = sorted((output for _, _, output in rows), key=summary.badness, reverse=True)
+        kept.update(list(dict.fromkeys(output.name for output in ranked))[:most])
+    return list(dict.fromkeys(output.name for run in runs for output in run.outputs if output.name in kept))
+
+
+def _named(runs: Sequence[Run], name: str) -> list[tuple[Run, Output]]:
+    return [(run, output) for run in runs for output in run.outputs if output.name == name]
+
+
+def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    if not (names := _shown_outputs(runs)):
+        return
+    # A long name would squeeze the figures, so it gets a number here and is spelt out below.
+    labels = {name: plain(name) for name in names}
+    numbered = [name for name in names if cell_len(labels[name].plain) > _NAME_WIDTH]
+    labels |= {name: Text(f"({number})") for number, name in enumerate(numbered, 1)}
+    figures = ("cosine", "MSE", "SQNR\ndB", "max\nerror", "worst\nsample", "worst\nchannel")
+    grid = table("output", "backend", *figures, right=figures)
+    grid.collapse_padding = max(label.cell_len for label in labels.values()) > _NAME_WIDTH - 2
+    for name in names:
+        for index, (run, output) in enumerate(_named(runs, name)):
+            grid.add_row(labels[name] if index == 0 else "", plain(run.label), *_output_figures(output))
+    yield grid
+    for name in numbered:
+        yield Text.assemble(labels[name], " ", plain(name))
+    if rest := [output for output in runs[0].outputs if output.name not in names]:
+        noun = "better state" if all(output.is_state for output in rest) else "better output"
+        yield Text(f"Left to the report: {count(len(rest), noun)}.", "dim")
+
+
+def _output_figures(output: Output) -> list[str]:
+    differs = output.mse != 0
+    return [
+        cosine(output.cosine),
+        error(output.mse),
+        decibels(output.sqnr_db),
+        error(output.max_error),
+        str(output.worst_sample) if differs and output.worst_sample is not None else "",
+        str(output.worst_channel.index) if differs and output.worst_channel else "",
+    ]
+
+
+def _by_output(
+    title: str, figures: Sequence[str], runs: Sequence[Run], cells: Callable[[Output], Sequence[str]]
+) -> Iterator[RenderableType]:
+    """A table of the outputs for which `cells` gives any."""
+    grid = table("output", "backend", *figures, right=figures)
+    grid.columns[1].no_wrap = not any(run.variant for run in runs)
+    for name in _shown_outputs(runs):
+        label = plain(name)
+        for run, output in _named(runs, name):
+            if row := cells(output):
+                grid.add_row(label, plain(run.label), *row)
+                label = Text()
+    if grid.rows:
+        yield Text(title)
+        yield grid
+
+
+def _agreement(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    def cells(output: Output) -> list[str]:
+        return [share(it) for it in (output.top1_agreement, output.top5_agreement) if it is not None]
+
+    return _by_output("Agreement with the reference's best class", ("top-1", "top-5"), runs, cells)
+
+
+def _split(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    def cells(output: Output) -> list[str]:
+        split = output.split
+        return [error(split.preprocessing_mse), error(split.arithmetic_mse)] if split else []
+
+    return _by_output("MSE by cause", ("preprocessing", "arithmetic"), runs, cells)
+
+
+def _frames(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    # Where a backend matches, its frames say nothing that its mean does not.
+    runs = [run for run in runs if run.verdict != "match"]
+    longest = max((output.frames for run in runs for output in run.outputs), key=len, default=[])
+    if len(longest) < 2:
+        return
+    points = sorted({round(n * (len(longest) - 1) / (_FRAME_COLUMNS - 1)) for n in range(_FRAME_COLUMNS)})
+    only_states = all(output.is_state for output in runs[0].outputs)
+
+    def cells(output: Output) -> list[str]:
+        frames = output.frames if only_states or not output.is_state else []
+        return [decibels(frames[point].sqnr_db) for point in points if point < len(frames)]
+
+    yield from _by_output("SQNR in dB by frame", [str(longest[point].index) for point in points], runs, cells)
+
+
+def _task_metrics(runs: Sequence[Run]) -> Iterator[RenderableType]:
+    if not (runs := [run for run in runs if run.task_metrics]):
+        return
+    names = summary.task_names(runs)
+    grid = table("backend", *(f"{label} (95% range)" for label in names.values()))
+    # The reference's score on each count of samples, unless its own row gives that.
+    shown = {run.samples for run in runs if run.verdict == "reference"}
+    for run in runs:
+        metrics = {metric.name: metric for metric in run.task_metrics}
+        grid.add_row(plain(run.label), *(_score(name, metrics.get(name)) for name in names))
+        if run.samples not in shown and run.task_metrics[0].against == "labels":
+            shown.add(run.samples)
+            cells = (_score(name, metrics[name].reference) if name in metrics else "" for name in names)
+            grid.add_row(f"reference, {count(run.samples, 'sample')}", *cells, style="dim")
+    yield Text(summary.task_title(runs[0]))
+    yield grid
+
+
+def _score(name: str, estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    interval = " to ".join(score(end, name) for end in estimate.interval or ())
+    return score(estimate.value, name) + (f" ({interval})" if interval else "")
+
+
+def _findings(workload: Workload, runs: Sequence[Run], on_boards: boards.Boards) -> Iterator[RenderableType]:
+    caveats = [("note", subject, caveat) for subject, caveat in on_boards.caveats]
+    if entries := [*caveats, *summary.gather_notices(workload, runs)]:
+        yield notices(entries)
