@@ -21,8 +21,8 @@ from npubench.quant.metrics.outputs import Distance, distance, finite_or_none
 from npubench.quant.targets.noe.cfg import read_cfg
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
-from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.program import Port, Program, Simulator
+from npubench.quant.targets.noe.plan import QuantPlan
+from npubench.quant.targets.noe.program import Program, QuantizedPort, Simulator
 from npubench.quant.targets.noe.qdq import qdq_model
 from npubench.quant.targets.noe.quant_json import describe_plan
 from npubench.reports.own_files import QDQ_PRODUCER, check_replaceable, own_files
@@ -35,8 +35,8 @@ _Score = Callable[[Program], dict[str, Distance]]
 class Quantized:
     """`accuracy` has each input's and output's distance from float, on the samples that `scored_on` names."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[QuantizedPort, ...]
+    outputs: tuple[QuantizedPort, ...]
     accuracy: dict[str, Distance]
     scored_on: str
     findings: list[Finding]
@@ -102,7 +102,7 @@ def quantize(
     return Quantized(program.inputs, program.outputs, accuracy, scored_on, findings, files)
 
 
-def _qdq_file(plan: Plan) -> bytes:
+def _qdq_file(plan: QuantPlan) -> bytes:
     model = qdq_model(plan)
     model.producer_name = QDQ_PRODUCER
     content: bytes = model.SerializeToString()

@@ -94,7 +94,7 @@ class GraphBuilder:
 
     def finish(self, outputs: Iterable[str]) -> Graph:
         """The nodes that `outputs` need. `serde.infer_specs` adds the shapes, where they are wanted."""
-        return self.graph.computing(outputs)
+        return self.graph.subgraph(outputs)
 
     def _names(self, operands: Iterable[Operand]) -> list[str]:
         return [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]

@@ -33,7 +33,7 @@ def downgrade(graph: Graph, opset: int) -> tuple[Graph, dict[str, str]]:
     builder = GraphBuilder(opset, reserved=graph.names())
     nodes = [new for node in graph.nodes if (new := _respelt(builder, graph, node))]
     older = replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants, opset=opset)
-    return _with_specs(older.computing(graph.outputs), graph), origins
+    return _with_specs(older.subgraph(graph.outputs), graph), origins
 
 
 def renamed(node: Node, name: str, tensors: dict[str, str]) -> Node:

@@ -67,7 +67,7 @@ def with_weights(weightless: onnx.ModelProto, original: Graph) -> Graph:
     lift_constants(graph)
     remove_pass_throughs(graph)
     make_range_operands_scalar(graph)
-    return infer_specs(graph.computing(graph.outputs))
+    return infer_specs(graph.subgraph(graph.outputs))
 
 
 def is_foldable(node: Node) -> bool:
@@ -97,8 +97,8 @@ def _evaluate_constant_nodes(graph: Graph, most_bytes: int) -> Graph:
             return graph
         read = dict.fromkeys([*graph.outputs, *(name for node in others for name in node.reads)])
         wanted = [name for name in read if name in known and name not in graph.constants]
-        rest = replace(graph, nodes=others).computing(graph.outputs)
-        part = replace(graph, nodes=constant_nodes, inputs=[]).computing(wanted)
+        rest = replace(graph, nodes=others).subgraph(graph.outputs)
+        part = replace(graph, nodes=constant_nodes, inputs=[]).subgraph(wanted)
         check_constants(constant_bytes(rest) + peak_bytes(part), most_bytes)
         capped = has_unknown_sizes(part)
         rest.constants |= Executor(part, optimise=False, in_order=True, capped=capped).run({})
@@ -119,7 +119,7 @@ def _without_empty_results(graph: Graph) -> Graph:
     specs = (graph.specs[name] for node in idle for name in node.outputs)
     constants = graph.constants | {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
     nodes = [node for node in graph.nodes if not empty.issuperset(node.outputs)]
-    return replace(graph, nodes=nodes, constants=constants).computing(graph.outputs)
+    return replace(graph, nodes=nodes, constants=constants).subgraph(graph.outputs)
 
 
 def _can_be_specialised(node: Node, graph: Graph) -> bool:
@@ -153,7 +153,7 @@ def _settle_by_specs(graph: Graph) -> Graph:
     settled = replace(graph, nodes=nodes, constants=constants)
     remove_pass_throughs(settled)
     make_range_operands_scalar(settled)
-    return infer_specs(settled.computing(settled.outputs))
+    return infer_specs(settled.subgraph(settled.outputs))
 
 
 def _specialise(graph: Graph) -> Graph:

@@ -92,7 +92,7 @@ class Graph:
                 readers[name].append(node)
         return readers
 
-    def computing(self, outputs: Iterable[str]) -> "Graph":
+    def subgraph(self, outputs: Iterable[str]) -> "Graph":
         """The part of this graph that `outputs` need. Nodes and arrays are shared, and all inputs stay."""
         outputs = list(outputs)
         needed = set(outputs)

@@ -88,7 +88,7 @@ class ModelFile:
                 _check_type(f"The output {value.name!r} of {path}", helper.tensor_dtype_to_np_dtype(kind))
         name_nodes(graph)
         sort_nodes(graph)
-        self._graph = graph.computing(self.outputs)
+        self._graph = graph.subgraph(self.outputs)
         self._operators = _operators(self._graph)
         lift_constants(self._graph)
 

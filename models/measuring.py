@@ -43,7 +43,7 @@ def measure_missing_specs(graph: Graph) -> Graph:
     if not wanted:
         return graph
     feeds = next(iter(RandomDataset(graph.input_specs))).feeds
-    values = Executor(graph.computing(wanted), optimise=False, capped=True).run(feeds)
+    values = Executor(graph.subgraph(wanted), optimise=False, capped=True).run(feeds)
     tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     return replace(
         graph,

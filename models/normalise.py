@@ -30,7 +30,7 @@ def normalise(source: Graph) -> tuple[Graph, bool]:
     ]
     tidy = replace(source, nodes=nodes, constants=dict(source.constants))
     remove_pass_throughs(tidy)
-    tidy = tidy.computing(tidy.outputs)
+    tidy = tidy.subgraph(tidy.outputs)
     name_first_outputs(tidy)
     tidy = infer_specs(tidy)
     stored = constant_bytes(source)
@@ -48,7 +48,7 @@ def normalise(source: Graph) -> tuple[Graph, bool]:
     split_shared_weights(graph)
     produce_constant_outputs(graph)
     name_nodes(graph)
-    graph = graph.computing(graph.outputs)
+    graph = graph.subgraph(graph.outputs)
     computed = (*graph.inputs, *graph.producers())
     specs = {name: graph.specs[name] for name in computed if name in graph.specs}
     graph.specs = specs | {

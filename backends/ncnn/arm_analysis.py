@@ -12,21 +12,21 @@ from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_m
 from npubench.backends.ncnn.session import measure_shapes
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, sites_ending_at
 from npubench.quant.analysis.half import explain_half, half_storage
 from npubench.quant.analysis.layers import LayerFigures
-from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
-from npubench.quant.analysis.target import Cause, Evidence, Ladder, Run, Storage, Target
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, RunLayer, Storage
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 from npubench.quant.targets.ncnn_arm import rules
 from npubench.quant.targets.ncnn_arm.algorithms import Algorithm, algorithm, has_faulty_kernel, misread_column
-from npubench.quant.targets.ncnn_arm.simulator import Simulator, Step
+from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator
 
 # Rounding to fp16 gives about 70 dB. A tensor that keeps less than this lies outside its range.
 _IN_RANGE_DB = 55.0
 _MASK_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
-class ArmTarget(Target):
+class ArmTarget(AnalysisTarget):
     """A site is a tensor that ncnn stores, with the nodes and the ncnn layers that lead to it."""
 
     def __init__(self, graph: Graph, folder: Path, options: NcnnArmOptions) -> None:
@@ -37,7 +37,7 @@ class ArmTarget(Target):
         self._ports = {port.name: port for port in session.binding.inputs}
         matches = Names(folder, session.binding).tensors
         self._blobs = {name: each.blob for side in (matches, self._ports) for name, each in side.items()}
-        self.sites, self._steps = input_sites(graph), dict[str, list[Step]]()
+        self.sites, self._steps = input_sites(graph), dict[str, list[ArmLayer]]()
         earlier = {port.blob: name for name, port in self._ports.items()}
         for site in sites_ending_at(graph, {*matches, *graph.outputs}):
             blobs = {self._blobs[name]: name for name in site.outputs if name in matches}
@@ -46,9 +46,9 @@ class ArmTarget(Target):
             self.sites.append(replace(site, inputs=tuple(dict.fromkeys([*site.inputs, *read]))))
             earlier |= blobs
 
-    def _leading_to(self, blobs: list[str], known: Mapping[str, str]) -> tuple[list[Step], list[str]]:
+    def _leading_to(self, blobs: list[str], known: Mapping[str, str]) -> tuple[list[ArmLayer], list[str]]:
         """The layers between the `known` blobs and these, and the tensors that they start from."""
-        found: set[Step] = set()
+        found: set[ArmLayer] = set()
         read = []
         while blobs:
             if (blob := blobs.pop()) in known:
@@ -64,10 +64,13 @@ class ArmTarget(Target):
         in_fp16 = self._writers[blob].in_fp16 if blob in self._writers else any(x.in_fp16 for x in steps)
         return self._half if in_fp16 and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: Site) -> Run:
+    def lowered(self, site: FusedLayer) -> RunLayer:
         if not self._blobs.keys() >= set(site.outputs):
             return Executor(site.graph(self.graph), threads=1).run
-        simulator, wanted = Simulator(self._steps[site.tensor]), [self._blobs[name] for name in site.outputs]
+        simulator, wanted = (
+            ArmSimulator(self._steps[site.tensor]),
+            [self._blobs[name] for name in site.outputs],
+        )
 
         def run(feeds: Mapping[str, Array]) -> Tensors:
             given = {
@@ -85,11 +88,11 @@ class ArmTarget(Target):
             return to_blob(value, self._ports[name])
         return np.asarray(value, np.float32).reshape(self._shapes[self._blobs[name]])
 
-    def with_stored_weights(self, site: Site) -> Graph | None:
+    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
         """Not measured: pnnx merges and rounds weights in its own way, and `own` includes that."""
         return None
 
-    def explain(self, site: Site, evidence: Evidence) -> Cause:
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         steps = [step for step in self._steps.get(site.tensor, ()) if step.layer.type != "Split"]
         names = ", ".join(step.layer.name for step in steps) or "the first layer"
         masking = f"in the .param this is {names}. The remedies show what masks and options gain."
@@ -105,7 +108,7 @@ class ArmTarget(Target):
             code, message = "fp16-sums", "Its sums are rounded to float16 after every term."
         else:
             return usual
-        return Cause(code, message, f"Mask it: {masking}")
+        return Diagnosis(code, message, f"Mask it: {masking}")
 
     def remedies(self, ranked: Sequence[LayerFigures]) -> Iterator[Ladder]:
         options, has_winograd = self._options, any(map(_takes_winograd, self._all_steps))
@@ -154,20 +157,20 @@ class ArmTarget(Target):
         order = {step.layer.name: index for index, step in enumerate(self._all_steps)}
         return format_masks(dict(sorted(masks.items(), key=lambda item: order.get(item[0], -1))))
 
-    def _misreads(self, step: Step) -> bool:
+    def _misreads(self, step: ArmLayer) -> bool:
         width = self._shapes[step.layer.tops[0]][-1]
         return has_faulty_kernel(step.layer, step.flags) and misread_column(width) is not None
 
 
-def _sums(step: Step) -> bool:
+def _sums(step: ArmLayer) -> bool:
     return step.layer.type in rules.FUSING or step.layer.type in rules.PRODUCTS
 
 
-def _obeys_arithmetic_flag(step: Step) -> bool:
+def _obeys_arithmetic_flag(step: ArmLayer) -> bool:
     kinds = {*rules.WITH_FP16_ARITHMETIC, *rules.PRODUCTS, "Pooling"}
     return step.flags.fp16_arithmetic and step.layer.type in kinds
 
 
-def _takes_winograd(step: Step) -> bool:
+def _takes_winograd(step: ArmLayer) -> bool:
     in_fp16 = step.in_fp16 and step.flags.fp16_arithmetic and step.layer.type.startswith("Convolution")
     return in_fp16 and algorithm(step.layer, step.flags) is Algorithm.WINOGRAD

@@ -18,7 +18,7 @@ from npubench.backends.ncnn.session import Engine, measure_shapes
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, with_masks
-from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn_arm.algorithms import has_faulty_kernel, misread_column
 from npubench.quant.targets.ncnn_arm.jit import check_cpu
 from npubench.quant.targets.ncnn_arm.simulator import check_float_layers, check_masks
@@ -73,7 +73,9 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         artifact = super()._artifact(folder, binding, findings)
         return replace(artifact, facts=artifact.facts | {"masks": dict(masks)})
 
-    def _kernel_faults(self, folder: Path, binding: Binding, layers: Sequence[Layer]) -> Iterator[Finding]:
+    def _kernel_faults(
+        self, folder: Path, binding: Binding, layers: Sequence[NcnnLayer]
+    ) -> Iterator[Finding]:
         flags = flags_of(self.options)
         exposed = [layer for layer in layers if has_faulty_kernel(layer, self._cpu.flags_of(layer, flags))]
         shapes = measure_shapes(folder, binding) if exposed else {}
@@ -94,7 +96,7 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         return Engine(without_fp16 if IS_NATIVE and not self._cpu.has_fp16 else self.options, self.threads)
 
 
-def _masks_by_layer(text: str, layers: Sequence[Layer]) -> dict[str, int]:
+def _masks_by_layer(text: str, layers: Sequence[NcnnLayer]) -> dict[str, int]:
     names = [layer.name for layer in layers if layer.type != "Input"]
     masks: dict[str, int] = {}
     for pattern, bits in parse_masks(text).items():

@@ -8,21 +8,21 @@ from typing import Self
 import numpy as np
 
 from npubench.backends.base import Session
-from npubench.backends.ncnn.binding import Binding, Port, read_layers
+from npubench.backends.ncnn.binding import Binding, BlobPort, read_layers
 from npubench.backends.ncnn.inspector import BlobInspector
 from npubench.backends.ncnn.options import NcnnArmOptions, NcnnOptions
 from npubench.backends.ncnn.session import Engine, check, extract, to_mat
 from npubench.backends.ncnn.weights import load_weights
 from npubench.models.graph import Array, Tensors
 from npubench.quant.cost.ncnn.device import board_cpu
-from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn.weights import Weight, write_weights
-from npubench.quant.targets.ncnn_arm.kernel import Flags
-from npubench.quant.targets.ncnn_arm.simulator import Cpu, Simulator, Step, Trace
+from npubench.quant.targets.ncnn_arm.kernel import ArmFlags
+from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator, Cpu, Trace
 
 
-def flags_of(options: NcnnOptions) -> Flags:
-    return Flags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
+def flags_of(options: NcnnOptions) -> ArmFlags:
+    return ArmFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
 
 
 def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:
@@ -32,10 +32,10 @@ def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:
 class HostLayer:
     """One layer of real ncnn in float32, as a net of its own."""
 
-    def __init__(self, layer: Layer, weights: Sequence[Weight], threads: int) -> None:
+    def __init__(self, layer: NcnnLayer, weights: Sequence[Weight], threads: int) -> None:
         self._bottoms = [f"bottom{index}" for index in range(len(layer.bottoms))]
         self._tops = [f"top{index}" for index in range(len(layer.tops))]
-        inputs = [Layer("Input", name, [], [name], {}) for name in self._bottoms]
+        inputs = [NcnnLayer("Input", name, [], [name], {}) for name in self._bottoms]
         alone = replace(layer, bottoms=self._bottoms, tops=self._tops)
         self._net = Engine.exact(threads).plan_text(format_layers([*inputs, alone]).encode())
         self._net.load_model_mem(write_weights(weights))
@@ -48,15 +48,15 @@ class HostLayer:
 
 
 class SimulatedSession(Session):
-    def __init__(self, simulator: Simulator, binding: Binding) -> None:
+    def __init__(self, simulator: ArmSimulator, binding: Binding) -> None:
         self.simulator, self.binding = simulator, binding
         self._last: tuple[Tensors, Trace] | None = None
 
     @classmethod
     def load(cls, folder: Path, options: NcnnOptions, cpu: Cpu) -> Self:
         layers, flags = read_layers(folder), flags_of(options)
-        steps = [Step(*pair, flags, cpu) for pair in zip(layers, load_weights(folder), strict=True)]
-        return cls(Simulator(steps), Binding.load(folder))
+        steps = [ArmLayer(*pair, flags, cpu) for pair in zip(layers, load_weights(folder), strict=True)]
+        return cls(ArmSimulator(steps), Binding.load(folder))
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         blobs = self.input_blobs(feeds)
@@ -98,11 +98,11 @@ class SimulatedInspector(BlobInspector):
         return self._session.outputs(trace), taps, trace.overflows
 
 
-def to_blob(value: Array, port: Port) -> Array:
+def to_blob(value: Array, port: BlobPort) -> Array:
     """A copy of an input, with the batch first."""
     value = np.array(value, port.dtype)
     return np.atleast_1d(value)[None] if port.batch_axis is None else np.moveaxis(value, port.batch_axis, 0)
 
 
-def _as_tensor(blob: Array, port: Port) -> Array:
+def _as_tensor(blob: Array, port: BlobPort) -> Array:
     return np.array(np.moveaxis(blob, 0, port.batch_axis or 0), order="C").reshape(port.shape)

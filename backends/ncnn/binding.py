@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from npubench.models.graph import Graph, TensorSpec
-from npubench.quant.targets.ncnn.param import Layer, parse_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, parse_layers
 
 PARAM = "model.ncnn.param"
 WEIGHTS = "model.ncnn.bin"
@@ -17,7 +17,7 @@ _BINDING = "binding.json"
 MOST_AXES = 5
 
 
-class Port(BaseModel, frozen=True):
+class BlobPort(BaseModel, frozen=True):
     """An input or output. ncnn keeps `batch_axis` out of a blob's shape, and holds its values as `dtype`."""
 
     name: str
@@ -47,8 +47,8 @@ class NodeLinks(BaseModel, frozen=True):
 class Binding(BaseModel, frozen=True):
     """`aliases` gives the name in `SOURCE` of each of the model's tensors."""
 
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[BlobPort]
+    outputs: list[BlobPort]
     aliases: dict[str, str]
     nodes: list[NodeLinks] = []
 
@@ -66,5 +66,5 @@ class Binding(BaseModel, frozen=True):
         return cls.model_validate_json((folder / _BINDING).read_bytes())
 
 
-def read_layers(folder: Path) -> list[Layer]:
+def read_layers(folder: Path) -> list[NcnnLayer]:
     return parse_layers((folder / PARAM).read_text(encoding="utf-8"))

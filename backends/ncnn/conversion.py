@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from npubench.backends.ncnn.binding import MOST_AXES, Binding, Port
+from npubench.backends.ncnn.binding import MOST_AXES, Binding, BlobPort
 from npubench.backends.ncnn.fp16_weights import range_findings, store_in_fp16
 from npubench.backends.ncnn.isolation import isolated
 from npubench.backends.ncnn.matching import match_blobs
 from npubench.backends.ncnn.parity import find_difference, run_exactly
-from npubench.backends.ncnn.pnnx import Outcome, run_pnnx
+from npubench.backends.ncnn.pnnx import PnnxOutcome, run_pnnx
 from npubench.backends.ncnn.rewrites import rewrite
 from npubench.backends.ncnn.source import write_rewritten, write_source
 from npubench.errors import BackendError, UnsupportedError
@@ -26,7 +26,7 @@ from npubench.storage import scratch_folder
 class _Trial:
     """A conversion and its first run. `failure` says why ncnn gave no `results` for what pnnx wrote."""
 
-    outcome: Outcome
+    outcome: PnnxOutcome
     binding: Binding
     results: list[Tensors]
     failure: str | None = None
@@ -98,9 +98,9 @@ def _try(graph: Graph, probes: list[Tensors], folder: Path, threads: int) -> _Tr
         return _Trial(outcome, binding, [], str(error))
 
 
-def _ports(specs: list[TensorSpec], prefix: str, outcome: Outcome) -> list[Port]:
+def _ports(specs: list[TensorSpec], prefix: str, outcome: PnnxOutcome) -> list[BlobPort]:
     blobs = {f"{prefix}{index}": spec for index, spec in enumerate(specs)}
-    return [Port.of(spec, blob, outcome.batch_axes.get(blob)) for blob, spec in blobs.items()]
+    return [BlobPort.of(spec, blob, outcome.batch_axes.get(blob)) for blob, spec in blobs.items()]
 
 
 def _first_faulty(graph: Graph, whole: _Trial, probes: list[Tensors], threads: int) -> Node:
@@ -122,7 +122,7 @@ def _first_faulty(graph: Graph, whole: _Trial, probes: list[Tensors], threads: i
             return False
         with scratch_folder() as folder:
             # A cut can part nodes that pnnx knows only together.
-            trial = _try(rewrite(start.computing(ends))[0], probes, folder, threads)
+            trial = _try(rewrite(start.subgraph(ends))[0], probes, folder, threads)
         return bool(trial.failure) if probes else trial.outcome.fault == whole.outcome.fault
 
     return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=fails)]
@@ -135,10 +135,10 @@ def _first_unmatched(
     for feeds in probes:
         with suppress(BackendError, StopIteration):
             matched = isolated(partial(match_blobs, folder, binding, threads, feeds))
-            sound = {name for node in graph.computing(matched).nodes for name in node.outputs}
+            sound = {name for node in graph.subgraph(matched).nodes for name in node.outputs}
             return next(node for node in graph.nodes if sound.isdisjoint(node.outputs))
     return None
 
 
-def _quote(outcome: Outcome) -> str:
+def _quote(outcome: PnnxOutcome) -> str:
     return f" pnnx warned: {name_some(outcome.warnings)}." if outcome.warnings else ""

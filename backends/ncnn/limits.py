@@ -33,7 +33,7 @@ def check_limits(graph: Graph) -> None:
 
 def _pins(graph: Graph, node: Node) -> str:
     """The advice for an If that only settings decide, such as a sample rate."""
-    read = {node.input(0), *(x for each in graph.computing(node.inputs[:1]).nodes for x in each.reads)}
+    read = {node.input(0), *(x for each in graph.subgraph(node.inputs[:1]).nodes for x in each.reads)}
     deciding = [spec for spec in graph.input_specs if spec.name in read]
     if node.op != "If" or not deciding or any(spec.size > 1 for spec in deciding):
         return ""

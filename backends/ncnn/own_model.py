@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, BlobPort
 from npubench.backends.ncnn.fp16_weights import range_findings, with_fp16_weights
 from npubench.backends.ncnn.parity import find_difference, run_exactly
 from npubench.backends.ncnn.rewrites import with_float_inputs
@@ -14,7 +14,7 @@ from npubench.backends.ncnn.source import write_source
 from npubench.errors import BackendError, InputError, UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.targets.ncnn.param import Layer, parse_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, parse_layers
 
 # Of an output's norm. The weights may be stored in fp16.
 _TOLERANCE = 5e-2
@@ -50,8 +50,8 @@ def adopt(
     specs, faults, tried = with_float_inputs(graph).specs, [], []
     for batch_axis in _BATCH_AXES:
         binding = Binding(
-            inputs=[Port.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in inputs.items()],
-            outputs=[Port.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in outputs.items()],
+            inputs=[BlobPort.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in inputs.items()],
+            outputs=[BlobPort.of(specs[x], blob, batch_axis(specs[x].shape)) for x, blob in outputs.items()],
             aliases=aliases,
         )
         if binding in tried:
@@ -71,7 +71,7 @@ def adopt(
     raise BackendError(f"{param.name} does not compute what the ONNX model does. {faults[0]}")
 
 
-def _blobs(graph: Graph, layers: list[Layer], param: Path) -> tuple[dict[str, str], dict[str, str]]:
+def _blobs(graph: Graph, layers: list[NcnnLayer], param: Path) -> tuple[dict[str, str], dict[str, str]]:
     entries = [top for layer in layers if layer.type == "Input" for top in layer.tops]
     computed = [top for layer in layers for top in layer.tops]
     read = {bottom for layer in layers for bottom in layer.bottoms}

@@ -25,7 +25,7 @@ _ROUTINE = re.compile(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PnnxOutcome:
     """`fault` says what pnnx did in place of writing a model that ncnn can load."""
 
     fault: str | None
@@ -44,7 +44,7 @@ def find_pnnx() -> Path:
     return program
 
 
-def run_pnnx(folder: Path) -> Outcome:
+def run_pnnx(folder: Path) -> PnnxOutcome:
     """Convert the folder's `SOURCE` to its `PARAM` and `WEIGHTS`, in float32."""
     # pnnx writes many files beside its input, and mangles the paths that it is given.
     with scratch_folder() as scratch:
@@ -62,14 +62,14 @@ def run_pnnx(folder: Path) -> Outcome:
         lines = process.stdout.partition(_FIRST_PASS)[2].splitlines()[1:]
         warnings = list(dict.fromkeys(line.strip() for line in lines if not _ROUTINE.match(line)))
         if process.returncode < 0:
-            return Outcome(f"crashes ({signal.Signals(-process.returncode).name})", warnings, {})
+            return PnnxOutcome(f"crashes ({signal.Signals(-process.returncode).name})", warnings, {})
         if process.returncode or not (scratch / PARAM).is_file():
-            return Outcome(f"writes no model (exit code {process.returncode})", warnings, {})
+            return PnnxOutcome(f"writes no model (exit code {process.returncode})", warnings, {})
         if missing := missing_types(parse_layers((scratch / PARAM).read_text(encoding="utf-8"))):
-            return Outcome(f"writes the layer {missing[0]}, which ncnn lacks,", warnings, {})
+            return PnnxOutcome(f"writes the layer {missing[0]}, which ncnn lacks,", warnings, {})
         for file in (PARAM, WEIGHTS):
             shutil.move(scratch / file, folder / file)
         axes = _BATCH_AXIS.findall((scratch / "model_ncnn.py").read_text(encoding="utf-8"))
-        return Outcome(
+        return PnnxOutcome(
             None, warnings, {blob: int(axis) for blob, axis in axes if int(axis) != _NO_BATCH_AXIS}
         )

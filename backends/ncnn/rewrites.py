@@ -77,7 +77,7 @@ def _apply(rules: dict[str, Rule], graph: Graph) -> tuple[Graph, dict[str, str]]
         else:
             nodes[start:] = [node]
     graph = replace(graph, nodes=nodes, constants=graph.constants | builder.graph.constants)
-    graph = _without_idle_inputs(graph.computing(graph.outputs))
+    graph = _without_idle_inputs(graph.subgraph(graph.outputs))
     return replace(graph, specs=infer_specs(graph).specs | graph.specs) if changed else graph, changed
 
 

@@ -16,7 +16,7 @@ from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, read_layers
 from npubench.backends.ncnn.options import FLOAT32, NcnnOptions
 from npubench.errors import BackendError
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def measure_shapes(folder: Path, binding: Binding) -> dict[str, tuple[int, ...]]
         return blob_shapes(extractor, read_layers(folder))
 
 
-def blob_shapes(extractor: Any, layers: Sequence[Layer]) -> dict[str, tuple[int, ...]]:
+def blob_shapes(extractor: Any, layers: Sequence[NcnnLayer]) -> dict[str, tuple[int, ...]]:
     """The shapes that a net's blobs take. `extractor` has its inputs set.
 
     Each blob is looked at before its reader runs, so ncnn may free it as usual.
@@ -102,7 +102,7 @@ def blob_shapes(extractor: Any, layers: Sequence[Layer]) -> dict[str, tuple[int,
     return shapes
 
 
-def missing_types(layers: list[Layer]) -> list[str]:
+def missing_types(layers: list[NcnnLayer]) -> list[str]:
     """The layer types that this build of ncnn lacks."""
     return [kind for kind in dict.fromkeys(layer.type for layer in layers) if ncnn.create_layer(kind) is None]
 

@@ -25,11 +25,11 @@ from npubench.backends.noe.options import BaseNoeOptions, NoeOptions
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.model import Model
-from npubench.quant.targets.noe.program import Port, Program, Simulator
+from npubench.quant.targets.noe.program import Program, QuantizedPort, Simulator
 
 if TYPE_CHECKING:
     from npubench.quant.cost.estimate import CostModel
-    from npubench.quant.targets.noe.network import Network
+    from npubench.quant.targets.noe.network import LayerGraph
 
 _MODEL, _PORTS, _TAPPED = "model.cix", "ports.json", "tapped.cix"
 
@@ -72,7 +72,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
 
         return export_noe(job, self.options)
 
-    def cost_model(self, graph: Graph, network: "Network | None" = None) -> "CostModel":
+    def cost_model(self, graph: Graph, network: "LayerGraph | None" = None) -> "CostModel":
         """The precisions follow from the settings alone, so this needs no calibration."""
         from npubench.quant.cost.device import CIX, device_for
         from npubench.quant.cost.estimate import CostModel
@@ -100,11 +100,11 @@ class NoeBackend(Backend[BaseNoeOptions]):
         names = [port.name for port in _read_ports(artifact.folder)[1]] + [
             tap for tap in taps if tap in stored
         ]
-        return _NoeInspector(tapped.giving(names), taps, self.threads)
+        return _NoeInspector(tapped.with_outputs(names), taps, self.threads)
 
 
-def _read_ports(folder: Path) -> list[list[Port]]:
-    return [list(map(Port.from_json, side)) for side in json.loads((folder / _PORTS).read_text())]
+def _read_ports(folder: Path) -> list[list[QuantizedPort]]:
+    return [list(map(QuantizedPort.from_json, side)) for side in json.loads((folder / _PORTS).read_text())]
 
 
 class _NoeSession(Session):

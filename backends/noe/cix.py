@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from npubench.backends.container import Container
-from npubench.quant.targets.noe.program import Port, Program
+from npubench.quant.targets.noe.program import Program, QuantizedPort
 
 CIX = Container(".cix", "cixbuild", version=1)
 
@@ -20,5 +20,5 @@ def write_cix(path: Path, program: Program) -> None:
 def read_cix(data: bytes, origin: str) -> Program:
     parts = CIX.read(data, origin)
     ports = json.loads(parts["ports.json"])
-    inputs, outputs = (tuple(map(Port.from_json, ports[side])) for side in ("inputs", "outputs"))
+    inputs, outputs = (tuple(map(QuantizedPort.from_json, ports[side])) for side in ("inputs", "outputs"))
     return Program(parts["graph.onnx"], inputs, outputs)

@@ -10,7 +10,7 @@ import numpy as np
 from npubench.backends.noe.client import Client
 from npubench.backends.noe.constants import NUMPY_TYPES, tensor_desc_t
 from npubench.models.graph import Array
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 
 __all__ = ["EngineInfer"]
 
@@ -62,9 +62,11 @@ class EngineInfer(Client):
         return 1 / self._shortest
 
 
-def _format(descriptor: tensor_desc_t) -> Format:
+def _format(descriptor: tensor_desc_t) -> QuantParams:
     dtype = np.dtype(NUMPY_TYPES[descriptor.data_type])
-    return Format(np.float32(descriptor.scale), descriptor.zero_point, 8 * dtype.itemsize, dtype.kind == "i")
+    return QuantParams(
+        np.float32(descriptor.scale), descriptor.zero_point, 8 * dtype.itemsize, dtype.kind == "i"
+    )
 
 
 def _encode(descriptor: tensor_desc_t, values: Array) -> Array:

@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from npubench.models.graph import Tensors
-from npubench.quant.targets.noe.program import Port, Simulator
+from npubench.quant.targets.noe.program import QuantizedPort, Simulator
 
 
-def _zeroed(ports: tuple[Port, ...]) -> Tensors:
+def _zeroed(ports: tuple[QuantizedPort, ...]) -> Tensors:
     return {port.name: np.zeros(port.shape, port.buffer_dtype) for port in ports}
 
 

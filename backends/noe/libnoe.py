@@ -26,7 +26,7 @@ from npubench.backends.noe.constants import (
 )
 from npubench.backends.noe.jobs import Job
 from npubench.errors import InputError
-from npubench.quant.targets.noe.program import Port, Simulator
+from npubench.quant.targets.noe.program import QuantizedPort, Simulator
 
 # A time-out is chosen for the chip, and would stop a sound program on the much slower simulator.
 _SLOWDOWN = 100
@@ -317,20 +317,20 @@ def _fill(job: Job, index: int, data: bytes | None) -> None:
     job.inputs[port.name] = np.frombuffer(data, port.buffer_dtype).reshape(port.shape)
 
 
-def _ports(simulator: Simulator, tensor_type: int) -> tuple[Port, ...]:
+def _ports(simulator: Simulator, tensor_type: int) -> tuple[QuantizedPort, ...]:
     if tensor_type not in list(noe_tensor_type_t):
         raise _Refusal("INVALID_TENSOR_TYPE", f"{tensor_type} is neither input (0) nor output (1)")
     return simulator.outputs if tensor_type else simulator.inputs
 
 
-def _port(simulator: Simulator, tensor_type: int, index: int) -> Port:
+def _port(simulator: Simulator, tensor_type: int, index: int) -> QuantizedPort:
     ports = _ports(simulator, tensor_type)
     if not 0 <= index < len(ports):
         raise _Refusal("INVALID_TENSOR_ID", f"there is no tensor {index} among {len(ports)}")
     return ports[index]
 
 
-def _size(port: Port) -> int:
+def _size(port: QuantizedPort) -> int:
     return prod(port.shape) * np.dtype(port.buffer_dtype).itemsize
 
 

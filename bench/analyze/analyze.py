@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from npubench.bench.analyze.backend import one_backend
+from npubench.bench.analyze.layer_comparison import LayerComparison, with_taps
 from npubench.bench.analyze.records import layer_records
-from npubench.bench.analyze.remedies import Trials
-from npubench.bench.analyze.survey import Survey, with_taps
+from npubench.bench.analyze.remedies import RemedySearch
 from npubench.bench.analyze.sweeping import sweep_settings
-from npubench.bench.analyze.views import NoeView, View, open_view
+from npubench.bench.analyze.tapped_runners import NoeView, TappedRunner, open_view
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.rows import describe_workload
 from npubench.bench.output_folder import output_folder
@@ -24,8 +24,8 @@ from npubench.models.executor import Executor, default_threads
 from npubench.quant.analysis.causes import explain_worst
 from npubench.quant.analysis.divergence import explain_divergence, first_divergence
 from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
-from npubench.quant.analysis.local_errors import measure_own_errors
-from npubench.quant.analysis.sensitivity import affordable_probes, measure_effects
+from npubench.quant.analysis.local_errors import measure_local_errors
+from npubench.quant.analysis.sensitivity import affordable_probes, measure_sensitivity
 from npubench.quant.verdicts import verdict
 from npubench.reports.html import write_analysis_report
 from npubench.reports.schemas.analysis import Analysis, Remedy
@@ -61,7 +61,7 @@ def analyze(
         with output_folder(out, workload.name) as folder:
             steps.step(f"Building for {backend}")
             with open_view(backend, workload, settings, threads, timeout, sweep) as view:
-                survey = Survey(workload, view, samples, probes or _PROBES)
+                survey = LayerComparison(workload, view, samples, probes or _PROBES)
                 survey.run(threads, steps)
                 ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
                 observed = survey.observed_findings()
@@ -72,7 +72,7 @@ def analyze(
                     trials = sweep_settings(workload, view, samples, threads, steps)
                 if sweep and judged != "match" and view.target and view.artifact:
                     ladders = list(view.target.remedies([layer for layer, _ in ranked]))
-                    tried = Trials(backend, settings, view.artifact, workload, threads)
+                    tried = RemedySearch(backend, settings, view.artifact, workload, threads)
                     remedies, fix = tried.find_remedies(ladders, samples, steps)
 
             summary = describe_workload(workload, view.calibrates)
@@ -110,8 +110,8 @@ def analyze(
 
 def _rank(
     workload: PreparedWorkload,
-    view: View,
-    survey: Survey,
+    view: TappedRunner,
+    survey: LayerComparison,
     effects: bool,
     every_probe: bool,
     threads: int,
@@ -130,15 +130,15 @@ def _rank(
         return ranked, 0
     layers, samples, states = survey.layers, survey.card.samples, workload.state.values()
     used = probes[: None if every_probe else affordable_probes(view.target)] if effects else []
-    alone = measure_own_errors(view.target, layers, probes, samples, len(used), threads, progress.step)
+    alone = measure_local_errors(view.target, layers, probes, samples, len(used), threads, progress.step)
     if effects:
-        measure_effects(view.target, layers, used, alone, samples, states, threads, progress.step)
+        measure_sensitivity(view.target, layers, used, alone, samples, states, threads, progress.step)
     ranked = by_effect(layers)
     explain_worst(view.target, ranked, survey.card.overflows(), view.decodes)
     return ranked, len(used)
 
 
-def _notes(workload: PreparedWorkload, view: View, sweep: bool) -> Iterator[Finding]:
+def _notes(workload: PreparedWorkload, view: TappedRunner, sweep: bool) -> Iterator[Finding]:
     if workload.reference.digest != workload.model.digest:
         yield Finding(
             "layers-against-model",

@@ -34,7 +34,7 @@ class _Trial:
     is_telling: bool
 
 
-class Trials:
+class RemedySearch:
     """Builds and scores one backend under changed settings, as `bench run` would with those `--set`s."""
 
     def __init__(

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Self
 
+from npubench.bench.analyze.layer_comparison import FloatRun, next_state
 from npubench.bench.analyze.records import error_of
-from npubench.bench.analyze.survey import FloatRun, next_state
-from npubench.bench.analyze.views import NoeView, threads_for_each
+from npubench.bench.analyze.tapped_runners import NoeView, threads_for_each
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.progress import Progress
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Tensors
 from npubench.quant.analysis.losses import noise_ratio
-from npubench.quant.analysis.target import Run
+from npubench.quant.analysis.target import RunLayer
 from npubench.quant.analysis.work import float_work
 from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.metrics.outputs import OutputMeter
@@ -49,7 +49,9 @@ class Sampled:
         for sample in islice(self._workload.evaluation, 0, self.count * self._stride, self._stride):
             yield sample, reference.run(sample)
 
-    def score(self, run: Run, overflows: Callable[[Tensors], Mapping[str, int]] | None = None) -> Scorecard:
+    def score(
+        self, run: RunLayer, overflows: Callable[[Tensors], Mapping[str, int]] | None = None
+    ) -> Scorecard:
         state, card = Tensors(), Scorecard(self._workload)
         for sample, wanted in self._kept or self._answered():
             feeds = sample.feeds | sample.carried(state)

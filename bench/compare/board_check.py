@@ -8,7 +8,7 @@ from math import isfinite
 
 import numpy as np
 
-from npubench.bench.analyze.survey import FloatRun, next_state
+from npubench.bench.analyze.layer_comparison import FloatRun, next_state
 from npubench.bench.compare.board import Column
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.scorecard import Scorecard
@@ -17,7 +17,7 @@ from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Array, Tensors
 from npubench.quant.analysis.losses import noise_ratio
-from npubench.quant.analysis.target import Cause
+from npubench.quant.analysis.target import Diagnosis
 from npubench.quant.comparison.input_mistakes import input_mistakes
 from npubench.quant.comparison.mistakes import (
     Explanation,
@@ -80,7 +80,7 @@ class BoardCheck:
         predicted = min(noise_ratio(self.simulator[name].sqnr_db), noise_ratio(BROKEN_DB))
         return max(noise_ratio(MATCH_DB), _INDEPENDENT_ROUNDING * predicted)
 
-    def non_finite_cause(self, name: str, count: int) -> Cause:
+    def non_finite_cause(self, name: str, count: int) -> Diagnosis:
         # A distance's signal is the energy of its first operand.
         in_float, in_simulator = (
             not isfinite(totals[name].signal) for totals in (self.simulator, self.against_simulator)

@@ -18,7 +18,7 @@ from npubench.quant.targets.noe.cfg import read_cfg
 from npubench.quant.targets.noe.cfg_writer import write_cfg
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.findings import plan_findings
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.tuning.design import Build, precisions_in
 from npubench.quant.tuning.search import Outcome, search
@@ -56,7 +56,7 @@ def tune_noe(job: Job) -> Tuned:
 
     def write(folder: Path) -> list[Path]:
         graph = built.plan.network.graph
-        proto = to_proto(graph.computing(graph.outputs))
+        proto = to_proto(graph.subgraph(graph.outputs))
         strip_exporter_notes(proto)
         origin.store_in(proto)
         (folder / _MODEL).write_bytes(proto.SerializeToString())
@@ -102,7 +102,7 @@ def _layer_times(graph: Graph, precisions: Mapping[str, str]) -> dict[str, float
     return {layer.name: layer.ms for layer in estimate(graph, _DEVICE, precisions).layers}
 
 
-def _raised_nodes(plan: Plan) -> dict[str, str]:
+def _raised_nodes(plan: QuantPlan) -> dict[str, str]:
     precisions = precisions_in(plan)
     return {x.name: precisions[x.outputs[0]] for x in plan.network.layers if x.outputs[0] in precisions}
 

@@ -78,7 +78,7 @@ class Worker:
             ) from None
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             check_temporary_room()
-            raise BackendError(self._obituary(function.__name__)) from None
+            raise BackendError(self._crash_message(function.__name__)) from None
         if kind == "raised":
             raise value
         return cast(T, value)
@@ -106,7 +106,7 @@ class Worker:
                 self._control.shutdown(socket.SHUT_WR)
                 self._exit_code = self._control.recv(16)
 
-    def _obituary(self, step: str) -> str:
+    def _crash_message(self, step: str) -> str:
         if self._exit_code is None:
             # A worker that is exiting by itself gets the time to leave its own exit code.
             self._control.settimeout(2)

@@ -35,7 +35,7 @@ def with_checked_lookups(data: Dataset, graph: Graph) -> Dataset:
         if node.domain or not all(name in graph.specs for name in (*reads, *outputs)):
             continue
         if node.op in _BOUNDED and (indices := node.input(_BOUNDED[node.op])) in direct:
-            lookups.append(_Lookup(node.name, graph.computing([indices]), _bounds(node, graph)))
+            lookups.append(_Lookup(node.name, graph.subgraph([indices]), _bounds(node, graph)))
         # Only these are cheap enough to compute a second time.
         is_light = node.op in _CARRYING or not any(graph.specs[name].is_float for name in outputs)
         if is_light and direct.issuperset(reads):

@@ -55,7 +55,7 @@ class RolledState(Dataset):
     def __iter__(self) -> Iterator[Sample]:
         from npubench.models.executor import Executor
 
-        executor = Executor(self._model.graph.computing(dict.fromkeys(self._state.values())))
+        executor = Executor(self._model.graph.subgraph(dict.fromkeys(self._state.values())))
         frames = enumerate(self._frames)
         for length in self._clips:
             start, first = next(frames)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from npubench.quant.analysis.layers import LayerFigures, worst_few
-from npubench.quant.analysis.target import Cause, Evidence, Storage, Target
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
 
 _UNROUNDED = Storage("float32", -inf, inf, lambda values: values)
-_PREPROCESSING = Cause(
+_PREPROCESSING = Diagnosis(
     "preprocessing",
     "The chip decodes, resizes and normalises this picture itself, and its pixels differ from the "
     "reference's.",
@@ -16,7 +16,7 @@ _PREPROCESSING = Cause(
 
 
 def explain_worst(
-    target: Target,
+    target: AnalysisTarget,
     ranked: Sequence[tuple[LayerFigures, float]],
     overflows: Mapping[str, int],
     decoded: Collection[str],
@@ -28,7 +28,7 @@ def explain_worst(
             layer.cause = target.explain(layer.site, _evidence(layer, overflows.get(layer.site.name, 0)))
 
 
-def _evidence(layer: LayerFigures, overflows: int) -> Evidence:
+def _evidence(layer: LayerFigures, overflows: int) -> LayerEvidence:
     meter, storage = layer.meter, layer.meter.storage or _UNROUNDED
     if layer.loss:
         whole, of_storage, of_clipping = layer.loss.ratio, layer.storage_loss, layer.clipping_loss
@@ -36,7 +36,7 @@ def _evidence(layer: LayerFigures, overflows: int) -> Evidence:
         whole, of_storage = layer.own.mse if layer.own else 0, meter.activation.mse
         # Rounding alone gives a mean squared error of step^2 / 12.
         of_clipping = of_storage - storage.step**2 / 12 if meter.clipping_rate else 0
-    return Evidence(
+    return LayerEvidence(
         storage=storage,
         from_storage=of_storage >= whole / 2,
         from_clipping=of_clipping > of_storage / 2,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from npubench.quant.analysis.half import overflow_cause
 from npubench.quant.analysis.layers import LayerFigures, worst_few
 from npubench.quant.analysis.losses import noise_ratio
-from npubench.quant.analysis.target import Cause
+from npubench.quant.analysis.target import Diagnosis
 from npubench.quant.targets.ascend.rounding import FP16_MAX
 
 _FULL_PRECISION = "Run again with the backend's half-precision settings off (`bench backends --settings`)"
@@ -26,7 +26,7 @@ def explain_divergence(ranked: Sequence[tuple[LayerFigures, float]], below_db: f
         if layer.meter.peak > FP16_MAX:
             layer.cause = overflow_cause(layer.meter.peak, f"{_FULL_PRECISION}, or scale its input down.")
         else:
-            layer.cause = Cause(
+            layer.cause = Diagnosis(
                 "diverges",
                 "Its output is further from the float model's than its inputs are.",
                 f"{_FULL_PRECISION}. If it still diverges, the converted layer differs from the ONNX node.",

@@ -11,7 +11,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Tensors
 from npubench.quant.analysis.layerwise import FloatLayer
-from npubench.quant.analysis.target import Run, Target
+from npubench.quant.analysis.target import AnalysisTarget, RunLayer
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def weights(probes: Sequence[Probe], samples: int) -> list[int]:
 
 
 def with_own_error(
-    target: Target, layer: FloatLayer, lowered: Run | None, clean: Tensors, probe: Probe
+    target: AnalysisTarget, layer: FloatLayer, lowered: RunLayer | None, clean: Tensors, probe: Probe
 ) -> Tensors:
     """`clean` holds the float model's values of the layer's inputs and outputs. An input has no `lowered`."""
     given = stored(target, {name: clean[name] for name in layer.site.inputs})
@@ -43,14 +43,14 @@ def with_own_error(
     return {name: moved(clean[name], in_float[name], on_chip[name]) for name in layer.site.outputs}
 
 
-def stored(target: Target, tensors: Tensors) -> Tensors:
+def stored(target: AnalysisTarget, tensors: Tensors) -> Tensors:
     return {
         name: kept.store(values) if (kept := target.storage(name)) else values
         for name, values in tensors.items()
     }
 
 
-def clipped(target: Target, tensors: Tensors) -> Tensors:
+def clipped(target: AnalysisTarget, tensors: Tensors) -> Tensors:
     return {
         name: values.clip(kept.low, kept.high) if (kept := target.storage(name)) else values
         for name, values in tensors.items()

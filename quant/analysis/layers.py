@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf, isinf
 
+from npubench.quant.analysis.fused_layers import FusedLayer
 from npubench.quant.analysis.losses import Loss, noise_ratio
 from npubench.quant.analysis.meters import LayerMeter
 from npubench.quant.analysis.profile import Profile
-from npubench.quant.analysis.sites import Site
-from npubench.quant.analysis.target import Cause
+from npubench.quant.analysis.target import Diagnosis
 from npubench.quant.metrics.outputs import Distance
 
 Report = Callable[[str, int, int], None]
@@ -26,7 +26,7 @@ class LayerFigures:
     that of clipping it.
     """
 
-    site: Site
+    site: FusedLayer
     position: int
     meter: LayerMeter
     own: Distance | None = None
@@ -35,7 +35,7 @@ class LayerFigures:
     measured: bool = True
     storage_loss: float = 0.0
     clipping_loss: float = 0.0
-    cause: Cause | None = None
+    cause: Diagnosis | None = None
 
     @cached_property
     def profile(self) -> Profile:

@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
-from npubench.quant.analysis.sites import Site, last_readers, layer_site
+from npubench.quant.analysis.fused_layers import FusedLayer, last_readers, layer_site
 from npubench.quant.analysis.work import float_work
 from npubench.quant.calibration.observers import map_in_order
 
@@ -22,7 +22,7 @@ _WORK_OF_A_STRETCH = 1e8
 class FloatLayer:
     """Each run takes one thread, and several may go at once."""
 
-    def __init__(self, graph: Graph, site: Site) -> None:
+    def __init__(self, graph: Graph, site: FusedLayer) -> None:
         self.site = site
         self._executor = Executor(site.graph(graph), threads=1, pooled=False) if site.nodes else None
 
@@ -44,7 +44,7 @@ class _Stretch:
 class Layerwise:
     """`sites` are in execution order, and together compute all of `graph`."""
 
-    def __init__(self, graph: Graph, sites: Sequence[Site], threads: int) -> None:
+    def __init__(self, graph: Graph, sites: Sequence[FusedLayer], threads: int) -> None:
         self._graph, self._last_reader = graph, last_readers(sites)
         self._layers = list(map_in_order(partial(FloatLayer, graph), sites, threads))
         stretches = map_in_order(self._stretch, _small_neighbours(graph, sites), threads)
@@ -96,7 +96,7 @@ class Layerwise:
         return _Stretch(indices, FloatLayer(self._graph, site), sources)
 
 
-def _small_neighbours(graph: Graph, sites: Sequence[Site]) -> Iterator[range]:
+def _small_neighbours(graph: Graph, sites: Sequence[FusedLayer]) -> Iterator[range]:
     start, held = 0, 0.0
     for index, site in enumerate([*sites, None]):
         work = float_work(site.graph(graph)) if site and site.nodes else _WORK_OF_A_STRETCH

@@ -7,21 +7,21 @@ from typing import Any
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
+from npubench.quant.analysis.fused_layers import FusedLayer, last_readers
 from npubench.quant.analysis.isolation import Probe, weights, with_own_error
 from npubench.quant.analysis.layers import LayerFigures, Report
 from npubench.quant.analysis.layerwise import FloatLayer
 from npubench.quant.analysis.losses import repeated
 from npubench.quant.analysis.meters import Baseline
-from npubench.quant.analysis.sites import Site, last_readers
-from npubench.quant.analysis.target import Target
+from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.metrics.outputs import Distance
 
 _FEWEST_THREADED_VALUES = 10_000
 
 
-def measure_own_errors(
-    target: Target,
+def measure_local_errors(
+    target: AnalysisTarget,
     layers: Sequence[LayerFigures],
     probes: Sequence[Probe],
     samples: int,
@@ -55,7 +55,7 @@ def measure_own_errors(
     return alone
 
 
-def _is_worth_threads(graph: Graph, site: Site) -> bool:
+def _is_worth_threads(graph: Graph, site: FusedLayer) -> bool:
     """On small tensors, threads mostly wait for each other's turn in Python."""
     return not site.tensor or graph.specs[site.tensor].size >= _FEWEST_THREADED_VALUES
 
@@ -63,7 +63,7 @@ def _is_worth_threads(graph: Graph, site: Site) -> bool:
 class _Trial:
     """One layer in float, on the chip, and in float with the chip's weights."""
 
-    def __init__(self, target: Target, site: Site) -> None:
+    def __init__(self, target: AnalysisTarget, site: FusedLayer) -> None:
         self._target, self._layer = target, FloatLayer(target.graph, site)
         measured = bool(site.nodes and site.tensor)
         self._lowered = target.lowered(site) if measured else None

@@ -9,7 +9,7 @@ from npubench.quant.analysis.groups import Group
 from npubench.quant.analysis.isolation import Probe, clipped, moved, stored, weights
 from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.losses import Loss, LossMeter
-from npubench.quant.analysis.target import Target
+from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.calibration.observers import map_in_order
 
 #: A layer's whole error, what storing its output does, or what clipping alone does.
@@ -23,7 +23,7 @@ class Reruns:
 
     def __init__(
         self,
-        target: Target,
+        target: AnalysisTarget,
         probes: Sequence[Probe],
         alone: Sequence[Tensors],
         samples: int,
@@ -51,7 +51,7 @@ class Reruns:
         return {job: meter.loss() for job, meter in meters.items()}
 
 
-def _edit(target: Target, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
+def _edit(target: AnalysisTarget, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
     if part != "own":
         return stored(target, results) if part == "storage" else clipped(target, results)
     return {

@@ -10,7 +10,7 @@ from npubench.quant.analysis.isolation import Probe
 from npubench.quant.analysis.layers import LayerFigures, Report, by_effect, shares, worst_few
 from npubench.quant.analysis.losses import Loss
 from npubench.quant.analysis.reruns import Part, Reruns
-from npubench.quant.analysis.target import Target
+from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.analysis.work import float_work
 
 # In multiply-accumulates: eight probes through ResNet-18.
@@ -19,12 +19,12 @@ _FEWEST_RUNS_OF_A_PROBE = 64
 _FEWEST_PROBES = 2
 
 
-def affordable_probes(target: Target) -> int:
+def affordable_probes(target: AnalysisTarget) -> int:
     return max(_FEWEST_PROBES, int(_WORK / float_work(target.graph)) // max(len(target.sites), 1))
 
 
-def measure_effects(
-    target: Target,
+def measure_sensitivity(
+    target: AnalysisTarget,
     layers: Sequence[LayerFigures],
     probes: Sequence[Probe],
     alone: Sequence[Tensors],

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npubench.models.graph import Array, Graph, Tensors
-from npubench.quant.analysis.sites import Site
+from npubench.quant.analysis.fused_layers import FusedLayer
 
 if TYPE_CHECKING:
     from npubench.quant.analysis.layers import LayerFigures
 
-Run = Callable[[Mapping[str, Array]], Tensors]
+RunLayer = Callable[[Mapping[str, Array]], Tensors]
 #: Changes to a backend's settings, as `--set` spells them. Each costs more than the one before.
 Ladder = Sequence[Mapping[str, str]]
 
@@ -31,14 +31,14 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Cause:
+class Diagnosis:
     code: str
     message: str
     next_step: str
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LayerEvidence:
     """What was measured of one of the worst layers.
 
     `from_storage`: rounding and clipping its output make most of its effect. `from_clipping`: clipping makes
@@ -55,26 +55,26 @@ class Evidence:
     overflows: int
 
 
-class Target(ABC):
+class AnalysisTarget(ABC):
     """`sites` are in execution order, and together compute all of `graph`."""
 
     graph: Graph
-    sites: list[Site]
+    sites: list[FusedLayer]
 
     @abstractmethod
     def storage(self, tensor: str) -> Storage | None:
         """None for a tensor that is kept as it is."""
 
     @abstractmethod
-    def lowered(self, site: Site) -> Run:
+    def lowered(self, site: FusedLayer) -> RunLayer:
         """The layer alone on the chip, from real values to real values."""
 
     @abstractmethod
-    def with_stored_weights(self, site: Site) -> Graph | None:
+    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
         """The layer in float, but with the weights that the chip has. None if it has no weights."""
 
     @abstractmethod
-    def explain(self, site: Site, evidence: Evidence) -> Cause: ...
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis: ...
 
     def remedies(self, ranked: Sequence["LayerFigures"]) -> Iterable[Ladder]:
         """Settings that are worth trying, given the layers with the worst first."""

@@ -27,12 +27,12 @@ _KLD_CANDIDATES = 10
 
 
 @dataclass(frozen=True)
-class Strategy:
+class CalibrationMethod:
     kind: str
     number: float = 1.0
 
     @classmethod
-    def parse(cls, text: str) -> "Strategy":
+    def parse(cls, text: str) -> "CalibrationMethod":
         match = _SPELLING.fullmatch(text)
         if match is None:
             raise ValueError(

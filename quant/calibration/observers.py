@@ -30,7 +30,7 @@ Stream = Callable[[Tensors, int], Iterable[tuple[str, Array]]]
 
 
 @dataclass(frozen=True)
-class Watch:
+class ObserverSettings:
     """`floor` says that the tensor is never negative, which saves looking for its smallest value."""
 
     detail: Detail
@@ -39,7 +39,11 @@ class Watch:
 
 
 def gather_statistics(
-    model: Graph | Stream, watches: Mapping[str, Watch], samples: Dataset, batch_size: int, threads: int
+    model: Graph | Stream,
+    watches: Mapping[str, ObserverSettings],
+    samples: Dataset,
+    batch_size: int,
+    threads: int,
 ) -> dict[str, Statistics]:
     """Memory does not depend on the number of samples, nor the result on `threads`."""
     at_once = min(threads, _MOST_BATCHES_AT_ONCE, -(-len(samples) // batch_size))
@@ -75,7 +79,7 @@ def map_in_order(
 class _Observer:
     """The tensors that need only their extremes are measured as the rows of one, and never kept whole."""
 
-    def __init__(self, model: Graph | Stream, watches: Mapping[str, Watch], threads: int) -> None:
+    def __init__(self, model: Graph | Stream, watches: Mapping[str, ObserverSettings], threads: int) -> None:
         self._watches = watches
         inputs = model.inputs if isinstance(model, Graph) else ()
         self._whole = {name: watch for name, watch in watches.items() if watch.detail or name in inputs}
@@ -110,7 +114,11 @@ class _Observer:
 
 
 def _reducing_stream(
-    stream: Stream, whole: Mapping[str, Watch], reduced: Mapping[str, Watch], threads: int, feeds: Tensors
+    stream: Stream,
+    whole: Mapping[str, ObserverSettings],
+    reduced: Mapping[str, ObserverSettings],
+    threads: int,
+    feeds: Tensors,
 ) -> tuple[Tensors, Array]:
     """The tensors in `whole`, and the smallest and largest value of each in `reduced`."""
     tensors, extremes = {}, {}
@@ -125,7 +133,7 @@ def _reducing_stream(
 
 
 def _reducing_graph(
-    graph: Graph, whole: Mapping[str, Watch], reduced: Mapping[str, Watch], threads: int
+    graph: Graph, whole: Mapping[str, ObserverSettings], reduced: Mapping[str, ObserverSettings], threads: int
 ) -> Callable[[Tensors], tuple[Tensors, Array]]:
     """The same, with the extremes found inside the graph, while a tensor is in cache."""
     builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)

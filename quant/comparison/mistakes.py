@@ -11,7 +11,7 @@ from math import inf, isclose, isfinite
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.analysis.target import Cause
+from npubench.quant.analysis.target import Diagnosis
 from npubench.quant.metrics.outputs import channel_axis
 
 #: How many times less error each supposed mistake must leave.
@@ -39,7 +39,7 @@ class Quantization:
 class Explanation:
     """`ratio` is the error's energy over the signal's once the `mistakes` are undone."""
 
-    mistakes: tuple[Cause, ...]
+    mistakes: tuple[Diagnosis, ...]
     ratio: float
 
     @property
@@ -74,11 +74,11 @@ def explain_output(
     )
 
 
-_Tries = Iterator[tuple[Array, tuple[Cause, ...]]]
+_Tries = Iterator[tuple[Array, tuple[Diagnosis, ...]]]
 
 
-def swapped_outputs(other: str) -> Cause:
-    return Cause(
+def swapped_outputs(other: str) -> Diagnosis:
+    return Diagnosis(
         "swapped-outputs",
         f"Its values were saved as those of {other}.",
         "Find each output by its name or size: a compiler may order them unlike the ONNX file.",
@@ -92,7 +92,7 @@ def _readings(name: str, board: Mapping[str, Array], size: int, quantization: Qu
         swapped = () if source == name else (swapped_outputs(source),)
         yield real_values(stored, quantization), swapped
         if quantization and stored.dtype.kind in "iu" and stored.dtype != quantization.dtype:
-            cause = Cause(
+            cause = Diagnosis(
                 "wrong-sign",
                 f"It was read as {stored.dtype}, but the buffer holds {quantization.dtype}.",
                 "Take the type from the tensor's descriptor.",
@@ -108,7 +108,7 @@ def _layouts(found: Array, shape: tuple[int, ...]) -> _Tries:
         whole = [moved.get(axis, axis) for axis in range(len(shape))]
         stored_shape = [shape[axis] for axis in whole]
         usual = " (NHWC)" if whole == [0, 1, 3, 4, 2] else " (NCHW)" if whole == [0, 1, 4, 2, 3] else ""
-        cause = Cause(
+        cause = Diagnosis(
             "swapped-layout",
             f"Its values are laid out as {stored_shape[1:]}{usual}, not as the model's {list(shape[1:])}.",
             f"Reshape to that, then transpose by {[int(axis) - 1 for axis in np.argsort(whole)[1:]]}.",
@@ -121,7 +121,7 @@ def _orders(found: Array, expected: Array) -> _Tries:
     axis = channel_axis(expected.shape[1:])
     if axis is not None and (order := _matching(found, expected, axis + 1)):
         bgr = ", as BGR is to RGB" if order == [2, 1, 0] else ""
-        cause = Cause(
+        cause = Diagnosis(
             "swapped-channels",
             f"Its channels on axis {axis} are in another order{bgr}.",
             f"Take them in the order {order}.",
@@ -129,7 +129,7 @@ def _orders(found: Array, expected: Array) -> _Tries:
         yield found.take(order, axis + 1), (cause,)
     if order := _matching(found, expected, 0):
         late = order[:-1] == list(range(1, len(order)))
-        cause = Cause(
+        cause = Diagnosis(
             "sample-order",
             "Each result belongs to the sample before."
             if late
@@ -162,7 +162,7 @@ def _matching(found: Array, expected: Array, axis: int) -> list[int]:
 
 @np.errstate(all="ignore")
 def _scalings(
-    found: Array, expected: Array, quantization: Quantization | None, before: Sequence[Cause]
+    found: Array, expected: Array, quantization: Quantization | None, before: Sequence[Diagnosis]
 ) -> list[Explanation]:
     tries = [Explanation(tuple(before), error_ratio(expected, found))]
     if expected.size >= _FEWEST_VALUES_FOR_A_LINE:
@@ -175,12 +175,14 @@ def _scalings(
     return tries
 
 
-def _scaling_mistake(gain: float, offset: float, spread: float, quantization: Quantization | None) -> Cause:
+def _scaling_mistake(
+    gain: float, offset: float, spread: float, quantization: Quantization | None
+) -> Diagnosis:
     """The board gave `gain` times the right value, plus `offset`."""
     scaled = not isclose(gain, 1, rel_tol=0.02)
     measured = f"It is {gain:.4g} x the right value {'-' if offset < 0 else '+'} {abs(offset):.4g}."
     if quantization is None:
-        return Cause(
+        return Diagnosis(
             "missed-scale" if scaled else "missed-zero-point",
             measured,
             "Look for a scale or an offset that your code leaves out, or applies twice.",
@@ -197,8 +199,8 @@ def _scaling_mistake(gain: float, offset: float, spread: float, quantization: Qu
     ):
         near = abs(offset / gain - steps / scale) <= max(0.5 / scale, 0.05 * spread)
         if near and isclose(gain, expected_gain, rel_tol=0.05) and (steps or expected_gain != 1):
-            return Cause(code, message, fix)
-    return Cause(
+            return Diagnosis(code, message, fix)
+    return Diagnosis(
         "missed-scale" if scaled else "missed-zero-point",
         measured,
         f"{fix} If these are raw buffers and the board's differ, give them with --quantization.",

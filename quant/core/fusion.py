@@ -7,7 +7,7 @@ from npubench.models.graph import Graph, Node
 
 
 @dataclass
-class Layer:
+class FusedGroup:
     """A chain of nodes whose inner tensors are never stored, and so never rounded or tapped."""
 
     nodes: list[Node]
@@ -30,14 +30,14 @@ class Layer:
         return [name for name in self.nodes[-1].outputs if name]
 
 
-def fuse(graph: Graph, absorbs: Callable[[Layer, Node], bool]) -> list[Layer]:
+def fuse(graph: Graph, absorbs: Callable[[FusedGroup, Node], bool]) -> list[FusedGroup]:
     """Layers in execution order. `absorbs` is asked about each node that alone reads a layer's output."""
     consumers = graph.consumers()
-    open_ends: dict[str, Layer] = {}
-    ends: list[tuple[Layer, Node]] = []
+    open_ends: dict[str, FusedGroup] = {}
+    ends: list[tuple[FusedGroup, Node]] = []
     for node in graph.nodes:
         candidates = (open_ends[name] for name in node.inputs if name in open_ends)
-        layer = next((layer for layer in candidates if absorbs(layer, node)), None) or Layer([])
+        layer = next((layer for layer in candidates if absorbs(layer, node)), None) or FusedGroup([])
         layer.nodes.append(node)
         ends.append((layer, node))
         output, *others = node.outputs

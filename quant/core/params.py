@@ -14,7 +14,7 @@ _SMALLEST_SPAN = np.finfo(np.float32).eps
 
 
 @dataclass(frozen=True)
-class Method:
+class QuantScheme:
     scheme: Scheme
     per_channel: bool = False
 
@@ -38,7 +38,7 @@ def integer_limits(bits: int, signed: bool, restricted: bool = False) -> tuple[i
 
 
 def scale_and_zero(
-    low: ArrayLike, high: ArrayLike, method: Method, bits: int, signed: bool
+    low: ArrayLike, high: ArrayLike, method: QuantScheme, bits: int, signed: bool
 ) -> tuple[Array, Array]:
     """The float32 scales and the zero points that cover one range or an array of them."""
     low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
@@ -51,7 +51,7 @@ def scale_and_zero(
 
 
 @dataclass(frozen=True)
-class Format:
+class QuantParams:
     """How one tensor is stored. A `whole` tensor holds whole numbers as they are."""
 
     scale: np.float32
@@ -62,12 +62,12 @@ class Format:
     whole: bool = False
 
     @classmethod
-    def covering(cls, low: float, high: float, method: Method, bits: int, signed: bool) -> "Format":
+    def covering(cls, low: float, high: float, method: QuantScheme, bits: int, signed: bool) -> "QuantParams":
         scale, zero = scale_and_zero(low, high, method, bits, signed)
         return cls(np.float32(scale), int(zero), bits, signed, signed and method.restricted)
 
     @classmethod
-    def holding(cls, low: float, high: float) -> "Format":
+    def holding(cls, low: float, high: float) -> "QuantParams":
         """The narrowest format for whole numbers from `low` to `high`."""
         signed = bool(low < 0)
         fits = (bits for bits in (8, 16) if max(high, -low - 1) <= integer_limits(bits, signed)[1])

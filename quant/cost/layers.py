@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from npubench.models.graph import Graph, Node
-from npubench.quant.core.fusion import Layer, fuse
+from npubench.quant.core.fusion import FusedGroup, fuse
 from npubench.quant.core.work import Product, matrix_product
 from npubench.quant.cost.operators import (
     COPYING,
@@ -91,7 +91,7 @@ class _Describer:
             *(Kernel(name, (), (name,), (), self._conversion(OUTPUT, name)) for name in graph.outputs),
         ]
 
-    def _absorbs(self, layer: Layer, node: Node) -> bool:
+    def _absorbs(self, layer: FusedGroup, node: Node) -> bool:
         """Elementwise operators join the matrix product, or the elementwise operator, before them."""
         fuses = layer.head.op in ELEMENTWISE or self._products[layer.name].groups > 0
         grows = self._size(node.outputs[0]) != self._size(layer.outputs[0])
@@ -103,7 +103,7 @@ class _Describer:
         reads, writes = (plain, stored) if op == INPUT else (stored, plain)
         return Work(op, reads=reads, writes=writes, reordered=stored * self._is_blocked(name))
 
-    def _kernel(self, layer: Layer) -> Kernel:
+    def _kernel(self, layer: FusedGroup) -> Kernel:
         head, product = layer.head, self._products[layer.name]
         inputs = [name for name in layer.inputs if name not in self._weights]
         reads, writes = sum(map(self._stored, inputs)), sum(map(self._stored, layer.outputs))

@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from npubench.models.graph import Array, Graph, TensorSpec
 from npubench.quant.targets.noe.kernels import pooling
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.operators import LINEAR, Operator
 from npubench.quant.tuning.editing import wiring
 
@@ -39,7 +39,7 @@ def is_channel_mixer(layer: Operator) -> bool:
     return layer.op in LINEAR and layer.axis == 1
 
 
-def tie_channels(network: Network) -> Ties:
+def tie_channels(network: LayerGraph) -> Ties:
     graph, writers = network.graph, wiring(network)[0]
     ids, total = {}, 1
     for name, spec in graph.specs.items():

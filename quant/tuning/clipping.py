@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.calibration.methods import Strategy
+from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.tuning.tails import Tails
 
@@ -84,5 +84,5 @@ def _extremes(seen: Statistics) -> tuple[float, float]:
 
 
 def _gaussian(seen: Statistics) -> tuple[float, float]:
-    low, high = Strategy("aciq_gauss").ends(seen, 8, symmetric=False)
+    low, high = CalibrationMethod("aciq_gauss").ends(seen, 8, symmetric=False)
     return low.item(), high.item()

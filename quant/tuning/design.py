@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.graph import Tensors
-from npubench.quant.calibration.observers import Watch, gather_statistics
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, Statistics
-from npubench.quant.targets.noe.network import Network, parse
-from npubench.quant.targets.noe.plan import Plan, make_plan
+from npubench.quant.targets.noe.network import LayerGraph, parse
+from npubench.quant.targets.noe.plan import QuantPlan, make_plan
 from npubench.quant.targets.noe.ranges import choose_ranges, tensor_settings
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
 from npubench.quant.tuning.clipping import Clip
@@ -36,7 +36,7 @@ class Design:
     """`clips` and `precisions` are keyed by a layer's first output, which keeps its name through all edits.
     Other layers are int8, and cover their extremes. The inputs share one precision."""
 
-    network: Network
+    network: LayerGraph
     clips: Mapping[str, Clip] = field(default_factory=dict)
     precisions: Mapping[str, str] = field(default_factory=dict)
 
@@ -46,7 +46,7 @@ class Build:
     """`plan` holds the graph and settings to write out. `names` maps its nodes to the user's."""
 
     design: Design
-    plan: Plan
+    plan: QuantPlan
     names: dict[str, str]
 
 
@@ -69,12 +69,12 @@ class HeldSamples(Dataset):
 
 
 def observe_design(
-    network: Network, samples: Sequence[Tensors], with_moments: set[str], threads: int
+    network: LayerGraph, samples: Sequence[Tensors], with_moments: set[str], threads: int
 ) -> dict[str, Statistics]:
     """What the vendor's calibration will see."""
     settings = Settings()
     watches = {
-        name: Watch(
+        name: ObserverSettings(
             Detail.MOMENTS if name in with_moments else Detail.EXTREMES, own.running_statistic_momentum
         )
         for name, own in tensor_settings(network, settings).items()
@@ -113,7 +113,7 @@ def build(design: Design, statistics: dict[str, Statistics], fine_weights: bool 
     return Build(design, make_plan(renamed, settings, choose_ranges(renamed, settings, statistics)), names)
 
 
-def precisions_in(plan: Plan) -> dict[str, str]:
+def precisions_in(plan: QuantPlan) -> dict[str, str]:
     """The layers and inputs that a user's own settings raise above int8."""
     chosen = tensor_settings(plan.network, plan.settings)
     raised = {

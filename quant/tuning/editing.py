@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node, TensorSpec
-from npubench.quant.targets.noe.network import Network, parse
+from npubench.quant.targets.noe.network import LayerGraph, parse
 from npubench.quant.targets.noe.operators import LINEAR, Operator
 
 
-def wiring(network: Network) -> tuple[dict[str, Operator], dict[str, list[Operator]]]:
+def wiring(network: LayerGraph) -> tuple[dict[str, Operator], dict[str, list[Operator]]]:
     """The layer that writes each tensor, and the layers that read it."""
     readers: dict[str, list[Operator]] = {name: [] for name in network.graph.specs}
     for layer in network.layers:
@@ -38,7 +38,7 @@ def by_input_channel(values: Array, layer: Operator) -> Array:
 class Editor:
     """Collects layers in order. Linear layers are written from their `weight` and `bias`."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: LayerGraph) -> None:
         graph = network.graph
         self.graph: Graph = replace(graph, nodes=[], constants=dict(graph.constants), specs=dict(graph.specs))
 
@@ -88,8 +88,8 @@ class Editor:
         if layer.activation:
             self.graph.nodes.append(layer.source[-1])
 
-    def finish(self) -> Network:
-        graph = self.graph.computing(self.graph.outputs)
+    def finish(self) -> LayerGraph:
+        graph = self.graph.subgraph(self.graph.outputs)
         used = graph.names()
         return parse(replace(graph, specs={name: graph.specs[name] for name in graph.specs if name in used}))
 
@@ -103,7 +103,7 @@ def owner_of(name: str) -> str:
     return name.partition(_ADDED)[0]
 
 
-def with_layers(network: Network, layers: Iterable[Operator]) -> Network:
+def with_layers(network: LayerGraph, layers: Iterable[Operator]) -> LayerGraph:
     editor = Editor(network)
     for layer in layers:
         editor.add(layer)

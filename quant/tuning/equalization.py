@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.tuning.channels import Ties, is_channel_mixer, linked, tie_channels
 from npubench.quant.tuning.editing import by_channel, by_input_channel, wiring, with_layers
@@ -21,7 +21,7 @@ _MOST_LOPSIDED = 4
 _LEAST_WORTH = 0.002
 
 
-def centre(network: Network, peaks: Tensors) -> tuple[Network, Tensors]:
+def centre(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
     """Put each channel's middle at zero, wherever the layers that read it can undo that in their biases."""
     graph, readers = network.graph, wiring(network)[1]
     movable: set[str] = set()
@@ -60,12 +60,12 @@ def _reads_no_padding(layer: Operator) -> bool:
     return is_channel_mixer(layer) and layer.op != "ConvTranspose" and not padded
 
 
-def _is_plain_sum(layer: Operator, network: Network) -> bool:
+def _is_plain_sum(layer: Operator, network: LayerGraph) -> bool:
     shapes = {network.graph.specs[name].shape for name in layer.reads}
     return layer.op == "Add" and not layer.activation and len(shapes) == 1
 
 
-def equalize(network: Network, peaks: Tensors) -> tuple[Network, Tensors]:
+def equalize(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
     ties, tails = tie_channels(network), fit_tails(network, peaks)
     needs = {name: _need(each) for name, each in tails.items()}
     worth = _worth(ties, tails, channel_importance(network, peaks)) if needs else np.zeros(0)
@@ -95,7 +95,7 @@ def _need(tails: Tails) -> Array:
     return trusted
 
 
-def _bounds(network: Network, ties: Ties, tails: Mapping[str, Tails]) -> Array:
+def _bounds(network: LayerGraph, ties: Ties, tails: Mapping[str, Tails]) -> Array:
     """The least and most logarithm of each group's scale."""
     bounds = np.tile(np.log([1 / _MOST_GAIN, _MOST_GAIN]), (ties.count, 1))
     for layer in network.layers:

@@ -7,7 +7,7 @@ import numpy as np
 from npubench.models.graph import Array
 from npubench.quant.metrics.outputs import as_channels
 from npubench.quant.targets.noe.kernels.filters import Window
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.tuning.rounding import Evidence
 
 _MOST_ROWS = 32768
@@ -18,7 +18,7 @@ _ROWS_FOR_EACH_UNKNOWN = 400
 class Sampler:
     """Picks some of a layer's output positions in each sample."""
 
-    def __init__(self, step: Step, samples: int) -> None:
+    def __init__(self, step: LayerPlan, samples: int) -> None:
         self._step = step
         weight = step.layer.parameters[0]
         self._groups = step.layer.attributes.get("group", 1)
@@ -77,7 +77,7 @@ class Sampler:
         return as_channels(tensor, 1).take(self._chosen[index], axis=1)
 
 
-def _window(step: Step) -> Window | None:
+def _window(step: LayerPlan) -> Window | None:
     """None where each output position reads just the same position of the input."""
     if step.layer.op == "FullyConnected":
         return None

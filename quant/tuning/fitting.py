@@ -12,9 +12,9 @@ from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.compiler import build_program, port
 from npubench.quant.targets.noe.network import lone_graph
 from npubench.quant.targets.noe.operators import LINEAR
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.weights import quantize_weights
 from npubench.quant.tuning.design import Build, Design
 from npubench.quant.tuning.editing import before_activation, with_layers
@@ -58,11 +58,11 @@ def fit_weights(
     return replace(built.design, network=with_layers(built.design.network, layers), clips=clips)
 
 
-def _is_fitted(step: Step) -> bool:
+def _is_fitted(step: LayerPlan) -> bool:
     return step.layer.op in LINEAR and step.weights is not None and step.settings.weight_bits == 8
 
 
-def _fitted(step: Step, sampler: Sampler | None) -> Step:
+def _fitted(step: LayerPlan, sampler: Sampler | None) -> LayerPlan:
     layer, source, output = step.layer, step.formats[0], step.output
     (weight, bias), groups = layer.parameters, layer.attributes.get("group", 1)
     ratio = float(output.scale) / float(source.scale)
@@ -81,17 +81,17 @@ def _fitted(step: Step, sampler: Sampler | None) -> Step:
     )
 
 
-def _encoded(plan: Plan, samples: Sequence[Tensors]) -> list[Tensors]:
+def _encoded(plan: QuantPlan, samples: Sequence[Tensors]) -> list[Tensors]:
     return [{name: port(plan, name).encode(x) for name, x in feeds.items()} for feeds in samples]
 
 
-def _advance_float(walk: Walk, step: Step) -> Sampler | None:
+def _advance_float(walk: Walk, step: LayerPlan) -> Sampler | None:
     """Gives a sampler that holds the targets, for a layer that can learn from data."""
     layer, graph = step.layer, lone_graph(step.graph, step.layer)
     learns = _is_fitted(step) and layer.op != "ConvTranspose" and layer.inputs[0] not in graph.constants
     sampler = Sampler(step, len(walk.live)) if learns else None
     outputs = dict.fromkeys([*graph.outputs, *([before_activation(layer)] if sampler else [])])
-    executor = Executor(graph.computing(outputs), 1)
+    executor = Executor(graph.subgraph(outputs), 1)
 
     def run(index: int, feeds: Tensors) -> Tensors:
         results = executor.run(feeds)
@@ -104,7 +104,7 @@ def _advance_float(walk: Walk, step: Step) -> Sampler | None:
     return sampler
 
 
-def _sample_inputs(walk: Walk, plan: Plan, step: Step, sampler: Sampler) -> None:
+def _sample_inputs(walk: Walk, plan: QuantPlan, step: LayerPlan, sampler: Sampler) -> None:
     """As the integers that `step` gets after any Cast."""
     held, wanted = port(plan, step.layer.inputs[0]), step.formats[0]
 
@@ -115,6 +115,6 @@ def _sample_inputs(walk: Walk, plan: Plan, step: Step, sampler: Sampler) -> None
     walk.each(visit)
 
 
-def _advance_integers(walk: Walk, alone: Plan) -> None:
+def _advance_integers(walk: Walk, alone: QuantPlan) -> None:
     simulator = Simulator(build_program(alone), 1)
     walk.advance(alone.network.graph, lambda _, buffers: simulator.execute(buffers))

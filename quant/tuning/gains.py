@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from npubench.quant.targets.noe.kernels import activations, arithmetic
-from npubench.quant.targets.noe.plan import Plan, Planner
+from npubench.quant.targets.noe.plan import Planner, QuantPlan
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.tuning.clipping import Clip
 from npubench.quant.tuning.design import Build
 
@@ -13,7 +13,7 @@ from npubench.quant.tuning.design import Build
 _CLEAR_OF_COPYING = 1.06
 
 
-def without_gain_errors(built: Build) -> tuple[Plan, dict[str, Clip]]:
+def without_gain_errors(built: Build) -> tuple[QuantPlan, dict[str, Clip]]:
     plan, clips = built.plan, dict(built.design.clips)
     planner, steps = Planner(plan.network, plan.settings, plan.ranges), []
     for layer, rule in zip(plan.network.layers, plan.network.rules, strict=True):
@@ -27,7 +27,7 @@ def without_gain_errors(built: Build) -> tuple[Plan, dict[str, Clip]]:
     return replace(plan, steps=steps, formats=planner.formats, ranges=planner.ranges), clips
 
 
-def _widening(step: Step) -> float:
+def _widening(step: LayerPlan) -> float:
     scales, out = [float(stored.scale) for stored in step.formats], float(step.output.scale)
     if step.kernel is arithmetic.binary:
         alignment = arithmetic.align(step, *step.formats)

@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.tuning.channels import channel_count, is_channel_mixer
 
@@ -25,7 +25,7 @@ _SLOPES = {
 _TYPICAL = 0.3
 
 
-def channel_importance(network: Network, peaks: Tensors) -> Tensors:
+def channel_importance(network: LayerGraph, peaks: Tensors) -> Tensors:
     """For each tensor, the outputs' squared error for a unit of squared error in each channel."""
     specs = network.graph.specs
     found: defaultdict[str, Array] = defaultdict(lambda: np.zeros(1))
@@ -60,7 +60,7 @@ def _through_weights(layer: Operator, after: Array) -> Array:
     return np.ravel(after.reshape(groups, 1, -1) @ squares)
 
 
-def _mean_square(network: Network, peaks: Tensors, name: str, channels: int) -> Array | float:
+def _mean_square(network: LayerGraph, peaks: Tensors, name: str, channels: int) -> Array | float:
     if name in network.graph.constants:
         return float(np.mean(np.square(network.graph.constants[name], dtype=np.float64)))
     if name not in peaks:

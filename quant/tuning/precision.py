@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from npubench.models.graph import Graph
 from npubench.quant.calibration.statistics import Statistics
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.rules import Output
 from npubench.quant.tuning.design import Build, Design, build
 from npubench.quant.tuning.editing import wiring
@@ -104,7 +104,7 @@ def _ladder(plain: Build, precision: str, errors: Score, trials: Trials, cost: C
     return rungs
 
 
-def _needs(network: Network) -> dict[str, frozenset[str]]:
+def _needs(network: LayerGraph) -> dict[str, frozenset[str]]:
     """The layers to raise for each tensor to stay fine: an int8 reader would have it cast down again."""
     graph, readers = network.graph, wiring(network)[1]
     movers = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Tensors
 from npubench.quant.targets.noe.kernels import pooling
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.operators import LINEAR, Operator
 from npubench.quant.tuning.editing import Editor, before_activation, wiring
 
@@ -17,7 +17,7 @@ _LARGEST_KERNEL = 8
 _UNEVEN = 2.0
 
 
-def restate_pools(network: Network) -> Network:
+def restate_pools(network: LayerGraph) -> LayerGraph:
     """A global average keeps the coarse step of its input. A depthwise convolution has a range of its own."""
     editor, specs = Editor(network), network.graph.specs
     for layer, rule in zip(network.layers, network.rules, strict=True):
@@ -45,7 +45,7 @@ def restate_pools(network: Network) -> Network:
     return editor.finish()
 
 
-def restate_scalings(network: Network) -> Network:
+def restate_scalings(network: LayerGraph) -> LayerGraph:
     """A scale and shift of a feature map becomes a depthwise convolution, which the later steps can tune."""
     editor = Editor(network)
     for layer in network.layers:
@@ -60,7 +60,7 @@ def restate_scalings(network: Network) -> Network:
     return editor.finish()
 
 
-def restate_swishes(network: Network, peaks: Tensors) -> Network:
+def restate_swishes(network: LayerGraph, peaks: Tensors) -> LayerGraph:
     """A hard-swish becomes one table where its channels are alike. Elsewhere a depthwise convolution computes
     the gate, so that the channels can be rescaled on both sides of it."""
     editor, (writers, readers) = Editor(network), wiring(network)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.targets.noe.compiler import calibrate
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.settings import Settings
 from npubench.quant.tuning import rewrites
 from npubench.quant.tuning.clipping import choose_clip, is_lopsided, unclipped
@@ -119,7 +119,7 @@ class _Activations:
             self._best = shape
         return helps
 
-    def _equalized(self, network: Network) -> _Shape:
+    def _equalized(self, network: LayerGraph) -> _Shape:
         restated = rewrites.restate_scalings(network)
         known = {name: peaks for name, peaks in self._peaks.items() if name in restated.graph.producers()}
         restated = rewrites.restate_swishes(restated, known)
@@ -127,18 +127,18 @@ class _Activations:
         peaks = self._peaks if same else self._measure(restated)
         return self._measured(*equalize(*centre(restated, peaks)))
 
-    def _measure(self, network: Network) -> Tensors:
+    def _measure(self, network: LayerGraph) -> Tensors:
         return measure_peaks(network, self._trials.fitting, self._trials.threads)
 
-    def _observe(self, network: Network, peaks: Tensors) -> dict[str, Statistics]:
+    def _observe(self, network: LayerGraph, peaks: Tensors) -> dict[str, Statistics]:
         lopsided = {name for name, tails in fit_tails(network, peaks).items() if is_lopsided(tails)}
         return observe_design(network, self._trials.samples, lopsided, self._trials.threads)
 
-    def _measured(self, network: Network, peaks: Tensors) -> _Shape:
+    def _measured(self, network: LayerGraph, peaks: Tensors) -> _Shape:
         return self._clipped(network, peaks, self._observe(network, peaks))
 
     def _clipped(
-        self, network: Network, peaks: Tensors, statistics: dict[str, Statistics], caution: float = 1
+        self, network: LayerGraph, peaks: Tensors, statistics: dict[str, Statistics], caution: float = 1
     ) -> _Shape:
         tails = fit_tails(network, peaks, caution)
         clips = {name: clip for name in tails if (clip := choose_clip(tails[name], statistics[name]))}
@@ -150,11 +150,11 @@ class _Activations:
         return _Shape(design, peaks, statistics, score)
 
 
-def _operators(network: Network) -> list[tuple[str, str]]:
+def _operators(network: LayerGraph) -> list[tuple[str, str]]:
     return [(layer.op, layer.outputs[0]) for layer in network.layers]
 
 
-def _inherited(start: Design, network: Network) -> dict[str, str]:
+def _inherited(start: Design, network: LayerGraph) -> dict[str, str]:
     """The user's precisions, with each added layer taking that of the layer that it serves."""
     precisions, known = dict(start.precisions), start.network.graph.specs
     for layer in reversed(network.layers):

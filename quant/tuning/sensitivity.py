@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from npubench.models.graph import Tensors
+from npubench.quant.analysis.fused_layers import input_sites, layer_site
 from npubench.quant.analysis.layerwise import Layerwise
-from npubench.quant.analysis.sites import input_sites, layer_site
 from npubench.quant.analysis.work import float_work
 from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.metrics.outputs import distance
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.tuning.trials import Trials
 
 # In multiply-accumulates, for all the reruns together.
@@ -19,7 +19,7 @@ _MOST_WORK = 3e11
 _MOST_PROBES = 3
 
 
-def storage_effects(plan: Plan, names: Sequence[str], trials: Trials) -> dict[str, dict[str, float]]:
+def storage_effects(plan: QuantPlan, names: Sequence[str], trials: Trials) -> dict[str, dict[str, float]]:
     """For each tensor, the squared error that its rounding and clipping add to each output."""
     graph = plan.network.graph
     layers = [layer_site(graph, layer.name, layer.source, layer.outputs) for layer in plan.network.layers]

@@ -15,7 +15,7 @@ from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Node, Tensors, TensorSpec
 from npubench.quant.calibration.observers import map_in_order
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.rules import Output
 from npubench.quant.tuning.editing import before_activation, wiring
@@ -113,7 +113,7 @@ class Tails:
         return expected
 
 
-def _own_range_layers(network: Network) -> list[Operator]:
+def _own_range_layers(network: LayerGraph) -> list[Operator]:
     """The layers whose one output is calibrated, and not given its format by another rule."""
     return [
         layer
@@ -125,7 +125,7 @@ def _own_range_layers(network: Network) -> list[Operator]:
     ]
 
 
-def measure_peaks(network: Network, samples: Sequence[Tensors], threads: int) -> Tensors:
+def measure_peaks(network: LayerGraph, samples: Sequence[Tensors], threads: int) -> Tensors:
     """`Tails.peaks` for each tensor with a range of its own, except masks that hold infinities."""
     graph, layers = network.graph, _own_range_layers(network)
     builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)
@@ -150,7 +150,7 @@ def measure_peaks(network: Network, samples: Sequence[Tensors], threads: int) ->
     return peaks
 
 
-def fit_tails(network: Network, peaks: Tensors, caution: float = 1) -> dict[str, Tails]:
+def fit_tails(network: LayerGraph, peaks: Tensors, caution: float = 1) -> dict[str, Tails]:
     limits, writers = _Limits(network), wiring(network)[0]
     return {
         name: Tails(
@@ -167,7 +167,7 @@ def _positions(spec: TensorSpec) -> int:
 class _Limits:
     """What a layer can give, cut down to what its readers can tell apart."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: LayerGraph) -> None:
         self._outputs = network.graph.outputs
         self._readers = wiring(network)[1]
 

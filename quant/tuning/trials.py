@@ -11,7 +11,7 @@ from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.compiler import build_program
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.tuning.design import Build, build, observe_design
 from npubench.quant.tuning.fitting import fit_weights
@@ -87,7 +87,7 @@ class Trials:
         #: The seconds that calibrating and judging one candidate have taken.
         self.trial_seconds = 0.0
 
-    def judge(self, plan: Plan) -> Score:
+    def judge(self, plan: QuantPlan) -> Score:
         found = map_in_order(Simulator(build_program(plan), 1).run, self.judging, self.threads)
         return score(self._wanted, found, plan.network.graph.outputs)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor as Pool
 
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.plan import QuantPlan
 
 
 class Walk:
     """`live` has the tensors of each sample that a later layer reads."""
 
-    def __init__(self, plan: Plan, samples: Sequence[Tensors], pool: Pool) -> None:
+    def __init__(self, plan: QuantPlan, samples: Sequence[Tensors], pool: Pool) -> None:
         self.live = [dict(feeds) for feeds in samples]
         self._unread = Counter(name for step in plan.steps for name in set(step.layer.reads))
         self._pool = pool

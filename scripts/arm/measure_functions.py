@@ -11,7 +11,7 @@ from board import Job, run_on_board
 
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS
 from npubench.models.graph import Tensors
-from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn_arm.functions import UNARY_OPS, save_tables
 from npubench.quant.targets.ncnn_arm.half import every_half
 
@@ -24,9 +24,9 @@ LAYERS = {
 
 
 def measure(board: Path) -> Tensors:
-    layers = [Layer("Input", f"{name}_in", [], [f"{name}_in"], {}) for name in LAYERS]
+    layers = [NcnnLayer("Input", f"{name}_in", [], [f"{name}_in"], {}) for name in LAYERS]
     layers += [
-        Layer(kind, name, [f"{name}_in"], [name], settings) for name, (kind, settings) in LAYERS.items()
+        NcnnLayer(kind, name, [f"{name}_in"], [name], settings) for name, (kind, settings) in LAYERS.items()
     ]
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

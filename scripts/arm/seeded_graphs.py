@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from npubench.backends.ncnn.arm_session import HostLayer
-from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, Port
+from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding, BlobPort
 from npubench.models.graph import Tensors
-from npubench.quant.targets.ncnn.param import Layer, format_layers
+from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn.weights import Weight, write_weights
 
 # Each packing, on both sides of each width at which ncnn changes kernels.
@@ -28,7 +28,7 @@ class Chain:
         ]
         self._scale, self._offset = scale, self.pick(0, 0, 1)
         self.blob, self.values = "in0", {"in0": self.sample([1, *shape])}
-        self.layers.append(Layer("Input", "in0", [], ["in0"], {}))
+        self.layers.append(NcnnLayer("Input", "in0", [], ["in0"], {}))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class Chain:
         name = f"{kind}_{len(self.layers)}"
         texts = {str(key): str(value) for key, value in (settings or {}).items()}
         names = [f"{name}_{index}" for index in range(tops)]
-        layer = Layer(kind, name, [self.blob] if bottoms is None else bottoms, names, texts)
+        layer = NcnnLayer(kind, name, [self.blob] if bottoms is None else bottoms, names, texts)
         results = HostLayer(layer, weights, 1)([self.values[blob] for blob in layer.bottoms])
         self.values.update(zip(names, results, strict=True))
         self.layers.append(layer)
@@ -86,7 +86,7 @@ class Chain:
         (folder / PARAM).write_text(format_layers(self.layers))
         (folder / WEIGHTS).write_bytes(write_weights(self.weights))
         first, last = (
-            Port(name=blob, blob=blob, shape=self.values[blob].shape, dtype="float32", batch_axis=0)
+            BlobPort(name=blob, blob=blob, shape=self.values[blob].shape, dtype="float32", batch_axis=0)
             for blob in ("in0", self.blob)
         )
         Binding(inputs=[first], outputs=[last], aliases={}).save(folder)

@@ -3,8 +3,8 @@ import pytest
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
-from npubench.quant.calibration.methods import Strategy
-from npubench.quant.calibration.observers import Watch, gather_statistics, map_in_order
+from npubench.quant.calibration.methods import CalibrationMethod
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics, map_in_order
 from npubench.quant.calibration.statistics import Detail, summarise
 
 from support.graphs import Samples
@@ -12,7 +12,7 @@ from support.noe import normal
 
 
 def span(strategy, values, symmetric=False):
-    parsed = Strategy.parse(strategy)
+    parsed = CalibrationMethod.parse(strategy)
     return [end.item() for end in parsed.ranges(summarise(values[None], parsed.detail), 8, symmetric)]
 
 
@@ -57,7 +57,7 @@ def test_batches_are_averaged_in_order_and_a_short_one_counts_in_full(threads, d
     graph = infer_specs(builder.finish([builder.add("Neg", builder.input("x", (1, 300)), output="y")]))
     data = normal(0, 7, 300) * np.arange(1, 8, dtype=np.float32)[:, None] + 1
     seen = gather_statistics(
-        graph, {"y": Watch(detail, 0.75)}, Samples({"x": x[None]} for x in data), 3, threads
+        graph, {"y": ObserverSettings(detail, 0.75)}, Samples({"x": x[None]} for x in data), 3, threads
     )["y"]
 
     def averaged(measure):

@@ -55,7 +55,7 @@ def check_is_input(name: str, inputs: list[str], nodes: list[str], flag: str) ->
 def output_ports(graph: Graph, output_type: str) -> tuple[Port, ...]:
     forms = {x: (graph.specs[x].shape, graph.specs[x].dtype.name) for x in graph.outputs if x in graph.specs}
     if unknown := [name for name in graph.outputs if name not in forms]:
-        forms |= _open_forms(graph.computing(unknown))
+        forms |= _open_forms(graph.subgraph(unknown))
     chosen = _output_types(graph, output_type)
     return tuple(Port(name, *forms[name], chosen.get(name, forms[name][1])) for name in graph.outputs)
 

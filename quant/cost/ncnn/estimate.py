@@ -27,7 +27,7 @@ from npubench.quant.cost.ncnn.timing import (
     precision,
     weight_bytes,
 )
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 # Another thread count is worth a word if it is this many times as fast.
 _MUCH_FASTER = 1.3
@@ -38,7 +38,7 @@ class NcnnCostModel:
 
     def __init__(
         self,
-        layers: Sequence[Layer],
+        layers: Sequence[NcnnLayer],
         shapes: Shapes,
         device: NcnnDevice,
         threads: int | None = None,

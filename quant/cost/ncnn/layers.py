@@ -18,7 +18,7 @@ from npubench.quant.cost.ncnn.operators import (
     VULKAN,
 )
 from npubench.quant.targets.ncnn.masks import mask_of
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 #: Each blob's batch, and then its own axes, outermost first. A blob that is empty or unknown is left out.
 Shapes = Mapping[str, tuple[int, ...]]
@@ -54,7 +54,7 @@ class Work(NamedTuple):
     mask: int = 0
 
 
-def layer_work(layer: Layer, shapes: Shapes) -> Work:
+def layer_work(layer: NcnnLayer, shapes: Shapes) -> Work:
     inputs, outputs = ([shapes.get(blob, (0, 0)) for blob in side] for side in (layer.bottoms, layer.tops))
     work = Work(
         layer.type,
@@ -89,7 +89,9 @@ def _product(work: Work, macs: int, filters: int, channels: int, weights: int) -
     return work._replace(kernel="gemm", macs=macs, filters=filters, channels=channels, weights=weights)
 
 
-def _convolution(work: Work, layer: Layer, inputs: list[tuple[int, ...]], result: tuple[int, ...]) -> Work:
+def _convolution(
+    work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
+) -> Work:
     transposed = layer.type.startswith("Deconvolution")
     dynamic = bool(layer.integer(_DYNAMIC_WEIGHT["Deconvolution" if transposed else "Convolution"]))
     weights = prod(inputs[1]) if dynamic else layer.integer(6)
@@ -120,13 +122,15 @@ def _convolution(work: Work, layer: Layer, inputs: list[tuple[int, ...]], result
     return work
 
 
-def _activated(work: Work, layer: Layer) -> Work:
+def _activated(work: Work, layer: NcnnLayer) -> Work:
     function = ACTIVATIONS.get(layer.integer(9), "")
     vector, math = (table.get(function, 0) * work.writes for table in (ELEMENTWISE, MATH))
     return work._replace(vector=vector, math=math)
 
 
-def _matrix_product(work: Work, layer: Layer, inputs: list[tuple[int, ...]], result: tuple[int, ...]) -> Work:
+def _matrix_product(
+    work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
+) -> Work:
     if layer.type == "MatMul":
         depth, weights = inputs[0][-1], 0
     elif layer.integer(4) or layer.integer(5):
@@ -138,7 +142,7 @@ def _matrix_product(work: Work, layer: Layer, inputs: list[tuple[int, ...]], res
     return _product(work, work.writes * depth, result[-1], depth, weights)
 
 
-def _attention(work: Work, layer: Layer, inputs: list[tuple[int, ...]]) -> Work:
+def _attention(work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]]) -> Work:
     query = inputs[0]
     if layer.type == "SDPA":
         scores = prod(query[:-1]) * inputs[1][-2]
@@ -153,7 +157,7 @@ def _attention(work: Work, layer: Layer, inputs: list[tuple[int, ...]]) -> Work:
     return work._replace(vector=NORMALISING["Softmax"] * scores, math=scores)
 
 
-def _without_products(work: Work, layer: Layer) -> Work:
+def _without_products(work: Work, layer: NcnnLayer) -> Work:
     kind, elements = layer.type, max(work.reads, work.writes)
     if kind in SCALAR:
         return work._replace(scalar=SCALAR[kind] * elements)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npubench.models.graph import Graph, Node
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site, sites_ending_at
 from npubench.quant.analysis.half import explain_half, half_storage
-from npubench.quant.analysis.sites import Site, input_sites, layer_site, sites_ending_at
-from npubench.quant.analysis.target import Cause, Evidence, Run, Storage, Target
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, RunLayer, Storage
 from npubench.quant.targets.ascend.execution import Simulation
 from npubench.quant.targets.ascend.layers import fused_layers
 from npubench.quant.targets.ascend.operators import CUBE
@@ -25,7 +25,7 @@ class _Decided(Precision):
         return {name: self.decided.get(name, formats) for name, formats in super().plan(graph).items()}
 
 
-class AscendTarget(Target):
+class AscendTarget(AnalysisTarget):
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph, self._formats = graph, precision.plan(graph)
         self._precision = _Decided(**vars(precision), decided=self._formats)
@@ -47,11 +47,11 @@ class AscendTarget(Target):
     def storage(self, tensor: str) -> Storage | None:
         return self._half if tensor in self._in_half and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: Site) -> Run:
+    def lowered(self, site: FusedLayer) -> RunLayer:
         simulation = Simulation(site.graph(self.graph), self._precision, count_overflows=False, threads=1)
         return lambda feeds: simulation.run(feeds)[0]
 
-    def with_stored_weights(self, site: Site) -> Graph | None:
+    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
         head, graph = site.nodes[0], site.graph(self.graph)
         if head.op not in CUBE or not graph.constants or not self._formats[head.name].reads_fp16:
             return None
@@ -62,13 +62,13 @@ class AscendTarget(Target):
         }
         return graph
 
-    def explain(self, site: Site, evidence: Evidence) -> Cause:
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         kept = site.nodes or self.graph.consumers()[site.tensor]
         how = f"list {', '.join(node.name for node in kept)} in a keep_dtype file, one name a line."
         for name, values in site.graph(self.graph).constants.items():
             largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
             if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and not evidence.from_storage:
-                return Cause(
+                return Diagnosis(
                     "fp16-overflow",
                     f"Its constant {name} reaches {largest:.3g}, which does not fit float16.",
                     f"Rescale the constant, or keep the layer in float32: {how}",
@@ -76,9 +76,9 @@ class AscendTarget(Target):
         return explain_half(evidence, how)
 
 
-def _with_one_tail(graph: Graph, sites: list[Site]) -> list[Site]:
+def _with_one_tail(graph: Graph, sites: list[FusedLayer]) -> list[FusedLayer]:
     """Whatever follows a shape that depends on the data runs as one float layer, and is not measured."""
-    fixed, tail, unknown = list[Site](), list[Node](), set[str]()
+    fixed, tail, unknown = list[FusedLayer](), list[Node](), set[str]()
     for site in sites:
         if unknown.isdisjoint(site.inputs) and all(name in graph.specs for name in site.outputs):
             fixed.append(site)

@@ -5,17 +5,17 @@ from dataclasses import replace
 from math import isclose
 
 from npubench.models.graph import Graph, Node
-from npubench.quant.core.fusion import Layer, fuse
+from npubench.quant.core.fusion import FusedGroup, fuse
 from npubench.quant.targets.ascend.operators import FUSED_ACTIVATIONS
 from npubench.quant.targets.ascend.precision import FP16, Formats
 
 _FUSING_HEADS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def fused_layers(graph: Graph, plan: Mapping[str, Formats]) -> list[Layer]:
+def fused_layers(graph: Graph, plan: Mapping[str, Formats]) -> list[FusedGroup]:
     """A layer is a convolution or matrix product with its bias and one activation, or else one node."""
 
-    def absorbs(layer: Layer, node: Node) -> bool:
+    def absorbs(layer: FusedGroup, node: Node) -> bool:
         if layer.head.op not in _FUSING_HEADS or layer.nodes[-1].op in FUSED_ACTIVATIONS:
             return False
         if plan[node.name].writes_fp16 != plan[layer.name].writes_fp16:
@@ -52,4 +52,4 @@ def _with_hard_swish(graph: Graph, plan: Mapping[str, Formats]) -> Graph:
                 return replace(node, op="HardSwish", inputs=[x])
         return node
 
-    return replace(graph, nodes=[merged(node) for node in graph.nodes]).computing(graph.outputs)
+    return replace(graph, nodes=[merged(node) for node in graph.nodes]).subgraph(graph.outputs)

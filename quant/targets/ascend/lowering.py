@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import bodies
-from npubench.quant.core.fusion import Layer
+from npubench.quant.core.fusion import FusedGroup
 from npubench.quant.targets.ascend import rounding, subgraphs
 from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers
@@ -116,7 +116,7 @@ class _Lowering:
         add = self.builder.add
         return reduce(partial(add, "Add"), counts) if counts else add("Identity", self.watch.zero)
 
-    def _layer(self, layer: Layer, formats: Formats) -> None:
+    def _layer(self, layer: FusedGroup, formats: Formats) -> None:
         inner: dict[str, _Value] = {}
         nan_free = True
         for node in layer.nodes:
@@ -149,7 +149,7 @@ class _Lowering:
             return [self.builder.add("Mul", operands[0], gate)]
         return self.builder.copy(node, operands)
 
-    def _operand(self, layer: Layer, node: Node, index: int, as_fp16: bool) -> _Value:
+    def _operand(self, layer: FusedGroup, node: Node, index: int, as_fp16: bool) -> _Value:
         name = node.inputs[index]
         if not name:
             return _Value("")
@@ -220,7 +220,7 @@ class _Lowering:
             outputs = [body.export(name) for name in source.outputs]
             if self.watch:
                 outputs.append(self.total([x for counts in body.counts.values() for x in counts]))
-            attributes[key] = subgraphs.write_body(builder.graph.computing(outputs), proto.input)
+            attributes[key] = subgraphs.write_body(builder.graph.subgraph(outputs), proto.input)
             if body.clipped_weights:
                 self.clipped_weights[node.name] += sum(body.clipped_weights.values())
         builder.graph = outer

@@ -3,17 +3,19 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_BF16_STORAGE, NO_SGEMM, NO_WINOGRAD = 1, 2, 4, 32, 64
 _KEY = 31
 
 
-def mask_of(layer: Layer) -> int:
+def mask_of(layer: NcnnLayer) -> int:
     return layer.integer(_KEY)
 
 
-def with_masks(layers: Sequence[Layer], masks: Mapping[str, int], fp16_types: Collection[str]) -> list[Layer]:
+def with_masks(
+    layers: Sequence[NcnnLayer], masks: Mapping[str, int], fp16_types: Collection[str]
+) -> list[NcnnLayer]:
     """The layers with those bits added, by name. `fp16_types` are the types that store fp16 unless masked.
 
     ncnn does not widen the input of a layer that is masked to float32, which then misreads it. A Dropout does
@@ -29,12 +31,16 @@ def with_masks(layers: Sequence[Layer], masks: Mapping[str, int], fp16_types: Co
     result = []
     for layer in masked:
         widened = {blob: f"{blob}_fp32" for blob in layer.bottoms if blob in misread}
-        result += [Layer("Dropout", f"widen_{blob}", [blob], [wide], {}) for blob, wide in widened.items()]
+        result += [
+            NcnnLayer("Dropout", f"widen_{blob}", [blob], [wide], {}) for blob, wide in widened.items()
+        ]
         result.append(replace(layer, bottoms=[widened.get(blob, blob) for blob in layer.bottoms]))
     return result
 
 
-def misread_blobs(layers: Sequence[Layer], fp16_types: Collection[str]) -> Iterator[tuple[Layer, str]]:
+def misread_blobs(
+    layers: Sequence[NcnnLayer], fp16_types: Collection[str]
+) -> Iterator[tuple[NcnnLayer, str]]:
     """Each fp16 blob that goes straight into a layer which is masked to float32."""
     in_fp16: set[str] = set()
     for layer in layers:

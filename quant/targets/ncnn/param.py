@@ -11,7 +11,7 @@ _INT8_TERMS = {"Convolution": "8", "ConvolutionDepthWise": "8", "InnerProduct": 
 
 
 @dataclass(frozen=True)
-class Layer:
+class NcnnLayer:
     """One line of a .param. `settings` are keyed by the ids of ncnn's operator table."""
 
     type: str
@@ -37,7 +37,7 @@ class Layer:
         return [float(value) for value in self.settings.get(str(key), "").split(",") if value]
 
 
-def parse_layers(text: str) -> list[Layer]:
+def parse_layers(text: str) -> list[NcnnLayer]:
     """Raises `ValueError` for anything else than a text .param."""
     lines = [line.split() for line in text.splitlines() if line.strip()]
     if len(lines) < 2 or lines[0] != [_MAGIC]:
@@ -48,11 +48,11 @@ def parse_layers(text: str) -> list[Layer]:
     for kind, name, bottoms, tops, *rest in lines[2:]:
         reads, blobs = int(bottoms), int(bottoms) + int(tops)
         settings = dict(setting.partition("=")[::2] for setting in rest[blobs:])
-        layers.append(Layer(kind, name, rest[:reads], rest[reads:blobs], settings))
+        layers.append(NcnnLayer(kind, name, rest[:reads], rest[reads:blobs], settings))
     return layers
 
 
-def format_layers(layers: Sequence[Layer]) -> str:
+def format_layers(layers: Sequence[NcnnLayer]) -> str:
     """The text of a .param."""
     lines = [_MAGIC, f"{len(layers)} {sum(len(layer.tops) for layer in layers)}"]
     for layer in layers:

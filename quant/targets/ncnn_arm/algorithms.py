@@ -4,8 +4,8 @@ from enum import Enum, auto
 from math import inf, prod
 from typing import NamedTuple
 
-from npubench.quant.targets.ncnn.param import Layer
-from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES, Flags
+from npubench.quant.targets.ncnn.param import NcnnLayer
+from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES, ArmFlags
 from npubench.quant.targets.ncnn_arm.windows import Window
 
 
@@ -44,7 +44,7 @@ class Algorithm(Enum):
     DEPTHWISE_SCALAR = auto()
 
 
-def algorithm(layer: Layer, flags: Flags) -> Algorithm:
+def algorithm(layer: NcnnLayer, flags: ArmFlags) -> Algorithm:
     """For a Convolution, a Convolution1D or a ConvolutionDepthWise."""
     window, (outputs, inputs) = Window.of_convolution(layer), group_shape(layer)
     if layer.type == "Convolution1D":
@@ -66,21 +66,21 @@ def algorithm(layer: Layer, flags: Flags) -> Algorithm:
     return Algorithm.ASSEMBLY if kind in _ASSEMBLY else Algorithm.GENERAL
 
 
-def group_shape(layer: Layer) -> tuple[int, int]:
+def group_shape(layer: NcnnLayer) -> tuple[int, int]:
     """The outputs and inputs of each of a convolution's groups."""
     outputs, taps = layer.integer(0), prod(Window.of_convolution(layer).size)
     return outputs // layer.integer(7, 1), layer.integer(6) // max(1, outputs * taps)
 
 
-def is_depthwise(layer: Layer) -> bool:
+def is_depthwise(layer: NcnnLayer) -> bool:
     return layer.type.endswith("DepthWise") and group_shape(layer) == (1, 1)
 
 
-def accumulators(layer: Layer, flags: Flags) -> Accumulators:
+def accumulators(layer: NcnnLayer, flags: ArmFlags) -> Accumulators:
     return _ASSEMBLY[_kind(layer, flags)] if algorithm(layer, flags) is Algorithm.ASSEMBLY else Accumulators()
 
 
-def has_faulty_kernel(layer: Layer, flags: Flags) -> bool:
+def has_faulty_kernel(layer: NcnnLayer, flags: ArmFlags) -> bool:
     """Whether a layer takes the 3x3 depthwise kernel of stride 2, which has a `misread_column`."""
     return (
         layer.type == "ConvolutionDepthWise"
@@ -98,7 +98,7 @@ def misread_column(width: int) -> int | None:
     return width // 4 * 4 + 1 if width % 4 >= 2 else None
 
 
-def scalar_outputs(layer: Layer, flags: Flags) -> int:
+def scalar_outputs(layer: NcnnLayer, flags: ArmFlags) -> int:
     """How many of a layer's last outputs take its fused activation one value at a time."""
     outputs = layer.integer(0)
     if layer.type == "InnerProduct" or layer.type.startswith("Deconvolution"):
@@ -110,6 +110,6 @@ def scalar_outputs(layer: Layer, flags: Flags) -> int:
     return outputs if chosen is Algorithm.DEPTHWISE_SCALAR else 0
 
 
-def _kind(layer: Layer, flags: Flags) -> tuple[int, int, int, int]:
+def _kind(layer: NcnnLayer, flags: ArmFlags) -> tuple[int, int, int, int]:
     outputs, inputs = group_shape(layer)
     return flags.packing(inputs), flags.packing(outputs), *Window.of_convolution(layer).square

@@ -16,7 +16,7 @@ from npubench.quant.targets.ncnn_arm.algorithms import (
     is_depthwise,
     misread_column,
 )
-from npubench.quant.targets.ncnn_arm.kernel import Function, Kernel, Rule, Setup
+from npubench.quant.targets.ncnn_arm.kernel import ArmRule, Function, Kernel, Setup
 from npubench.quant.targets.ncnn_arm.sums import (
     Filters,
     Order,
@@ -94,7 +94,7 @@ def deconvolution(setup: Setup) -> Kernel | None:
     return run
 
 
-def with_dynamic_weights(rule: Rule) -> Rule:
+def with_dynamic_weights(rule: ArmRule) -> ArmRule:
     """Let a convolution take its weights and bias from blobs, where its settings say so."""
 
     def choose(setup: Setup) -> Kernel | None:

@@ -6,7 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.functions import UNARY_OPS, measured
 from npubench.quant.targets.ncnn_arm.kernel import Function, Kernel, Setup
@@ -21,12 +21,12 @@ _BINARY_OPS = dict(enumerate((np.add, np.subtract, np.multiply, np.divide, np.ma
 _REVERSED = {7: 1, 8: 3}
 
 
-def fused_activation(layer: Layer, scalar_outputs: int) -> Function | None:
+def fused_activation(layer: NcnnLayer, scalar_outputs: int) -> Function | None:
     """For blobs with a batch. Sigmoid and Mish are more exact on the last `scalar_outputs` channels."""
     if not (kind := _FUSED.get(layer.integer(9))):
         return None
     settings = {str(key): repr(value) for key, value in enumerate(layer.numbers(10))}
-    vector = _vector_form(Layer(kind, layer.name, [], [], settings))
+    vector = _vector_form(NcnnLayer(kind, layer.name, [], [], settings))
     if not vector or not scalar_outputs or kind not in ("Sigmoid", "Mish"):
         return vector
     x = half.every_half()
@@ -128,7 +128,7 @@ def _leaky(x: Array, slope: Array) -> Array:
     return np.where(x <= 0, half.multiply(x, slope), x)
 
 
-def _vector_form(layer: Layer) -> Function | None:
+def _vector_form(layer: NcnnLayer) -> Function | None:
     """None where that is the float32 function, rounded."""
     x = half.every_half()
 

@@ -7,7 +7,16 @@ from llvmlite import ir
 from numpy.typing import ArrayLike
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn_arm.jit import FLOAT, INDEX, LANES, Builder, Compiled, Value, compiled, index
+from npubench.quant.targets.ncnn_arm.jit import (
+    FLOAT,
+    INDEX,
+    LANES,
+    Builder,
+    IrValue,
+    NativeFunction,
+    compiled,
+    index,
+)
 
 
 def rounded(values: ArrayLike) -> Array:
@@ -60,13 +69,13 @@ def look_up(table: Array, values: Array) -> Array:
 
 
 @cache
-def _rounding() -> Compiled:
-    def emit(b: Builder, values: Value, size: Value) -> None:
-        def vector(position: Value) -> None:
+def _rounding() -> NativeFunction:
+    def emit(b: Builder, values: IrValue, size: IrValue) -> None:
+        def vector(position: IrValue) -> None:
             address = b.offset(values, position)
             b.write(address, b.rounded(b.read(address)))
 
-        def scalar(position: Value) -> None:
+        def scalar(position: IrValue) -> None:
             address = b.offset(values, position)
             b.write(address, b.rounded(b.read(address, FLOAT)))
 
@@ -78,9 +87,9 @@ def _rounding() -> Compiled:
 
 
 @cache
-def _looking_up() -> Compiled:
-    def emit(b: Builder, values: Value, size: Value, table: Value) -> None:
-        def one(position: Value) -> None:
+def _looking_up() -> NativeFunction:
+    def emit(b: Builder, values: IrValue, size: IrValue, table: IrValue) -> None:
+        def one(position: IrValue) -> None:
             address = b.offset(values, position)
             bits = b.bitcast(b.fptrunc(b.read(address, FLOAT), ir.HalfType()), ir.IntType(16))
             b.write(address, b.read(b.offset(table, b.zext(bits, INDEX)), FLOAT))

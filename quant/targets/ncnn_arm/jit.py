@@ -22,8 +22,8 @@ LANES = 8
 INDEX, FLOAT = ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
 #: A value in LLVM's IR.
-Value = Any
-Compiled = Callable[..., None]
+IrValue = Any
+NativeFunction = Callable[..., None]
 
 _LLVM = Lock()
 
@@ -40,8 +40,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     """The body of a loop nest. Addresses and counts are integers, and offsets count elements."""
 
     def loop(
-        self, span: tuple[Value, Value, int], body: Callable[..., Any], carried: Sequence[Value] = ()
-    ) -> list[Value]:
+        self, span: tuple[IrValue, IrValue, int], body: Callable[..., Any], carried: Sequence[IrValue] = ()
+    ) -> list[IrValue]:
         """`for i in range(*span): carried = body(i, *carried)`, which gives the last `carried`."""
         start, stop, step = map(index, span)
         before = self.block
@@ -60,33 +60,33 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(after)
         return values
 
-    def offset(self, address: Value, count: Value, stride: Value = 1) -> Value:
+    def offset(self, address: IrValue, count: IrValue, stride: IrValue = 1) -> IrValue:
         """The address that is `count * stride` floats further on."""
         return self.add(address, self.mul(self.mul(index(count), index(stride)), index(4)))
 
-    def read(self, address: Value, kind: Any = VECTOR) -> Value:
+    def read(self, address: IrValue, kind: Any = VECTOR) -> IrValue:
         return self.load(self.inttoptr(address, kind.as_pointer()), align=4)
 
-    def write(self, address: Value, value: Value) -> None:
+    def write(self, address: IrValue, value: IrValue) -> None:
         self.store(value, self.inttoptr(address, value.type.as_pointer()), align=4)
 
-    def entry(self, table: Value, position: Value) -> Value:
+    def entry(self, table: IrValue, position: IrValue) -> IrValue:
         """An element of an int64 array."""
         return self.read(self.offset(table, position, 2), INDEX)
 
-    def at_most(self, value: Value, limit: Value) -> Value:
+    def at_most(self, value: IrValue, limit: IrValue) -> IrValue:
         return self.select(self.icmp_signed("<", value, limit), value, limit)
 
-    def broadcast(self, scalar: Value) -> Value:
+    def broadcast(self, scalar: IrValue) -> IrValue:
         one = self.insert_element(ir.Constant(VECTOR, None), scalar, index(0))
         return self.shuffle_vector(one, one, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
 
-    def rounded(self, value: Value) -> Value:
+    def rounded(self, value: IrValue) -> IrValue:
         """To the nearest fp16, and back."""
         half = ir.VectorType(ir.HalfType(), LANES) if value.type == VECTOR else ir.HalfType()
         return self.fpext(self.fptrunc(value, half), value.type)
 
-    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+    def multiply_add(self, a: IrValue, b: IrValue, c: IrValue) -> IrValue:
         """Arm's fmla. float32 holds the product of two fp16 values exactly, so fusing it changes nothing."""
         return self.rounded(self.fadd(self.fmul(a, b, flags=["contract"]), c, flags=["contract"]))
 
@@ -96,7 +96,7 @@ class Half:
     """A vector of fp16 values in a formula that is being compiled. Each operation rounds."""
 
     builder: Builder
-    value: Value
+    value: IrValue
 
     def __add__(self, other: "Half") -> "Half":
         return self._rounded(self.builder.fadd(self.value, other.value))
@@ -111,15 +111,15 @@ class Half:
         """`self + other * factor`, rounded once."""
         return Half(self.builder, self.builder.multiply_add(other.value, _constant(factor), self.value))
 
-    def _rounded(self, value: Value) -> "Half":
+    def _rounded(self, value: IrValue) -> "Half":
         return Half(self.builder, self.builder.rounded(value))
 
 
-def index(value: Value) -> Value:
+def index(value: IrValue) -> IrValue:
     return ir.Constant(INDEX, value) if isinstance(value, int) else value
 
 
-def _constant(value: float) -> Value:
+def _constant(value: float) -> IrValue:
     return ir.Constant(VECTOR, [float(np.float16(value))] * LANES)
 
 
@@ -128,7 +128,7 @@ def addresses(*arguments: Array | int) -> list[int]:
     return [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
 
 
-def compiled(emit: Callable[..., None]) -> Compiled:
+def compiled(emit: Callable[..., None]) -> NativeFunction:
     """The function whose body `emit(builder, *arguments)` writes.
 
     It takes integers, and arrays for their addresses. It checks no bounds, and releases the GIL.

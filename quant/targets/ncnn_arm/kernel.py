@@ -6,7 +6,7 @@ from typing import Self
 
 from npubench.models.graph import Array
 from npubench.quant.targets.ncnn import masks
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 #: ncnn fits its work to a core's L2 cache, which is this large on the Pi 5, the RK3588 and the Orion O6.
 L2_BYTES = 512 * 1024
@@ -17,7 +17,7 @@ Function = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Flags:
+class ArmFlags:
     """The fields of `ncnn::Option` that change what an Arm CPU computes."""
 
     fp16_storage: bool = True
@@ -30,7 +30,7 @@ class Flags:
         """How many channels ncnn interleaves, which decides the kernel that it takes."""
         return 8 if channels % 8 == 0 and self.fp16_arithmetic else 4 if channels % 4 == 0 else 1
 
-    def masked(self, layer: Layer) -> Self:
+    def masked(self, layer: NcnnLayer) -> Self:
         mask = masks.mask_of(layer)
         return replace(
             self,
@@ -46,12 +46,12 @@ class Flags:
 class Setup:
     """A layer whose blobs are in fp16. `in_float32` is this host's own layer, with its result rounded."""
 
-    layer: Layer
+    layer: NcnnLayer
     weights: list[Array]
-    flags: Flags
+    flags: ArmFlags
     threads: int
     in_float32: Callable[..., Array]
 
 
 #: None says that the layer computes in float32 and only rounds its result.
-Rule = Callable[[Setup], Kernel | None]
+ArmRule = Callable[[Setup], Kernel | None]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn_arm import half
 from npubench.quant.targets.ncnn_arm.kernel import Kernel, Setup
 from npubench.quant.targets.ncnn_arm.sums import Filters, padded_to_lanes
@@ -39,12 +39,12 @@ def pooling(setup: Setup) -> Kernel | None:
     return maximum
 
 
-def _stated_pads(layer: Layer) -> tuple[Pair, Pair]:
+def _stated_pads(layer: NcnnLayer) -> tuple[Pair, Pair]:
     top, left = pair(layer, 3, 0)
     return (top, layer.integer(15, top)), (left, layer.integer(14, left))
 
 
-def _window(layer: Layer, blob: Array) -> Window:
+def _window(layer: NcnnLayer, blob: Array) -> Window:
     size, stride, pads = pair(layer, 1, 0), pair(layer, 2, 1), _stated_pads(layer)
     if same := _SAME.get(layer.integer(5)):
         pads = (same, same), (same, same)

@@ -1,6 +1,6 @@
 """Which of ncnn's layers work in fp16 on Arm, and the rule that simulates each."""
 
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn_arm import (
     convolution,
     elementwise,
@@ -9,19 +9,19 @@ from npubench.quant.targets.ncnn_arm import (
     products,
     resampling,
 )
-from npubench.quant.targets.ncnn_arm.kernel import Rule
+from npubench.quant.targets.ncnn_arm.kernel import ArmRule
 from npubench.quant.targets.ncnn_arm.recurrent import recurrent
 
 _ACTIVATIONS = ("ELU", "Erf", "GELU", "HardSigmoid", "HardSwish", "Mish", "SELU", "Sigmoid", "Swish", "TanH")
 
-PRODUCTS: dict[str, Rule] = {
+PRODUCTS: dict[str, ArmRule] = {
     "Gemm": products.gemm,
     "MatMul": products.matmul,
     "MultiHeadAttention": products.multi_head_attention,
     "SDPA": products.scaled_dot_product_attention,
 }
 #: These do the same with fp16 arithmetic on or off, or look at that flag themselves.
-WITH_FP16_STORAGE: dict[str, Rule] = {
+WITH_FP16_STORAGE: dict[str, ArmRule] = {
     **dict.fromkeys(["Clip", "ReLU", "UnaryOp"], elementwise.activation),
     "BinaryOp": elementwise.binary_op,
     "Concat": movement.concat,
@@ -32,7 +32,7 @@ WITH_FP16_STORAGE: dict[str, Rule] = {
     **PRODUCTS,
 }
 #: These end in an activation of their own.
-FUSING: dict[str, Rule] = {
+FUSING: dict[str, ArmRule] = {
     **dict.fromkeys(
         ["Convolution", "Convolution1D", "ConvolutionDepthWise"],
         convolution.with_dynamic_weights(convolution.convolution),
@@ -44,7 +44,7 @@ FUSING: dict[str, Rule] = {
     "InnerProduct": products.inner_product,
 }
 #: Without fp16 arithmetic, these compute in float32.
-WITH_FP16_ARITHMETIC: dict[str, Rule] = {
+WITH_FP16_ARITHMETIC: dict[str, ArmRule] = {
     **FUSING,
     **dict.fromkeys(_ACTIVATIONS, elementwise.activation),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], recurrent),
@@ -74,6 +74,6 @@ ARMV8_2 = frozenset(
 ARMV8_0 = frozenset({"Gemm"})
 
 
-def stores_16_bits(layer: Layer, types: frozenset[str]) -> bool:
+def stores_16_bits(layer: NcnnLayer, types: frozenset[str]) -> bool:
     is_adaptive_pooling = layer.type == "Pooling" and layer.integer(7)
     return layer.type in types and not is_adaptive_pooling

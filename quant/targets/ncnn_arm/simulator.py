@@ -10,17 +10,17 @@ import numpy as np
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Tensors
 from npubench.quant.targets.ncnn.masks import misread_blobs
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn.weights import Weight
 from npubench.quant.targets.ncnn_arm import half, rules
 from npubench.quant.targets.ncnn_arm.algorithms import scalar_outputs
 from npubench.quant.targets.ncnn_arm.elementwise import fused_activation
-from npubench.quant.targets.ncnn_arm.kernel import Flags, Setup
+from npubench.quant.targets.ncnn_arm.kernel import ArmFlags, Setup
 
 #: From a layer's bottoms to its tops. Each blob has the batch as its first axis.
 Forward = Callable[[Sequence[Array]], list[Array]]
 #: Makes one layer of real ncnn on this host, in float32, with that many threads.
-HostLayer = Callable[[Layer, Sequence[Weight], int], Forward]
+HostLayer = Callable[[NcnnLayer, Sequence[Weight], int], Forward]
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Cpu:
     def fp16_types(self) -> frozenset[str]:
         return rules.ARMV8_2 if self.has_fp16 else rules.ARMV8_0
 
-    def flags_of(self, layer: Layer, flags: Flags) -> Flags:
+    def flags_of(self, layer: NcnnLayer, flags: ArmFlags) -> ArmFlags:
         """What is left of the net's flags on this CPU, and under the layer's mask."""
         return replace(flags, fp16_arithmetic=flags.fp16_arithmetic and self.has_fp16).masked(layer)
 
 
-def check_float_layers(layers: Sequence[Layer]) -> None:
+def check_float_layers(layers: Sequence[NcnnLayer]) -> None:
     for layer in layers:
         if layer.is_int8 or layer.type in rules.NOT_SIMULATED:
             raise UnsupportedError(
@@ -56,7 +56,7 @@ def check_float_layers(layers: Sequence[Layer]) -> None:
             )
 
 
-def check_masks(layers: Sequence[Layer], flags: Flags, cpu: Cpu) -> None:
+def check_masks(layers: Sequence[NcnnLayer], flags: ArmFlags, cpu: Cpu) -> None:
     """Refuse a mask that the board would get wrong."""
     for layer, blob in misread_blobs(layers, cpu.fp16_types if flags.fp16_storage else ()):
         raise UnsupportedError(
@@ -65,10 +65,10 @@ def check_masks(layers: Sequence[Layer], flags: Flags, cpu: Cpu) -> None:
         )
 
 
-class Step:
+class ArmLayer:
     """One layer under the flags that its mask leaves."""
 
-    def __init__(self, layer: Layer, weights: Sequence[Weight], flags: Flags, cpu: Cpu) -> None:
+    def __init__(self, layer: NcnnLayer, weights: Sequence[Weight], flags: ArmFlags, cpu: Cpu) -> None:
         self.flags = flags = cpu.flags_of(layer, flags)
         self.layer, self._weights, self._cpu = layer, weights, cpu
         self.in_fp16 = flags.fp16_storage and rules.stores_16_bits(layer, cpu.fp16_types)
@@ -120,8 +120,8 @@ class Step:
         return half.round_in_place(self.in_float32([bottom[None] for bottom in bottoms])[0]).squeeze(0)
 
 
-class Simulator:
-    def __init__(self, steps: Sequence[Step]) -> None:
+class ArmSimulator:
+    def __init__(self, steps: Sequence[ArmLayer]) -> None:
         self.steps = [step for step in steps if step.layer.type != "Input"]
         self._last_reader = {blob: step for step in self.steps for blob in step.layer.bottoms}
 
@@ -153,7 +153,7 @@ class _Blob:
         return cls(values, in_fp16, not _count_non_finite([values]))
 
 
-def _advance(step: Step, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int]:
+def _advance(step: ArmLayer, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int]:
     """A layer's tops, and how many of their values overflowed. An activation can hide that they did."""
     if step.layer.type == "Split" and bottoms[0].in_fp16:
         return [bottoms[0]] * len(step.layer.tops), 0

@@ -17,8 +17,8 @@ from npubench.quant.targets.ncnn_arm.jit import (
     FLOAT,
     LANES,
     Builder,
-    Compiled,
-    Value,
+    IrValue,
+    NativeFunction,
     addresses,
     compiled,
     index,
@@ -162,34 +162,34 @@ def total(x: Array, order: Order | None = None) -> Array:
 
 
 @cache
-def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
+def _accumulating(height: int, width: int, depthwise: bool) -> NativeFunction:
     """The loops of `Filters.gather`, over tiles of `height` rows by `width` vectors of outputs."""
 
     def emit(
         b: Builder,
-        first_task: Value,
-        last_task: Value,
-        tiles: Value,
-        x: Value,
-        x_group_stride: Value,
-        rows: Value,
-        row_count: Value,
-        taps: Value,
-        weights: Value,
-        block_count: Value,
-        block_size: Value,
-        terms: Value,
-        term_count: Value,
-        start: Value,
-        start_group_stride: Value,
-        start_row_stride: Value,
-        result: Value,
+        first_task: IrValue,
+        last_task: IrValue,
+        tiles: IrValue,
+        x: IrValue,
+        x_group_stride: IrValue,
+        rows: IrValue,
+        row_count: IrValue,
+        taps: IrValue,
+        weights: IrValue,
+        block_count: IrValue,
+        block_size: IrValue,
+        terms: IrValue,
+        term_count: IrValue,
+        start: IrValue,
+        start_group_stride: IrValue,
+        start_row_stride: IrValue,
+        result: IrValue,
     ) -> None:
-        def span(first: Value, count: int, limit: Value) -> list[Value]:
+        def span(first: IrValue, count: int, limit: IrValue) -> list[IrValue]:
             """A tile that passes the end computes the last row or vector again."""
             return [b.at_most(b.add(first, index(step)), b.sub(limit, index(1))) for step in range(count)]
 
-        def tile_row(task: Value) -> None:
+        def tile_row(task: IrValue) -> None:
             group = b.sdiv(task, tiles)
             these = span(b.mul(b.srem(task, tiles), index(height)), height, row_count)
             inputs = [b.offset(b.offset(x, group, x_group_stride), b.entry(rows, row)) for row in these]
@@ -199,11 +199,11 @@ def _accumulating(height: int, width: int, depthwise: bool) -> Compiled:
             row_size = b.mul(block_count, index(LANES))
             outputs = [b.offset(result, b.add(b.mul(group, row_count), row), row_size) for row in these]
 
-            def tile(first_block: Value) -> None:
+            def tile(first_block: IrValue) -> None:
                 blocks = span(first_block, width, block_count)
                 own = [b.offset(weights, b.add(b.mul(group, block_count), at), block_size) for at in blocks]
 
-                def term(position: Value, *sums: Value) -> list[Value]:
+                def term(position: IrValue, *sums: IrValue) -> list[IrValue]:
                     number = b.entry(terms, position)
                     tap, factors = b.entry(taps, number), [b.read(b.offset(at, number, LANES)) for at in own]
                     values = [

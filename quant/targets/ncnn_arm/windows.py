@@ -6,14 +6,14 @@ from typing import Self
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 #: Down, then across.
 Pair = tuple[int, int]
 SAME_UPPER, SAME_LOWER = -233, -234
 
 
-def pair(layer: Layer, key: int, default: int) -> Pair:
+def pair(layer: NcnnLayer, key: int, default: int) -> Pair:
     """The height's setting is ten keys after the width's, and defaults to it."""
     across = layer.integer(key, default)
     return layer.integer(key + 10, across), across
@@ -35,7 +35,7 @@ class Window:
     pads: tuple[Pair, Pair]
 
     @classmethod
-    def of_convolution(cls, layer: Layer) -> Self:
+    def of_convolution(cls, layer: NcnnLayer) -> Self:
         top, left = pair(layer, 4, 0)
         pads = (top, layer.integer(16, top)), (left, layer.integer(15, left))
         if layer.type.endswith("1D"):

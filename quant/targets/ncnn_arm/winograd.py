@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn_arm.jit import LANES, Builder, Compiled, Half, Value, compiled, index
+from npubench.quant.targets.ncnn_arm.jit import LANES, Builder, Half, IrValue, NativeFunction, compiled, index
 from npubench.quant.targets.ncnn_arm.sums import Filters, padded_to_lanes, share
 
 Line = Sequence[Half]
@@ -179,18 +179,18 @@ def _transform(formula: Formula, source: Array, target: Array, bias: Array | Non
 
 
 @cache
-def _transforming(formula: Formula, size: int, with_bias: bool) -> Compiled:
-    def emit(b: Builder, source: Value, target: Value, bias: Value, layout: Value) -> None:
+def _transforming(formula: Formula, size: int, with_bias: bool) -> NativeFunction:
+    def emit(b: Builder, source: IrValue, target: IrValue, bias: IrValue, layout: IrValue) -> None:
         counts, reads, writes = ([b.entry(layout, row * 4 + axis) for axis in range(4)] for row in range(3))
 
-        def step(address: Value, count: Value, stride: Value) -> Value:
+        def step(address: IrValue, count: IrValue, stride: IrValue) -> IrValue:
             return b.add(address, b.mul(index(count), stride))
 
-        def nest(axis: int, source: Value, target: Value) -> None:
-            def outer(at: Value) -> None:
+        def nest(axis: int, source: IrValue, target: IrValue) -> None:
+            def outer(at: IrValue) -> None:
                 nest(axis + 1, step(source, at, reads[axis + 1]), step(target, at, writes[axis + 1]))
 
-            def vector(channel: Value) -> None:
+            def vector(channel: IrValue) -> None:
                 line = [Half(b, b.read(step(b.offset(source, channel), at, reads[0]))) for at in range(size)]
                 addend = Half(b, b.read(b.offset(bias, channel))) if with_bias else None
                 for at, value in enumerate(formula(line, addend)):

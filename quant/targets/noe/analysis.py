@@ -7,20 +7,20 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array, Graph
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site
 from npubench.quant.analysis.half import half_storage
-from npubench.quant.analysis.sites import Site, input_sites, layer_site
-from npubench.quant.analysis.target import Cause, Evidence, Run, Storage, Target
-from npubench.quant.core.params import Format
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, RunLayer, Storage
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.causes import explain
 from npubench.quant.targets.noe.compiler import build_program, port
 from npubench.quant.targets.noe.operators import LINEAR
-from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.program import Port, Simulator
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.plan import QuantPlan
+from npubench.quant.targets.noe.program import QuantizedPort, Simulator
+from npubench.quant.targets.noe.step import LayerPlan
 
 
-class NoeTarget(Target):
-    def __init__(self, plan: Plan) -> None:
+class NoeTarget(AnalysisTarget):
+    def __init__(self, plan: QuantPlan) -> None:
         self.plan, self.graph = plan, plan.network.graph
         layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
         self.sites = [*input_sites(self.graph), *layers]
@@ -30,10 +30,10 @@ class NoeTarget(Target):
     def storage(self, tensor: str) -> Storage | None:
         return self._storages.get(tensor)
 
-    def lowered(self, site: Site) -> Run:
+    def lowered(self, site: FusedLayer) -> RunLayer:
         return Simulator(build_program(self.plan.only(self._steps[site.outputs])), threads=1).run
 
-    def with_stored_weights(self, site: Site) -> Graph | None:
+    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
         step = self._steps[site.outputs]
         if step.weights is None or step.layer.op not in (*LINEAR, "BatchNorm", "ScalarMul"):
             return None
@@ -47,17 +47,17 @@ class NoeTarget(Target):
             builder.add("Identity", result, output=site.tensor)
         return builder.finish(site.outputs)
 
-    def explain(self, site: Site, evidence: Evidence) -> Cause:
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         return explain(self.plan, site, self._steps.get(site.outputs), evidence)
 
 
-def _storage(stored: Port) -> Storage | None:
+def _storage(stored: QuantizedPort) -> Storage | None:
     if stored.format:
         return _integer_storage(stored.format)
     return half_storage(saturate=False) if stored.buffer_dtype == "float16" else None
 
 
-def _integer_storage(stored: Format) -> Storage:
+def _integer_storage(stored: QuantParams) -> Storage:
     step, limits = np.float32(1) / stored.scale, stored.centred_limits
 
     def store(values: Array) -> Array:
@@ -69,7 +69,7 @@ def _integer_storage(stored: Format) -> Storage:
     return Storage(stored.dtype.name, float(limits[0] * step), float(limits[1] * step), store, float(step))
 
 
-def _weighted(builder: GraphBuilder, step: Step) -> str:
+def _weighted(builder: GraphBuilder, step: LayerPlan) -> str:
     """The layer before its activation, with the real weights that its integers and multipliers stand for."""
     assert step.weights
     layer, values = step.layer, step.weights.values

@@ -11,8 +11,8 @@ from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.kernels.resize import resize
-from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.plan import QuantPlan
+from npubench.quant.targets.noe.step import LayerPlan
 
 # A Concat input this much narrower than the output keeps about 16 levels.
 _UNLIKE_RANGES = 16
@@ -21,7 +21,7 @@ _LOPSIDED_ERROR = 0.02
 _SMALLEST_PERCENTILE = 50
 
 
-def quantized_share(plan: Plan) -> float:
+def quantized_share(plan: QuantPlan) -> float:
     """The share of the arithmetic that runs on integers: multiply-accumulates, or one for each output."""
     total = quantized = 0
     for step in plan.steps:
@@ -32,28 +32,28 @@ def quantized_share(plan: Plan) -> float:
     return quantized / total if total else 1.0
 
 
-def is_approximate(step: Step) -> bool:
+def is_approximate(step: LayerPlan) -> bool:
     return step.kernel is None and not step.float_type
 
 
-def is_float(step: Step) -> bool:
+def is_float(step: LayerPlan) -> bool:
     """Layers that only handle indices and shapes were never candidates."""
     tensors = (*step.layer.reads, *filter(None, step.layer.outputs))
     return bool(step.float_type) and any(step.graph.specs[name].is_float for name in tensors)
 
 
-def has_unlike_ranges(step: Step, plan: Plan) -> bool:
+def has_unlike_ranges(step: LayerPlan, plan: QuantPlan) -> bool:
     if step.layer.op != "Concat" or step.float_type or step.output.bits > 8:
         return False
     spans = [plan.ranges[name].high - plan.ranges[name].low for name in step.operands]
     return any(0 < span * _UNLIKE_RANGES < max(spans) for span in spans)
 
 
-def plan_findings(plan: Plan) -> Iterator[Finding]:
+def plan_findings(plan: QuantPlan) -> Iterator[Finding]:
     steps = plan.steps
 
     def about(
-        code: str, chosen: list[Step], message: str, severity: Severity = "warning"
+        code: str, chosen: list[LayerPlan], message: str, severity: Severity = "warning"
     ) -> Iterator[Finding]:
         if names := [step.layer.name for step in chosen]:
             yield Finding(code, message.replace("{}", name_some(names)), severity, tuple(names))
@@ -159,7 +159,7 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
     yield from _unmatched(plan)
 
 
-def _is_lopsided(step: Step) -> bool:
+def _is_lopsided(step: LayerPlan) -> bool:
     if step.layer.op not in ("Add", "Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
     fine, coarse = sorted((float(stored.scale) for stored in step.formats), reverse=True)
@@ -167,20 +167,20 @@ def _is_lopsided(step: Step) -> bool:
     return abs(min(gains) / max(gains) * fine / coarse - 1) > _LOPSIDED_ERROR
 
 
-def _skips_rescale(step: Step) -> bool:
+def _skips_rescale(step: LayerPlan) -> bool:
     if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
     return are_aligned(*step.formats) and abs(float(step.output.scale / step.formats[0].scale) - 1) > 0.01
 
 
-def _drops_zero_points(step: Step) -> bool:
+def _drops_zero_points(step: LayerPlan) -> bool:
     # A normalisation's weights meet its hidden tensor, which has no zero point.
     if step.weights is None or step.kernel is normalise:
         return False
     return bool(step.formats[0].zero and step.weights.scales.zero.any())
 
 
-def _overhangs(step: Step) -> bool:
+def _overhangs(step: LayerPlan) -> bool:
     options = step.layer.attributes
     if step.layer.op != "AveragePool" or step.float_type or not options.get("count_include_pad"):
         return False
@@ -189,7 +189,7 @@ def _overhangs(step: Step) -> bool:
     return bool(options.get("ceil_mode") and np.greater(needed, options.get("pads", 0)).any())
 
 
-def _ignores_scales(step: Step) -> bool:
+def _ignores_scales(step: LayerPlan) -> bool:
     layer, graph = step.layer, step.graph
     scales = graph.constants.get(layer.input(2), np.zeros(0))
     if step.kernel is not resize or step.float_type or not scales.size:
@@ -199,13 +199,13 @@ def _ignores_scales(step: Step) -> bool:
     return not by_corners and not np.allclose(sizes, np.floor(sizes + 1e-3), rtol=0, atol=1e-3)
 
 
-def _mistakes_percentile(step: Step) -> bool:
+def _mistakes_percentile(step: LayerPlan) -> bool:
     own = step.settings
     strategies = own.calibration_strategy_for_activation, own.calibration_strategy_for_weight
     return any(each.kind == "percentile" and each.number >= _SMALLEST_PERCENTILE for each in strategies)
 
 
-def _unmatched(plan: Plan) -> Iterator[Finding]:
+def _unmatched(plan: QuantPlan) -> Iterator[Finding]:
     network = plan.network
     layers = [(layer.name, rule.types) for layer, rule in zip(network.layers, network.rules, strict=True)]
     layers += [(name, ("Input",)) for name in network.graph.inputs]

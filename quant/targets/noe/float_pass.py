@@ -20,7 +20,7 @@ from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.float_convolution import Spread, convolve, for_each, parts, windows
 from npubench.quant.targets.noe.kernels import pooling, resize
 from npubench.quant.targets.noe.kernels.filters import Window
-from npubench.quant.targets.noe.network import Network, lone_graph
+from npubench.quant.targets.noe.network import LayerGraph, lone_graph
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.rules import Rule
 
@@ -29,7 +29,7 @@ _MACS_IN_A_TAP = 16
 _VALUES_RESIZED_AT_ONCE = 1 << 16
 
 
-def cost(network: Network) -> int:
+def cost(network: LayerGraph) -> int:
     """Of one sample, in multiply-accumulates."""
     graph = network.graph
     taps = sum(
@@ -53,7 +53,7 @@ class _Job:
 class FloatPass:
     """Layers without a formula of the vendor's own run on ONNX Runtime. Several samples may go at once."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: LayerGraph) -> None:
         self._graph, self._layers = network.graph, network.layers
         self._formulas = list(map(partial(_formula, self._graph), network.layers, network.rules))
         self._last_reader = {name: index for index, layer in enumerate(self._layers) for name in layer.reads}

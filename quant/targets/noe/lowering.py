@@ -8,16 +8,16 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, TensorSpec
 from npubench.quant.core.expression import Expr
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.kernels.activations import convert
-from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.plan import QuantPlan
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value
 
 _FLOAT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
 
-def lower(plan: Plan, outputs: Sequence[str]) -> Graph:
+def lower(plan: QuantPlan, outputs: Sequence[str]) -> Graph:
     """Inputs and `outputs` keep their names, and hold q where the plan stores them as integers."""
     lowering = _Lowering(plan)
     for step in plan.steps:
@@ -26,7 +26,7 @@ def lower(plan: Plan, outputs: Sequence[str]) -> Graph:
 
 
 class _Lowering:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: QuantPlan) -> None:
         self._plan = plan
         self._graph = graph = plan.network.graph
         self._builder = GraphBuilder(graph.opset, reserved=graph.specs, sharing=True)
@@ -49,7 +49,7 @@ class _Lowering:
                     raw = raw.clip(*stored.limits)
                 self._integers[spec.name] = Value.from_centred(raw + stored.zero, stored, spec.shape)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: LayerPlan) -> None:
         if step.float_type or step.kernel is None:
             self._add_in_float(step)
             return
@@ -67,7 +67,7 @@ class _Lowering:
             self._builder.graph.specs[name] = TensorSpec(name, self._graph.specs[name].shape, result.dtype)
         return self._builder.finish(outputs)
 
-    def _integer(self, name: str, wanted: Format) -> Value:
+    def _integer(self, name: str, wanted: QuantParams) -> Value:
         if name in self._plain:
             return Value.quantizing(self._plain[name].cast(np.float32), wanted, self._graph.specs[name].shape)
         if name not in self._integers:
@@ -83,7 +83,7 @@ class _Lowering:
             return Expr(self._builder, name, dtype)
         return self._plain.get(name) or self._integers[name].real().cast(dtype)
 
-    def _add_in_float(self, step: Step) -> None:
+    def _add_in_float(self, step: LayerPlan) -> None:
         """Run the layer's own ONNX nodes on real values, then store the results as floats or as integers."""
         specs, inner = self._graph.specs, {"": ""}
         for node in step.layer.source:

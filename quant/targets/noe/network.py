@@ -9,8 +9,8 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Graph, Node
-from npubench.quant.core.fusion import Layer, fuse
-from npubench.quant.targets.noe.operators import LINEAR, Operator, restate
+from npubench.quant.core.fusion import FusedGroup, fuse
+from npubench.quant.targets.noe.operators import LINEAR, Operator, canonicalize
 from npubench.quant.targets.noe.patterns import recognise
 from npubench.quant.targets.noe.rules import Rule, rules_for
 
@@ -29,7 +29,7 @@ _ALREADY_QUANTIZED = frozenset(
 
 
 @dataclass(frozen=True)
-class Network:
+class LayerGraph:
     """`graph` computes the model in float, and holds every tensor that `layers` read or write."""
 
     graph: Graph
@@ -37,17 +37,17 @@ class Network:
     rules: list[Rule]
 
 
-def parse(graph: Graph) -> Network:
+def parse(graph: Graph) -> LayerGraph:
     for node in graph.nodes:
         _check_supported(node, graph)
     graph = _hoist_activations(replace(graph, constants=dict(graph.constants), specs=dict(graph.specs)))
-    layers = [restate(node, source, graph) for node, source in recognise(graph)]
+    layers = [canonicalize(node, source, graph) for node, source in recognise(graph)]
     fusions = _Fusions(graph)
     layers = _merge(graph, layers, fusions.pairs_scale_and_shift, fusions.as_batch_norm)
     layers = fusions.restate_arithmetic_after_linear(layers)
     layers = _merge(graph, layers, fusions.absorbs, fusions.absorb)
     layers = [fusions.restate_fractional_scale(fusions.drop_neutral(layer)) for layer in layers]
-    return Network(graph, layers, rules_for(layers, graph))
+    return LayerGraph(graph, layers, rules_for(layers, graph))
 
 
 def lone_graph(graph: Graph, layer: Operator) -> Graph:
@@ -87,7 +87,7 @@ def _merge(
     absorbs: Callable[[list[Operator], Operator], bool],
     combine: Callable[[Operator, Operator], Operator],
 ) -> list[Operator]:
-    def chain(layer: Layer) -> list[Operator]:
+    def chain(layer: FusedGroup) -> list[Operator]:
         return cast(list[Operator], layer.nodes)
 
     def join(first: Operator, second: Operator) -> Operator:
@@ -258,7 +258,7 @@ def _passes(activation: Node, mover: Node, graph: Graph) -> bool:
     """Whether the vendor's parser moves `activation` ahead of `mover`."""
     if mover.op == "Transpose":
         is_picture = len(graph.specs[mover.outputs[0]].shape) == 4
-        return is_picture and _is_rectifier(restate(activation, [], graph))
+        return is_picture and _is_rectifier(canonicalize(activation, [], graph))
     return mover.op in ("Concat", "Reshape", "Flatten") and activation.op != "Clip"
 
 

@@ -38,7 +38,7 @@ class Operator(Node):
         return replace(self, op=op, inputs=[operand or self.inputs[0]], weight=weight, bias=bias, axis=axis)
 
 
-def restate(node: Node, source: list[Node], graph: Graph) -> Operator:
+def canonicalize(node: Node, source: list[Node], graph: Graph) -> Operator:
     """May add constants to `graph`. A node with no counterpart keeps its ONNX operator."""
     operator = Operator(**vars(node), source=source)
     constants = [graph.constants.get(name) for name in node.inputs[1:] if name]

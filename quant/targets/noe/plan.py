@@ -5,50 +5,50 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npubench.quant.core.params import Format, Method
+from npubench.quant.core.params import QuantParams, QuantScheme
 from npubench.quant.targets.noe.kernels import normalisation
-from npubench.quant.targets.noe.network import Network, lone_graph
+from npubench.quant.targets.noe.network import LayerGraph, lone_graph
 from npubench.quant.targets.noe.operators import LINEAR, Operator
 from npubench.quant.targets.noe.ranges import Range, constant_range, tensor_settings
 from npubench.quant.targets.noe.rules import Output, Rule, Widths, at_width
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.weights import QuantizedWeights, quantize_weights
 
 # A tensor that reaches this far holds a mask such as -inf or -3e38, and no scale could keep its other values.
 _MASK_MAGNITUDE = 1e8
 # What these give no longer holds the mask that they read.
 _END_MASKS = frozenset({"Exp", "GlobalMaxPool", "LogSoftmax", "MaxPool", "ReduceMax", "Sigmoid", "Softmax"})
-_RESTRICTED = Method("symmetric_restricted_range")
+_RESTRICTED = QuantScheme("symmetric_restricted_range")
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantPlan:
     """`formats` and `ranges` cover the float inputs, layer outputs and constant operands. Of those, the ones
     in `float_types` are stored as floats, and `masks` because they have to be."""
 
-    network: Network
+    network: LayerGraph
     settings: Settings
-    steps: list[Step]
-    formats: dict[str, Format]
+    steps: list[LayerPlan]
+    formats: dict[str, QuantParams]
     ranges: dict[str, Range]
     float_types: dict[str, str]
     masks: frozenset[str]
 
-    def stored_as(self, name: str) -> Format | None:
+    def stored_as(self, name: str) -> QuantParams | None:
         """The format of an input's or output's buffer, or None where it does not hold quantized values."""
         in_float = name in self.float_types or name in self.network.graph.constants
         return None if in_float else self.formats.get(name)
 
-    def only(self, step: Step) -> "Plan":
+    def only(self, step: LayerPlan) -> "QuantPlan":
         network = replace(self.network, graph=lone_graph(self.network.graph, step.layer))
         return replace(self, network=network, steps=[step])
 
 
-def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range]) -> Plan:
+def make_plan(network: LayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> QuantPlan:
     planner = Planner(network, settings, ranges)
     steps = [planner.step(layer, rule) for layer, rule in zip(network.layers, network.rules, strict=True)]
-    return Plan(
+    return QuantPlan(
         network,
         settings,
         steps,
@@ -62,7 +62,7 @@ def make_plan(network: Network, settings: Settings, ranges: Mapping[str, Range])
 class Planner:
     """Plans layers in order. A layer may be planned again, after a change to its entry in `ranges`."""
 
-    def __init__(self, network: Network, settings: Settings, ranges: Mapping[str, Range]) -> None:
+    def __init__(self, network: LayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> None:
         self._graph = network.graph
         self._settings = settings
         self._own = tensor_settings(network, settings)
@@ -75,14 +75,14 @@ class Planner:
                 # To a MaxPool, a border of -inf is as good when it saturates.
                 self.ranges[name] = self.ranges[layer.inputs[0]]
         self.masks = {name for name, span in self.ranges.items() if _is_mask(span)}
-        self.formats: dict[str, Format] = {}
+        self.formats: dict[str, QuantParams] = {}
         self.float_types: dict[str, str] = {}
         for name in (name for name in self._graph.inputs if name in self._own):
             self.formats[name] = self._own_format(name, self.ranges[name].smallest < 0)
             if float_type := "float32" if name in self.masks else self._own[name].trigger_float_op:
                 self.float_types[name] = float_type
 
-    def step(self, layer: Operator, rule: Rule) -> Step:
+    def step(self, layer: Operator, rule: Rule) -> LayerPlan:
         settings = self._settings.for_layer(layer.name, *rule.types)
         operands = tuple(
             name for name in layer.inputs[: rule.operands] if name and self._graph.specs[name].is_float
@@ -109,8 +109,8 @@ class Planner:
             self.formats[name] = self._output_format(layer, name, rule, formats)
         if float_type:
             self.float_types |= dict.fromkeys(outputs, float_type)
-        output = self.formats[outputs[0]] if outputs else Format.holding(0, 0)
-        step = Step(layer, self._graph, settings, operands, formats, output, rule.kernel, float_type)
+        output = self.formats[outputs[0]] if outputs else QuantParams.holding(0, 0)
+        step = LayerPlan(layer, self._graph, settings, operands, formats, output, rule.kernel, float_type)
         return (
             replace(step, weights=_quantize(step))
             if layer.weight is not None and rule.kernel and not float_type
@@ -124,21 +124,23 @@ class Planner:
         if _is_mask(span):
             self.masks.add(name)
         elif values.size and not (values.flat[0] % 1 or np.any(values % 1)):
-            self.formats[name] = Format.holding(
+            self.formats[name] = QuantParams.holding(
                 min(values.min(), -self._own[name].force_dtype_int), values.max()
             )
             return
         self.formats[name] = self._own_format(name, span.smallest < 0)
 
-    def _own_format(self, name: str, signed: bool, bits: int = 0, span: Range | None = None) -> Format:
+    def _own_format(self, name: str, signed: bool, bits: int = 0, span: Range | None = None) -> QuantParams:
         settings = self._own[name]
         span = Range(0, 0, 0) if name in self.masks else span or self.ranges[name]
         bits = bits or settings.activation_bits
-        return Format.covering(
+        return QuantParams.covering(
             span.low, span.high, settings.activation_method, bits, signed or settings.force_dtype_int
         )
 
-    def _output_format(self, layer: Operator, name: str, rule: Rule, inputs: tuple[Format, ...]) -> Format:
+    def _output_format(
+        self, layer: Operator, name: str, rule: Rule, inputs: tuple[QuantParams, ...]
+    ) -> QuantParams:
         any_signed = any(stored.signed for stored in inputs)
         span = self.ranges[name]
         match rule.output:
@@ -150,7 +152,7 @@ class Planner:
                     return replace(inputs[0], bits=bits, restricted=False)
                 return self._own_format(name, any_signed, min(bits, 16))
             case Output.PROBABILITY:
-                return Format.covering(0, 1, _RESTRICTED, self._own[name].activation_bits, signed=False)
+                return QuantParams.covering(0, 1, _RESTRICTED, self._own[name].activation_bits, signed=False)
             case Output.SIGNED_IF_AN_INPUT_IS:
                 return self._own_format(name, any_signed)
             case Output.SIGNED_IF_NEGATIVE:
@@ -160,7 +162,9 @@ class Planner:
             span = replace(span, low=low, high=high)
         return self._own_format(name, rule.output is Output.SIGNED, span=span)
 
-    def _cast(self, operands: tuple[str, ...], widths: Widths, settings: LayerSettings) -> tuple[Format, ...]:
+    def _cast(
+        self, operands: tuple[str, ...], widths: Widths, settings: LayerSettings
+    ) -> tuple[QuantParams, ...]:
         """The operands' formats after the Casts that give the layer types for which the NPU has a kernel."""
         formats = tuple(self.formats[name] for name in operands)
         present = {stored.storage_bits for stored in formats}
@@ -171,7 +175,7 @@ class Planner:
             bits = 16
         return tuple(self._cast_format(name, bits, widths is Widths.OWN_AND_SIGNED) for name in operands)
 
-    def _cast_format(self, name: str, bits: int, signed: bool) -> Format:
+    def _cast_format(self, name: str, bits: int, signed: bool) -> QuantParams:
         stored, span = self.formats[name], self.ranges[name]
         signed |= stored.signed
         if (stored.storage_bits, stored.signed) == (bits, signed):
@@ -179,14 +183,14 @@ class Planner:
         if stored.whole:
             return replace(stored, bits=max(bits, stored.bits), signed=signed)
         method = _RESTRICTED if bits > 8 else self._own[name].activation_method
-        return Format.covering(span.low, span.high, method, bits, signed)
+        return QuantParams.covering(span.low, span.high, method, bits, signed)
 
 
 def _is_mask(span: Range) -> bool:
     return not max(-span.low, span.high, -span.smallest) < _MASK_MAGNITUDE
 
 
-def _quantize(step: Step) -> QuantizedWeights:
+def _quantize(step: LayerPlan) -> QuantizedWeights:
     layer, settings, source = step.layer, step.settings, step.formats[0]
     if step.kernel is normalisation.normalise:
         source = normalisation.hidden_format(normalisation.group_size(layer, step.graph), settings)

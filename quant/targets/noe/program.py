@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 
 # These would fold a multiplier into float weights or operands, where the products are no longer exact.
 _INEXACT_OPTIMIZERS = (
@@ -21,7 +21,7 @@ _INEXACT_OPTIMIZERS = (
 
 
 @dataclass(frozen=True)
-class Port:
+class QuantizedPort:
     """An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they
     are related by quantization."""
 
@@ -29,7 +29,7 @@ class Port:
     shape: tuple[int, ...]
     dtype: str
     buffer_dtype: str
-    format: Format | None = None
+    format: QuantParams | None = None
 
     @property
     def scale(self) -> float:
@@ -50,8 +50,8 @@ class Port:
         return vars(self) | {"format": self.format and vars(self.format) | {"scale": self.scale}}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Port":
-        stored = saved["format"] and Format(
+    def from_json(cls, saved: Mapping[str, Any]) -> "QuantizedPort":
+        stored = saved["format"] and QuantParams(
             **saved["format"] | {"scale": np.float32(saved["format"]["scale"])}
         )
         return cls(saved["name"], tuple(saved["shape"]), saved["dtype"], saved["buffer_dtype"], stored)
@@ -60,17 +60,17 @@ class Port:
 @dataclass(frozen=True)
 class Program:
     graph: bytes
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[QuantizedPort, ...]
+    outputs: tuple[QuantizedPort, ...]
 
-    def giving(self, names: Sequence[str]) -> "Program":
+    def with_outputs(self, names: Sequence[str]) -> "Program":
         """This program with only some of its outputs, and without the work for the others."""
         import onnx
 
         from npubench.models.serde import from_proto, to_proto
 
         ports = {port.name: port for port in self.outputs}
-        graph = from_proto(onnx.load_from_string(self.graph)).computing(dict.fromkeys(names))
+        graph = from_proto(onnx.load_from_string(self.graph)).subgraph(dict.fromkeys(names))
         return Program(
             to_proto(graph).SerializeToString(), self.inputs, tuple(ports[name] for name in graph.outputs)
         )

@@ -11,10 +11,10 @@ import onnx
 from npubench.models.builder import GraphBuilder, Operand
 from npubench.models.graph import Array
 from npubench.models.serde import to_proto
-from npubench.quant.core.params import Format, integer_limits
+from npubench.quant.core.params import QuantParams, integer_limits
 from npubench.quant.targets.noe.operators import LINEAR
-from npubench.quant.targets.noe.plan import Plan
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.plan import QuantPlan
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import NEWEST_QUANTIZING_OPSET
 
 _SIXTEEN_BIT_OPSET = 21
@@ -22,7 +22,7 @@ _SIXTEEN_BIT_OPSET = 21
 _WAITING = "com.microsoft"
 
 
-def qdq_model(plan: Plan) -> onnx.ModelProto:
+def qdq_model(plan: QuantPlan) -> onnx.ModelProto:
     model = _Writer(plan).write()
     opset = plan.network.graph.opset
     if opset < _SIXTEEN_BIT_OPSET and any(node.domain == _WAITING for node in model.graph.node):
@@ -44,7 +44,7 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: QuantPlan) -> None:
         self._plan = plan
         self._graph = graph = plan.network.graph
         self._builder = GraphBuilder(graph.opset, reserved=graph.names())
@@ -61,14 +61,14 @@ class _Writer:
         self._builder.graph.specs |= {name: self._graph.specs[name] for name in self._graph.outputs}
         return to_proto(self._builder.finish(self._graph.outputs))
 
-    def _stored_as(self, name: str) -> Format | None:
+    def _stored_as(self, name: str) -> QuantParams | None:
         if self._graph.specs[name].dtype != np.float32 or name in self._plan.float_types:
             return None
         stored = self._plan.formats[name]
         # QuantizeLinear has no 32-bit form, and the whole numbers that need one are exact without it.
         return stored if stored.bits <= 16 else None
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: LayerPlan) -> None:
         layer = step.layer
         formats = {name: stored for name in filter(None, layer.outputs) if (stored := self._stored_as(name))}
         unrounded = {name: self._builder.fresh("unrounded") for name in formats}
@@ -100,7 +100,7 @@ class _Writer:
         for name, stored in formats.items():
             self._round_trip(unrounded[name], stored, name)
 
-    def _linear(self, step: Step, operand: str) -> str:
+    def _linear(self, step: LayerPlan, operand: str) -> str:
         assert step.weights
         layer, weights, scales = step.layer, step.weights, step.weights.scales
         dtype = np.dtype(np.int8 if step.settings.weight_bits <= 8 else np.int16)
@@ -139,7 +139,7 @@ class _Writer:
         weights = [self._dequantize(part.swapaxes(0, 1), step, zero, axis=1) for part, step, zero in parts]
         return weights[0] if groups == 1 else self._builder.add("Concat", *weights, axis=0)
 
-    def _round_trip(self, name: str, stored: Format, output: str | None = None) -> str:
+    def _round_trip(self, name: str, stored: QuantParams, output: str | None = None) -> str:
         step, limits = np.float32(1 / stored.scale), integer_limits(stored.storage_bits, stored.signed)
         # A range that starts above zero has a zero point that its type cannot hold.
         zero = np.clip(-stored.zero, *limits).astype(stored.dtype)

@@ -8,16 +8,16 @@ from typing import Any
 from npubench.errors import InputError
 from npubench.findings import name_some
 from npubench.quant.targets.noe.findings import is_approximate, quantized_share
-from npubench.quant.targets.noe.network import Network
-from npubench.quant.targets.noe.plan import Plan
+from npubench.quant.targets.noe.network import LayerGraph
+from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.ranges import Range, tensor_settings
 from npubench.quant.targets.noe.settings import Settings
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 
 SCHEMA_VERSION = 1
 
 
-def describe_plan(plan: Plan) -> dict[str, Any]:
+def describe_plan(plan: QuantPlan) -> dict[str, Any]:
     graph = plan.network.graph
     return {
         "schema_version": SCHEMA_VERSION,
@@ -33,7 +33,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _describe_tensor(plan: Plan, name: str) -> dict[str, Any]:
+def _describe_tensor(plan: QuantPlan, name: str) -> dict[str, Any]:
     span, stored = plan.ranges[name], plan.formats[name]
     ends = {"min": span.low, "max": span.high, "smallest": span.smallest}
     described: dict[str, Any] = {key: value if isfinite(value) else None for key, value in ends.items()}
@@ -49,7 +49,7 @@ def _describe_tensor(plan: Plan, name: str) -> dict[str, Any]:
     } | described
 
 
-def _describe_layer(step: Step, vendor_type: str) -> dict[str, Any]:
+def _describe_layer(step: LayerPlan, vendor_type: str) -> dict[str, Any]:
     return {
         "name": step.layer.name,
         "type": vendor_type,
@@ -60,7 +60,7 @@ def _describe_layer(step: Step, vendor_type: str) -> dict[str, Any]:
     }
 
 
-def read_ranges(path: Path, network: Network, settings: Settings) -> dict[str, Range]:
+def read_ranges(path: Path, network: LayerGraph, settings: Settings) -> dict[str, Range]:
     try:
         saved = json.loads(path.read_bytes())
         if saved["schema_version"] > SCHEMA_VERSION:

@@ -6,10 +6,10 @@ import numpy as np
 
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
-from npubench.quant.calibration.observers import Watch, gather_statistics
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, Statistics, as_row, summarise
 from npubench.quant.targets.noe import float_pass
-from npubench.quant.targets.noe.network import Network
+from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.rules import Output, Rule
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
 
@@ -26,7 +26,7 @@ class Range:
     smallest: float
 
 
-def tensor_settings(network: Network, settings: Settings) -> dict[str, LayerSettings]:
+def tensor_settings(network: LayerGraph, settings: Settings) -> dict[str, LayerSettings]:
     """The settings behind each float input and layer output."""
     chosen = {name: settings.for_layer(name, "Input") for name in network.graph.inputs}
     for layer, rule in zip(network.layers, network.rules, strict=True):
@@ -35,7 +35,7 @@ def tensor_settings(network: Network, settings: Settings) -> dict[str, LayerSett
 
 
 def observe(
-    network: Network,
+    network: LayerGraph,
     settings: Settings,
     samples: Dataset,
     threads: int,
@@ -49,7 +49,7 @@ def observe(
         for name in layer.outputs
     }
     watches = {
-        name: Watch(
+        name: ObserverSettings(
             max(detail, own.calibration_strategy_for_activation.detail),
             own.running_statistic_momentum,
             floor=name in never_negative,
@@ -61,7 +61,7 @@ def observe(
     return gather_statistics(model, watches, samples, settings.calibration_batch_size, threads)
 
 
-def measures_exactly(network: Network, settings: Settings, samples: int) -> bool:
+def measures_exactly(network: LayerGraph, settings: Settings, samples: int) -> bool:
     """Whether calibration follows the vendor's float roundings: as set, or else where that is quick."""
     if settings.exact_ranges is None:
         return samples * float_pass.cost(network) <= _MOST_WORK_FOR_EXACT_RANGES
@@ -69,7 +69,7 @@ def measures_exactly(network: Network, settings: Settings, samples: int) -> bool
 
 
 def choose_ranges(
-    network: Network, settings: Settings, statistics: dict[str, Statistics]
+    network: LayerGraph, settings: Settings, statistics: dict[str, Statistics]
 ) -> dict[str, Range]:
     # ONNX Runtime's approximations of these overshoot 1 by an ulp.
     bounded = {layer.outputs[0] for layer in network.layers if layer.op in ("Sigmoid", "Tanh")}

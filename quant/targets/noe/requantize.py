@@ -8,7 +8,7 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.values import Value
 
@@ -24,7 +24,7 @@ def wide_enough(bound: float) -> type[np.floating]:
     return np.float32 if bound <= FLOAT32_WHOLE else np.float64
 
 
-def requantized(accumulators: Array, rescale: Rescale, stored: Format) -> Array:
+def requantized(accumulators: Array, rescale: Rescale, stored: QuantParams) -> Array:
     """The rule itself, for building tables."""
     result: Array = np.clip(np.rint(accumulators * rescale.factor) - stored.zero, *stored.limits)
     return result.astype(np.int64)
@@ -34,7 +34,7 @@ def requantize(
     accumulator: Expr,
     bound: float,
     rescale: Rescale,
-    stored: Format,
+    stored: QuantParams,
     shape: tuple[int, ...],
     floor: bool = False,
     possible: Array | None = None,
@@ -54,7 +54,7 @@ def float32_factors(
     rescale: Rescale,
     lowest: Array,
     highest: Array,
-    stored: Format,
+    stored: QuantParams,
     possible: Array | None = None,
     spare: int = 0,
 ) -> Array | None:
@@ -84,14 +84,14 @@ def float32_factors(
     return factors.reshape(rescale.multiplier.shape)
 
 
-def _around_steps(factors: Array, stored: Format) -> Array:
+def _around_steps(factors: Array, stored: QuantParams) -> Array:
     """The accumulators on both sides of each step of the output. Two monotonic functions that agree on these
     agree everywhere."""
     steps = np.rint((np.arange(*stored.centred_limits) + 0.5) / factors[:, None])
     return np.concatenate([steps - 1, steps, steps + 1], axis=1)
 
 
-def _search(exact: Array, probes: Array, stored: Format) -> Array:
+def _search(exact: Array, probes: Array, stored: QuantParams) -> Array:
     limits = stored.centred_limits
     wanted = np.clip(np.rint(probes * exact[:, None]), *limits).astype(np.float32)
     probes = np.broadcast_to(probes.astype(np.float32), wanted.shape)

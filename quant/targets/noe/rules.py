@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from npubench.models.graph import Graph
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.kernels import (
     activations,
     arithmetic,
@@ -200,7 +200,7 @@ def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
     return True
 
 
-def at_width(rule: Rule, formats: Sequence[Format], bits: int) -> Rule:
+def at_width(rule: Rule, formats: Sequence[QuantParams], bits: int) -> Rule:
     """`rule`, or the natural rule where its kernel does not cover these widths."""
     widest = max(stored.bits for stored in formats) if formats else 0
     mismatched = rule.kernel is normalisation.normalise and widest != bits

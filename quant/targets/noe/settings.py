@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, get_args
 
 from npubench.errors import InputError
-from npubench.quant.calibration.methods import Strategy
-from npubench.quant.core.params import Method, Scheme
+from npubench.quant.calibration.methods import CalibrationMethod
+from npubench.quant.core.params import QuantScheme, Scheme
 
 #: What is used where there is no cfg. The vendor's own defaults are those of `LayerSettings`.
 RECOMMENDED = {
@@ -19,29 +19,29 @@ RECOMMENDED = {
 _OVERRIDE = re.compile(r"\s*<\s*(?:\[(?P<types>[^\]]*)\]|\{(?P<name>[^<>:]*)\})\s*:(?P<value>[^<>]*)>\s*")
 
 
-def _method(text: str) -> Method:
+def _method(text: str) -> QuantScheme:
     match = re.fullmatch(r"per_(tensor|channel|block)_(.*)", text)
     if match and match[1] == "block":
         raise ValueError("per-block weights are not simulated; use per_channel_symmetric_restricted_range")
     for scheme in get_args(Scheme):
         if match and match[2] == scheme:
-            return Method(scheme, per_channel=match[1] == "channel")
+            return QuantScheme(scheme, per_channel=match[1] == "channel")
     raise ValueError(f"use per_tensor_ or per_channel_, then one of {', '.join(get_args(Scheme))}")
 
 
-def _activation_method(text: str) -> Method:
+def _activation_method(text: str) -> QuantScheme:
     method = _method(text)
     if method.per_channel:
-        raise ValueError(f"per-channel activations are not simulated; use {Method(method.scheme)}")
+        raise ValueError(f"per-channel activations are not simulated; use {QuantScheme(method.scheme)}")
     return method
 
 
-def _strategy(text: str) -> Strategy:
+def _strategy(text: str) -> CalibrationMethod:
     if text == "in_ir":
         raise ValueError("an ONNX file stores no ranges; use extrema, or remove the line and give --ranges")
     if text.startswith("weighted_scale_param"):
         raise ValueError("this strategy is not simulated; use extrema, or clip with <R>percentile")
-    return Strategy.parse(text)
+    return CalibrationMethod.parse(text)
 
 
 def _whole_number(low: int, high: int) -> Callable[[str], int]:
@@ -80,16 +80,18 @@ def _setting(default: Any, parse: Callable[[str], Any], json_key: str | None = N
 class LayerSettings:
     """What applies to one layer. An empty `trigger_float_op` means integers."""
 
-    quantize_method_for_activation: Method = _setting(
-        Method("symmetric_full_range"), _activation_method, "q_mode_activation"
+    quantize_method_for_activation: QuantScheme = _setting(
+        QuantScheme("symmetric_full_range"), _activation_method, "q_mode_activation"
     )
-    quantize_method_for_weight: Method = _setting(
-        Method("symmetric_restricted_range"), _method, "q_mode_weight"
+    quantize_method_for_weight: QuantScheme = _setting(
+        QuantScheme("symmetric_restricted_range"), _method, "q_mode_weight"
     )
-    calibration_strategy_for_activation: Strategy = _setting(
-        Strategy("mean"), _strategy, "q_strategy_activation"
+    calibration_strategy_for_activation: CalibrationMethod = _setting(
+        CalibrationMethod("mean"), _strategy, "q_strategy_activation"
     )
-    calibration_strategy_for_weight: Strategy = _setting(Strategy("extrema"), _strategy, "q_strategy_weight")
+    calibration_strategy_for_weight: CalibrationMethod = _setting(
+        CalibrationMethod("extrema"), _strategy, "q_strategy_weight"
+    )
     activation_bits: int = _setting(8, _whole_number(8, 16), "q_bits_activation")
     weight_bits: int = _setting(8, _whole_number(4, 16), "q_bits_weight")
     bias_bits: int = _setting(32, _whole_number(16, 48), "q_bits_bias")
@@ -103,10 +105,10 @@ class LayerSettings:
     cast_dtypes_for_lib: bool = _setting(False, _switch)
 
     @property
-    def activation_method(self) -> Method:
+    def activation_method(self) -> QuantScheme:
         method = self.quantize_method_for_activation
         return (
-            Method("symmetric_restricted_range")
+            QuantScheme("symmetric_restricted_range")
             if self.activation_bits == 16 and not method.symmetric
             else method
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from npubench.models.graph import Graph
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.operators import Operator
 from npubench.quant.targets.noe.settings import LayerSettings
 from npubench.quant.targets.noe.values import Value
@@ -12,7 +12,7 @@ from npubench.quant.targets.noe.weights import QuantizedWeights
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerPlan:
     """`operands` are the float tensors that the layer reads as integers, in `formats`.
 
     `output` is the format of all its float outputs. A layer that runs in `float_type` has one too, for
@@ -23,8 +23,8 @@ class Step:
     graph: Graph
     settings: LayerSettings
     operands: tuple[str, ...]
-    formats: tuple[Format, ...]
-    output: Format
+    formats: tuple[QuantParams, ...]
+    output: QuantParams
     kernel: Callable[..., Value | list[Value]] | None
     float_type: str = ""
     weights: QuantizedWeights | None = None

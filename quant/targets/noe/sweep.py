@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from npubench.quant.calibration.methods import Strategy
+from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.calibration.statistics import Statistics
-from npubench.quant.core.params import Method
-from npubench.quant.targets.noe.plan import Plan, make_plan
+from npubench.quant.core.params import QuantScheme
+from npubench.quant.targets.noe.plan import QuantPlan, make_plan
 from npubench.quant.targets.noe.ranges import choose_ranges
 
 STRATEGIES = tuple(
-    map(Strategy.parse, ("mean", "extrema", "5std", "0.9percentile", "aciq_gauss", "aciq_laplace", "kld"))
+    map(
+        CalibrationMethod.parse,
+        ("mean", "extrema", "5std", "0.9percentile", "aciq_gauss", "aciq_laplace", "kld"),
+    )
 )
 
 
@@ -19,12 +22,12 @@ STRATEGIES = tuple(
 class Choice:
     """The fields are the cfg's keys. A cfg's overrides for single layers stay as they are."""
 
-    quantize_method_for_weight: Method
-    quantize_method_for_activation: Method
-    calibration_strategy_for_activation: Strategy
+    quantize_method_for_weight: QuantScheme
+    quantize_method_for_activation: QuantScheme
+    calibration_strategy_for_activation: CalibrationMethod
 
     @classmethod
-    def of(cls, plan: Plan) -> "Choice":
+    def of(cls, plan: QuantPlan) -> "Choice":
         base = plan.settings.base
         return cls(
             base.quantize_method_for_weight,
@@ -32,7 +35,7 @@ class Choice:
             base.calibration_strategy_for_activation,
         )
 
-    def plan(self, current: Plan, statistics: dict[str, Statistics]) -> Plan:
+    def plan(self, current: QuantPlan, statistics: dict[str, Statistics]) -> QuantPlan:
         settings = replace(current.settings, base=replace(current.settings.base, **vars(self)))
         return make_plan(current.network, settings, choose_ranges(current.network, settings, statistics))
 
@@ -47,7 +50,7 @@ def choices(current: Choice, loss: Callable[[Choice], float]) -> Iterator[list[C
     `loss` is asked only about choices that have been given already.
     """
     weights, activations = current.quantize_method_for_weight, current.quantize_method_for_activation
-    other = Method("asymmetric" if activations.symmetric else "symmetric_full_range")
+    other = QuantScheme("asymmetric" if activations.symmetric else "symmetric_full_range")
     scales = [
         Choice(replace(weights, per_channel=per_channel), method, current.calibration_strategy_for_activation)
         for per_channel, method in product(

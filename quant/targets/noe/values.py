@@ -9,7 +9,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 
 # GatherElements shares its work between threads row by row.
 _LOOKUP_ROWS = 16
@@ -17,12 +17,12 @@ _LOOKUP_ROWS = 16
 NEWEST_QUANTIZING_OPSET = 27
 
 
-def byte_offset(stored: Format) -> int:
+def byte_offset(stored: QuantParams) -> int:
     """ONNX Runtime's integer kernels are exact on every CPU only for uint8, so signed values are moved up."""
     return 128 if stored.signed else 0
 
 
-def byte_zero(stored: Format) -> np.uint8 | None:
+def byte_zero(stored: QuantParams) -> np.uint8 | None:
     """The byte that stands for real zero, or None if the format does not go in bytes."""
     zero = byte_offset(stored) - stored.zero
     return np.uint8(zero) if stored.bits == 8 and 0 <= zero <= 255 else None
@@ -46,7 +46,7 @@ class Value:
     other value's q has that `source` and the `table` of results, so that chains of them cost one lookup.
     """
 
-    format: Format
+    format: QuantParams
     shape: tuple[int, ...]
     centred: Expr
     bytes: Expr | None = None
@@ -56,17 +56,19 @@ class Value:
     shuffled: "tuple[Value, Array] | None" = None
 
     @classmethod
-    def from_bytes(cls, data: Expr, stored: Format, shape: tuple[int, ...]) -> "Value":
+    def from_bytes(cls, data: Expr, stored: QuantParams, shape: tuple[int, ...]) -> "Value":
         return cls(stored, shape, _unpack(data, 1, byte_zero(stored)), data)
 
     @classmethod
-    def from_centred(cls, centred: Expr, stored: Format, shape: tuple[int, ...]) -> "Value":
+    def from_centred(cls, centred: Expr, stored: QuantParams, shape: tuple[int, ...]) -> "Value":
         """`centred` already holds whole numbers within the format's limits."""
         zero = byte_zero(stored)
         return cls(stored, shape, centred, None if zero is None else _pack(centred, zero))
 
     @classmethod
-    def rounding(cls, scaled: Expr, stored: Format, shape: tuple[int, ...], floor: bool = False) -> "Value":
+    def rounding(
+        cls, scaled: Expr, stored: QuantParams, shape: tuple[int, ...], floor: bool = False
+    ) -> "Value":
         """Round and saturate to give q + zero. With `floor`, nothing goes below real zero."""
         zero = byte_zero(stored)
         if zero is None:
@@ -78,19 +80,21 @@ class Value:
         return cls.saturating(_pack(narrow, zero), stored, shape, floor)
 
     @classmethod
-    def saturating(cls, data: Expr, stored: Format, shape: tuple[int, ...], floor: bool = False) -> "Value":
+    def saturating(
+        cls, data: Expr, stored: QuantParams, shape: tuple[int, ...], floor: bool = False
+    ) -> "Value":
         """Like `rounding`, for bytes that a kernel has already rounded and held to 0..255."""
         lowest = max(stored.limits[0], -stored.zero) if floor else stored.limits[0]
         lowest += byte_offset(stored)
         return cls.from_bytes(data.clip(lowest, 255) if lowest else data, stored, shape)
 
     @classmethod
-    def quantizing(cls, real: Expr, stored: Format, shape: tuple[int, ...]) -> "Value":
+    def quantizing(cls, real: Expr, stored: QuantParams, shape: tuple[int, ...]) -> "Value":
         raw = (real * stored.scale - stored.zero).round().clip(*stored.limits)
         return cls.from_centred(raw + stored.zero, stored, shape)
 
     @classmethod
-    def constant(cls, builder: GraphBuilder, values: Array, stored: Format) -> "Value":
+    def constant(cls, builder: GraphBuilder, values: Array, stored: QuantParams) -> "Value":
         raw = stored.quantize(values)
         if byte_zero(stored) is None:
             value = cls(stored, raw.shape, Expr.of(builder, raw).cast(np.float32) + stored.zero)
@@ -151,12 +155,12 @@ class Value:
         )
         return replace(value, shuffled=(whole, picked))
 
-    def mapped(self, table: Array, stored: Format) -> "Value":
+    def mapped(self, table: Array, stored: QuantParams) -> "Value":
         """`table` gives the new q for each of this format's levels."""
         composed = table if self.table is None else table[self.table - self.format.levels[0]]
         return self.origin.looked_up(composed, stored) if self.source else self.looked_up(table, stored)
 
-    def looked_up(self, table: Array, stored: Format) -> "Value":
+    def looked_up(self, table: Array, stored: QuantParams) -> "Value":
         table = table.astype(np.int64)
         if self.shuffled:
             whole, picked = self.shuffled

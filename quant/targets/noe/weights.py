@@ -6,7 +6,7 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.calibration.statistics import summarise
-from npubench.quant.core.params import Format, integer_limits, scale_and_zero
+from npubench.quant.core.params import QuantParams, integer_limits, scale_and_zero
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
 
@@ -75,8 +75,8 @@ def quantize_weights(
     weight: Array,
     bias: Array,
     groups: int,
-    source: Format,
-    target: Format,
+    source: QuantParams,
+    target: QuantParams,
     settings: LayerSettings,
     transposed: bool = False,
 ) -> QuantizedWeights:

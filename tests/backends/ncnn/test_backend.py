@@ -107,7 +107,7 @@ def test_taps_are_the_stored_tensors_and_change_nothing(tmp_path):
     seen = cpu().inspect(artifact, ["x", "fused away", *stored]).run(feeds).tensors
     assert set(seen) == {"x", "y", *stored}
     np.testing.assert_array_equal(seen["y"], run_once(cpu(), artifact, feeds)["y"])
-    for name, expected in Executor(graph.computing(stored), 1).run(feeds).items():
+    for name, expected in Executor(graph.subgraph(stored), 1).run(feeds).items():
         np.testing.assert_allclose(seen[name], expected, atol=1e-3, strict=True)
 
 

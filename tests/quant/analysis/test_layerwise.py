@@ -4,7 +4,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
 from npubench.quant.analysis import layerwise
-from npubench.quant.analysis.sites import input_sites, layer_site
+from npubench.quant.analysis.fused_layers import input_sites, layer_site
 
 LENGTH = 9
 

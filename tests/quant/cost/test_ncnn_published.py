@@ -9,7 +9,7 @@ from npubench.quant.cost.device import NCNN_FOLDER, device_names
 from npubench.quant.cost.ncnn.benchmarks import benchmark_works
 from npubench.quant.cost.ncnn.device import load_ncnn_device
 from npubench.quant.cost.ncnn.layers import layer_work
-from npubench.quant.targets.ncnn.param import Layer
+from npubench.quant.targets.ncnn.param import NcnnLayer
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def test_eight_threads_estimated_from_one_on_a_machine_that_was_never_fitted(scr
 
 
 def test_the_stored_statistics_are_those_of_todays_layers():
-    stem = Layer("Convolution", "", ["x"], ["y"], {"0": "64", "1": "3", "4": "1", "6": "1728", "9": "1"})
+    stem = NcnnLayer("Convolution", "", ["x"], ["y"], {"0": "64", "1": "3", "4": "1", "6": "1728", "9": "1"})
     works = benchmark_works()["vgg16"]
     assert works[0] == layer_work(stem, {"x": (1, 3, 224, 224), "y": (1, 64, 224, 224)})
     # VGG-16's well-known count.

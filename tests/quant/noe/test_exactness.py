@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from npubench.models.builder import GraphBuilder
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.kernels import sums as sum_kernels
 from npubench.quant.targets.noe.requantize import float32_factors
@@ -185,7 +185,7 @@ def test_channels_that_fail_the_float32_proof_are_computed_apart():
 
 @pytest.mark.parametrize("shift", [15, 17, 18, 19])
 def test_a_proved_float32_factor_is_right_for_every_accumulator(shift):
-    stored, proved = Format(np.float32(1), 0, 8, signed=False), 0
+    stored, proved = QuantParams(np.float32(1), 0, 8, signed=False), 0
     for multiplier in range(129, 256, 4):
         accumulators = np.arange(-100, (257 << shift) // multiplier)
         rescale = Rescale(np.array([multiplier]), np.array([shift]))

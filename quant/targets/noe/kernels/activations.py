@@ -8,10 +8,10 @@ import numpy as np
 
 from npubench.models.graph import Array, Node
 from npubench.quant.core.expression import Expr
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value
 
 _PRELU_SLOPE_BITS = 12
@@ -48,7 +48,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def table(step: Step, x: Value) -> Value:
+def table(step: LayerPlan, x: Value) -> Value:
     items = 1 << min(x.format.bits, step.settings.lut_items_in_bits)
     points = spread(*x.format.limits, items - x.format.restricted)
     if x.format.restricted:
@@ -73,17 +73,17 @@ def interpolated(entries: Array, bits: int) -> Array:
     return np.ravel(entries[:, None] + rise[:, None] * np.arange(between) // between)
 
 
-def relu(step: Step, x: Value) -> Value:
+def relu(step: LayerPlan, x: Value) -> Value:
     rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
     return requantize(x.centred, x.format.magnitude, rescale, step.output, x.shape, floor=True)
 
 
-def leaky_relu(step: Step, x: Value) -> Value:
+def leaky_relu(step: LayerPlan, x: Value) -> Value:
     rescale = Rescale.fit(step.output.scale / x.format.scale, step.settings.fit_bits)
     return activate(step, x.centred, x.format.magnitude, rescale, step.layer)
 
 
-def prelu(step: Step, x: Value) -> Value:
+def prelu(step: LayerPlan, x: Value) -> Value:
     unit = 1 << _PRELU_SLOPE_BITS
     slope = np.clip(np.rint(step.graph.constants[step.layer.inputs[1]] * unit), -32768, 32767) / unit
     rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
@@ -92,7 +92,7 @@ def prelu(step: Step, x: Value) -> Value:
     return requantize(sloped, bound, rescale, step.output, step.shape)
 
 
-def clip(step: Step, x: Value) -> Value:
+def clip(step: LayerPlan, x: Value) -> Value:
     out = step.output
     rescale = Rescale.fit(out.scale / x.format.scale, out.bits)
     fine = 1 << (_CLIP_EXTRA_BITS if out.bits == 8 else 0)
@@ -107,7 +107,7 @@ def clip(step: Step, x: Value) -> Value:
     return x.mapped(np.clip(np.rint(limited / fine) - out.zero, *out.limits), out)
 
 
-def convert(x: Value, stored: Format) -> Value:
+def convert(x: Value, stored: QuantParams) -> Value:
     """The Cast that the vendor inserts where a layer has no kernel for its input's type."""
     if x.format.whole:
         return Value.from_centred(x.centred, stored, x.shape)
@@ -116,7 +116,7 @@ def convert(x: Value, stored: Format) -> Value:
 
 
 def activate(
-    step: Step,
+    step: LayerPlan,
     accumulator: Expr,
     bound: float,
     rescale: Rescale,

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.kernels.activations import activate
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
 from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value
 
 _EPSILON = np.finfo(np.float32).eps
@@ -27,11 +27,11 @@ class Alignment:
     rescale: Rescale
 
 
-def are_aligned(a: Format, b: Format) -> bool:
+def are_aligned(a: QuantParams, b: QuantParams) -> bool:
     return bool(max(a.scale, b.scale) / (min(a.scale, b.scale) + _EPSILON) <= 1) and a.zero == b.zero
 
 
-def binary(step: Step, a: Value, b: Value) -> Value:
+def binary(step: LayerPlan, a: Value, b: Value) -> Value:
     op, activation = step.layer.op, step.layer.activation
     alignment = align(step, a.format, b.format)
     gain_a, gain_b = alignment.gains
@@ -63,7 +63,7 @@ def binary(step: Step, a: Value, b: Value) -> Value:
     return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
 
 
-def _exact_product(large: Value, small: Value, step: Step, rescale: Rescale) -> Value:
+def _exact_product(large: Value, small: Value, step: LayerPlan, rescale: Rescale) -> Value:
     """Where float32 holds every product, so that the factor can come with the unpacking of one operand."""
     shape, positions = step.shape, None
     if large.shuffled and large.shape == shape and small.shape == (*shape[:2], *[1] * (len(shape) - 2)):
@@ -77,7 +77,7 @@ def _exact_product(large: Value, small: Value, step: Step, rescale: Rescale) -> 
     return result if positions is None else result.channels(positions)
 
 
-def align(step: Step, a: Format, b: Format) -> Alignment:
+def align(step: LayerPlan, a: QuantParams, b: QuantParams) -> Alignment:
     op, out, bits = step.layer.op, step.output, step.settings.fit_bits
     if op == "Mul":
         return Alignment((1, 1), Rescale.fit(out.scale / (a.scale * b.scale), bits))
@@ -95,7 +95,7 @@ def align(step: Step, a: Format, b: Format) -> Alignment:
     return Alignment((gain_a, gain_b), rescale)
 
 
-def concat(step: Step, *parts: Value) -> Value:
+def concat(step: LayerPlan, *parts: Value) -> Value:
     out = step.output
     scales = [stored.scale for stored in (*step.formats, out)]
     same_zero = all(stored.zero == out.zero for stored in step.formats)

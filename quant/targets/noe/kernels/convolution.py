@@ -9,11 +9,11 @@ from npubench.models.graph import Array
 from npubench.quant.targets.noe.kernels.convolve import convolve
 from npubench.quant.targets.noe.kernels.filters import Filter, Window
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value
 
 
-def convolution(step: Step, x: Value) -> Value:
+def convolution(step: LayerPlan, x: Value) -> Value:
     assert step.weights
     weight = step.weights.values
     window = Window.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
@@ -22,7 +22,7 @@ def convolution(step: Step, x: Value) -> Value:
     )
 
 
-def transposed_convolution(step: Step, x: Value) -> Value:
+def transposed_convolution(step: LayerPlan, x: Value) -> Value:
     """One ordinary convolution gives each output phase its own channels, which are then interleaved."""
     assert step.weights
     options, rank = step.layer.attributes, len(x.shape) - 2

@@ -15,7 +15,7 @@ from npubench.quant.targets.noe.kernels.filters import Filter, accumulator_limit
 from npubench.quant.targets.noe.kernels.sums import goes_as_rows, partial_sums
 from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, float32_factors, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value, byte_zero, channels_last
 
 _INT32_LARGEST = (1 << 31) - 1
@@ -27,7 +27,7 @@ _MOST_UNPROVED = 1 / 12
 _MOST_UNPROVED_POINTWISE = 1 / 2
 
 
-def convolve(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Value:
+def convolve(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Value:
     """The fused QLinearConv where it is provably exact; otherwise exact sums, then a requantization."""
     if x.shuffled:
         whole, positions = x.shuffled
@@ -63,7 +63,12 @@ def _spare_channels(kernel: Filter, shape: tuple[int, ...]) -> int:
 
 
 def _split(
-    step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], limits: tuple[Array, Array], factors: Array
+    step: LayerPlan,
+    x: Value,
+    kernel: Filter,
+    shape: tuple[int, ...],
+    limits: tuple[Array, Array],
+    factors: Array,
 ) -> Value:
     """The channels that have a factor, fused, and then the others."""
     unproved = np.flatnonzero(np.isnan(factors))
@@ -93,7 +98,7 @@ def _sums_in_int32(x: Value, kernel: Filter, limits: tuple[Array, Array]) -> boo
 
 
 def _unfused(
-    step: Step,
+    step: LayerPlan,
     x: Value,
     kernel: Filter,
     shape: tuple[int, ...],
@@ -135,7 +140,7 @@ def _unfused(
     return result.rearranged(lambda data: data.transpose(undo), shape)
 
 
-def _fused(step: Step, x: Value, kernel: Filter, shape: tuple[int, ...], factors: Array) -> Value:
+def _fused(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...], factors: Array) -> Value:
     assert x.bytes
     out = step.output
     one, zeros = np.float32(1), (byte_zero(x.format), byte_zero(out))

@@ -6,12 +6,12 @@ import numpy as np
 
 from npubench.models.graph import Graph, Node
 from npubench.quant.core.expression import Expr
-from npubench.quant.core.params import Format
+from npubench.quant.core.params import QuantParams
 from npubench.quant.targets.noe.kernels.products import scale_and_shift
 from npubench.quant.targets.noe.requantize import wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value, look_up
 
 # 32768 / sqrt(x) at 193 points from 1 to 4, between which the vendor interpolates.
@@ -26,19 +26,19 @@ def group_size(layer: Node, graph: Graph) -> int:
     return prod(shape[1:]) // int(layer.attributes.get("num_groups", shape[1]))
 
 
-def hidden_format(size: int, settings: LayerSettings) -> Format:
+def hidden_format(size: int, settings: LayerSettings) -> QuantParams:
     """Covers the most standard deviations that one of `size` values can lie from their mean."""
     bits = settings.activation_bits
     reach = sqrt(size) * 2.0 ** (_narrowing(size) if bits == 8 else 0)
-    return Format(
-        Format.covering(-reach, reach, settings.activation_method, bits, signed=True).scale,
+    return QuantParams(
+        QuantParams.covering(-reach, reach, settings.activation_method, bits, signed=True).scale,
         0,
         bits,
         signed=True,
     )
 
 
-def normalise(step: Step, x: Value) -> Value:
+def normalise(step: LayerPlan, x: Value) -> Value:
     size = group_size(step.layer, step.graph)
     stored, rows = hidden_format(size, step.settings), x.raw().reshape([-1, size])
     total = rows.cast(wide_enough(size << stored.bits)).reduce("ReduceSum", [1])

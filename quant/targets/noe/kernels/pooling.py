@@ -12,7 +12,7 @@ from npubench.quant.targets.noe.kernels.filters import Filter, Window
 from npubench.quant.targets.noe.kernels.movement import move
 from npubench.quant.targets.noe.requantize import requantize, wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value, channels_last
 
 # Pooling has an 8-bit multiplier, however wide its activations are.
@@ -35,18 +35,18 @@ def is_spatial_mean(node: Node, graph: Graph) -> bool:
     return small and axes in (list(range(1, len(shape) - 1)), list(range(2, len(shape))))
 
 
-def global_average(step: Step, x: Value) -> Value:
+def global_average(step: LayerPlan, x: Value) -> Value:
     count = prod(x.shape) // prod(step.shape)
     return _summed(step, x, Rescale.fit(np.float32(1) / np.float32(count), _POOL_BITS))
 
 
-def reduction(step: Step, x: Value) -> Value:
+def reduction(step: LayerPlan, x: Value) -> Value:
     count = prod(x.shape) // prod(step.shape) if step.layer.op == "ReduceMean" else 1
     ratio = np.float32(1 / count) * (step.output.scale / x.format.scale)
     return _summed(step, x, Rescale.fit(ratio, step.output.bits))
 
 
-def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
+def _summed(step: LayerPlan, x: Value, rescale: Rescale) -> Value:
     bound = prod(x.shape) // prod(step.shape) * x.format.magnitude
     axes = reduced_axes(step.layer, step.graph)
     if len(x.shape) != 4 or axes != [2, 3]:
@@ -61,7 +61,7 @@ def _summed(step: Step, x: Value, rescale: Rescale) -> Value:
     return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
 
 
-def max_pool(step: Step, x: Value) -> Value | list[Value]:
+def max_pool(step: LayerPlan, x: Value) -> Value | list[Value]:
     kernel = tuple(step.layer.attributes["kernel_shape"])
     window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
     # ONNX Runtime refuses padding as wide as the kernel, which a dilated `ceil_mode` window can need.
@@ -83,7 +83,7 @@ def max_pool(step: Step, x: Value) -> Value | list[Value]:
     )
 
 
-def average_pool(step: Step, x: Value) -> Value:
+def average_pool(step: LayerPlan, x: Value) -> Value:
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
     window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
     counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])

@@ -9,7 +9,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
 from npubench.quant.targets.noe.requantize import wide_enough
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value, byte_offset, channels_last
 
 _WEIGHT_UNIT = 1 << 13
@@ -45,7 +45,7 @@ def is_plain_resize(node: Node, graph: Graph) -> bool:
     )
 
 
-def resize(step: Step, x: Value) -> Value:
+def resize(step: LayerPlan, x: Value) -> Value:
     options = step.layer.attributes
     if options.get("mode", "nearest") == "nearest":
         pick = _NEAREST[options.get("nearest_mode", "round_prefer_floor")]

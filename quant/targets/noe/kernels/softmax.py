@@ -7,7 +7,7 @@ import numpy as np
 from npubench.quant.core.expression import Expr
 from npubench.quant.targets.noe.kernels.activations import interpolated, spread
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import Step
+from npubench.quant.targets.noe.step import LayerPlan
 from npubench.quant.targets.noe.values import Value, look_up
 
 _EXPONENTIAL_BITS = 20
@@ -15,7 +15,7 @@ _LARGEST_EXPONENTIAL = (1 << _EXPONENTIAL_BITS) - 1
 _LOG2_E = np.float32(1.442695)
 
 
-def final_softmax(step: Step, x: Value) -> Value:
+def final_softmax(step: LayerPlan, x: Value) -> Value:
     stored, axis = x.format, step.layer.attributes.get("axis", -1)
     widest = (1 << stored.bits) - 1
     drops = spread(0, widest, 1 << min(stored.bits, step.settings.lut_items_in_bits)) - widest
@@ -35,7 +35,7 @@ def final_softmax(step: Step, x: Value) -> Value:
     return Value.rounding(scaled, step.output, x.shape)
 
 
-def inner_softmax(step: Step, x: Value) -> Value:
+def inner_softmax(step: LayerPlan, x: Value) -> Value:
     axis = step.layer.attributes.get("axis", -1)
     top = 31 - floor(log2(x.shape[axis]))
     drops = np.arange(1 - (1 << x.format.bits), 1)
@@ -47,7 +47,7 @@ def inner_softmax(step: Step, x: Value) -> Value:
     return Value.rounding((terms * gain).floor(), step.output, x.shape)
 
 
-def _by_drop(step: Step, x: Value, table: np.ndarray) -> Expr:
+def _by_drop(step: LayerPlan, x: Value, table: np.ndarray) -> Expr:
     """Look up each value's distance below its row's largest; the table ends at distance 0."""
     largest = x.centred.reduce("ReduceMax", [step.layer.attributes.get("axis", -1)])
     return _in_place(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)

@@ -19,8 +19,8 @@ from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Array, Graph, Tensors
-from npubench.quant.analysis.sites import Site, input_sites, sites_ending_at
-from npubench.quant.analysis.target import Target
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, sites_ending_at
+from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.calibration.input_ranges import Bounds
 from npubench.quant.calibration.statistics import Detail, Statistics
 from npubench.quant.targets.ascend.analysis import AscendTarget
@@ -42,13 +42,13 @@ def threads_for_each(graph: Graph, threads: int) -> int:
     return max(1, threads // 2) if values <= _MOST_VALUES_SIDE_BY_SIDE else threads
 
 
-class View(ABC):
+class TappedRunner(ABC):
     """`sites` have a float output, and `graph` computes them in float. With no `target`, a layer cannot be
     run alone. An SQNR under `diverged_db` is more than the backend's number format explains."""
 
     graph: Graph
-    sites: list[Site]
-    target: Target | None = None
+    sites: list[FusedLayer]
+    target: AnalysisTarget | None = None
     artifact: Artifact | None = None
     kind: Literal["measured", "simulator"]
     calibrates: bool
@@ -81,7 +81,7 @@ def open_view(
     threads: int,
     timeout: float,
     sweep: bool,
-) -> Iterator[View]:
+) -> Iterator[TappedRunner]:
     options = parse_options(backend, settings)
     if isinstance(options, BaseNoeOptions):
         yield NoeView(workload, options, threads, sweep)
@@ -89,7 +89,7 @@ def open_view(
     with loaded(backend, workload, settings, threads, timeout) as lane:
         graph = workload.model.graph
         assert lane.compiled
-        target: Target | None = None
+        target: AnalysisTarget | None = None
         if isinstance(options, AscendOptions):
             target = AscendTarget(graph, read_precision(options, graph))
         elif isinstance(options, NcnnArmOptions) and not options.bf16_storage:
@@ -99,7 +99,7 @@ def open_view(
         yield _WorkerView(lane, graph, next(iter(workload.evaluation)), target)
 
 
-class NoeView(View):
+class NoeView(TappedRunner):
     """Built here rather than by the backend, so that one calibration serves the analysis and the sweep."""
 
     target: NoeTarget
@@ -150,8 +150,8 @@ class NoeView(View):
         self._simulator = None
 
 
-class _WorkerView(View):
-    def __init__(self, lane: Lane, graph: Graph, first: Sample, target: Target | None) -> None:
+class _WorkerView(TappedRunner):
+    def __init__(self, lane: Lane, graph: Graph, first: Sample, target: AnalysisTarget | None) -> None:
         assert lane.description
         assert lane.compiled
         self._lane, self.graph, self.target = lane, graph, target
@@ -168,7 +168,7 @@ class _WorkerView(View):
         sites = target.sites if target else self._stored_sites(first)
         self.sites = [site for site in sites if site.tensor]
 
-    def _stored_sites(self, first: Sample) -> list[Site]:
+    def _stored_sites(self, first: Sample) -> list[FusedLayer]:
         stored = self.tapped(first, {}).tensors
         inputs = [site for site in input_sites(self.graph) if site.tensor in stored]
         return [*inputs, *sites_ending_at(self.graph, stored)]

@@ -9,7 +9,7 @@ _MOST_OPERATORS_NAMED = 4
 
 
 @dataclass(frozen=True)
-class Site:
+class FusedLayer:
     """A fused layer, or with no `nodes` an input. `tensor` is its first float output, or "" if it has none.
 
     `inputs` leaves out constants.
@@ -42,20 +42,22 @@ class Site:
         )
 
 
-def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> Site:
+def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> FusedLayer:
     inner = {name for node in nodes for name in node.outputs}
     reads = dict.fromkeys(name for node in nodes for name in node.reads)
     inputs = tuple(name for name in reads if name not in inner and name not in graph.constants)
     outputs = tuple(filter(None, outputs))
     floats = (name for name in outputs if _is_measurable(graph, name))
-    return Site(name, tuple(nodes), inputs, outputs, next(floats, ""))
+    return FusedLayer(name, tuple(nodes), inputs, outputs, next(floats, ""))
 
 
-def input_sites(graph: Graph) -> list[Site]:
-    return [Site(name, (), (name,), (name,), name) for name in graph.inputs if _is_measurable(graph, name)]
+def input_sites(graph: Graph) -> list[FusedLayer]:
+    return [
+        FusedLayer(name, (), (name,), (name,), name) for name in graph.inputs if _is_measurable(graph, name)
+    ]
 
 
-def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[Site]:
+def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[FusedLayer]:
     """Each stored tensor with the nodes that lead to it from the stored tensors before."""
     producers = graph.producers()
     position = {node.name: index for index, node in enumerate(graph.nodes)}
@@ -77,6 +79,6 @@ def _is_measurable(graph: Graph, name: str) -> bool:
     return name in graph.specs and graph.specs[name].is_float and graph.specs[name].size > 0
 
 
-def last_readers(sites: Sequence[Site]) -> dict[str, int]:
+def last_readers(sites: Sequence[FusedLayer]) -> dict[str, int]:
     """The index of the site after which each tensor is no longer read."""
     return {name: index for index, site in enumerate(sites) for name in site.inputs}

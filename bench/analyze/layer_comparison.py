@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from npubench.backends.base import Inspection
-from npubench.bench.analyze.views import View, threads_for_each
+from npubench.bench.analyze.tapped_runners import TappedRunner, threads_for_each
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.progress import Progress
 from npubench.bench.workload.prepared import PreparedWorkload
@@ -49,19 +49,19 @@ class FloatRun:
         return feeds | outputs
 
 
-def with_taps(view: View) -> Graph:
-    return view.graph.computing(
+def with_taps(view: TappedRunner) -> Graph:
+    return view.graph.subgraph(
         dict.fromkeys([*view.graph.outputs, *(x.tensor for x in view.sites if x.nodes)])
     )
 
 
-class Survey:
+class LayerComparison:
     """`probes` are the samples kept for a closer look, by index: the worst, and an even spread.
 
     However few are taken from the start, they hold both kinds.
     """
 
-    def __init__(self, workload: PreparedWorkload, view: View, samples: int, probes: int) -> None:
+    def __init__(self, workload: PreparedWorkload, view: TappedRunner, samples: int, probes: int) -> None:
         self._workload, self._view, self._samples, self._count = workload, view, samples, min(probes, samples)
         self.card = Scorecard(workload)
         self.layers = [
