@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
+#: The operators that hold subgraphs.
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
