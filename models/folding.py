@@ -159,13 +159,7 @@ def _settle_by_specs(graph: Graph) -> Graph:
 def _specialise(graph: Graph) -> Graph:
     """Fold shape arithmetic, and the branches and sequences that it decides."""
     import onnx_ir
-
-    # The public function has no way to leave subgraphs alone.
-    from onnxscript.optimizer._constant_folding import FoldConstantsPass
-
-    class TopLevelFolder(FoldConstantsPass):
-        def visit_attribute(self, attr: onnx_ir.Attr) -> None:
-            """Subgraphs stay as they are."""
+    from onnxscript import optimizer
 
     def should_fold(node: onnx_ir.Node) -> bool:
         # It cannot fold several outputs, and checks no size. ONNX Runtime does the rest afterwards.
@@ -181,10 +175,17 @@ def _specialise(graph: Graph) -> Graph:
         if name not in weightless.specs and name not in graph.outputs
     )
     model = onnx_ir.from_proto(proto)
-    TopLevelFolder(
-        shape_inference=True,
-        input_size_limit=_LONGEST_SPECIALISED,
-        output_size_limit=_LONGEST_SPECIALISED,
-        should_fold=should_fold,
-    )(model)
+    # The folder would rewrite subgraphs too. It gets only those of an If that it can take apart.
+    hidden = [
+        (node, node.attributes.pop(name))
+        for node in list(onnx_ir.traversal.RecursiveGraphIterator(model.graph))
+        if node.op_type != "If" or getattr(node.inputs[0], "name", None) not in graph.constants
+        for name in [
+            name for name, each in node.attributes.items() if each.type == onnx_ir.AttributeType.GRAPH
+        ]
+    ]
+    limits = dict.fromkeys(["input_size_limit", "output_size_limit"], _LONGEST_SPECIALISED)
+    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold, **limits)
+    for node, attribute in hidden:
+        node.attributes[attribute.name] = attribute
     return with_weights(onnx_ir.to_proto(model), graph)
