@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any
 
 import click
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+from npubench.bench.cli.options.common import Command
+
 # A backend, a key and the value as typed.
 _Stated = tuple[str, str, str]
 
@@ -18,17 +20,28 @@ _SHORTHANDS = {
 }
 
 
-def backend_options(command: _Command) -> _Command:
-    """Give `command` the keywords that `take_options` reads."""
+def backend_options(command: Command) -> Command:
+    """Add `--set` and its shorthands, which reach `command` as the `options` of `npubench.run`."""
+
+    @wraps(command)
+    def with_options(options: Iterable[str], **keywords: Any) -> Any:
+        stated = [*_parse(options)]
+        for flag, (family, key, _, _) in _SHORTHANDS.items():
+            stated += [(family, key, text) for text in keywords.pop(flag)]
+        return command(options=_gather(stated), **keywords)
+
     for flag, (family, key, metavar, text) in reversed(_SHORTHANDS.items()):
-        option = click.option(f"--{flag}", metavar=metavar, multiple=True, help=f"{text} ({family}.{key}).")
-        command = option(command)
+        click.option(f"--{flag}", metavar=metavar, multiple=True, help=f"{text} ({family}.{key}).")(
+            with_options
+        )
     text = "A backend's setting; `bench backends --settings` lists them."
-    return click.option("--set", "options", metavar="BACKEND.KEY=VALUE", multiple=True, help=text)(command)
+    return click.option("--set", "options", metavar="BACKEND.KEY=VALUE", multiple=True, help=text)(
+        with_options
+    )
 
 
-def set_option(text: str) -> Callable[[_Command], _Command]:
-    """For a command that works for one backend, whose name may be left out. `take_settings` reads it."""
+def set_option(text: str) -> Callable[[Command], Command]:
+    """`--set` for a command on one backend, whose name may be left out. `take_settings` reads it."""
     return click.option("--set", "options", metavar="KEY=VALUE", multiple=True, help=text)
 
 
@@ -42,12 +55,8 @@ def take_settings(keywords: dict[str, Any], backend: str, flags: Iterable[str] =
     return options.get(backend, {})
 
 
-def take_options(keywords: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Remove those keywords, and give the settings by backend."""
-    stated = [*_parse(keywords.pop("options"))]
-    for flag, (family, key, _, _) in _SHORTHANDS.items():
-        stated += [(family, key, text) for text in keywords.pop(flag)]
-    return _gather(stated)
+def take_options(keywords: dict[str, Any]) -> Any:
+    return keywords.pop("options")
 
 
 def _parse(texts: Iterable[str], usual_backend: str = "") -> Iterator[_Stated]:

@@ -1,0 +1,52 @@
+"""What all saved records share."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic_core import to_json
+
+from npubench.reports.own_files import write_own
+
+
+def escape_surrogates(value: Any) -> Any:
+    """Spell out the bytes of file names that are not UTF-8, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {escape_surrogates(key): escape_surrogates(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escape_surrogates, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+class Record(BaseModel):
+    """A part of a saved file. NaN and infinity are stored as null."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
+
+    def to_json(self) -> str:
+        """The record as its file holds it."""
+        return to_json(escape_surrogates(self.model_dump()), indent=1, inf_nan_mode="null").decode() + "\n"
+
+
+class Document(Record):
+    """A record that is a file of its own, and what a command's function returns."""
+
+    FILE: ClassVar[str]
+    """Its name in an output folder."""
+
+    schema_version: int = Field(default=1, ge=1)
+    folder: Path | None = Field(default=None, exclude=True)
+    """Where the record was written. Not stored."""
+
+    def save(self, path: Path) -> None:
+        """Write the record, unless that would replace a file which npubench did not write."""
+        write_own(path, self.to_json())
+
+
+class StampedDocument(Document):
+    """A document that says when, by which command and on which machine it was made."""
+
+    created: datetime
+    command: list[str] | None = None
+    environment: dict[str, JsonValue]
