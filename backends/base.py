@@ -2,19 +2,24 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from npubench.errors import NpubenchError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array, Tensors
 from npubench.models.model import Model
 
+if TYPE_CHECKING:
+    from npubench.quant.cost.estimate import Estimate
+
 Facts = dict[str, JsonValue]
+LatencyKind = Literal["measured", "simulator"]
 
 
 class Options(BaseModel):
@@ -28,22 +33,59 @@ class Options(BaseModel):
 
 
 @dataclass(frozen=True)
+class EstimatedLatency:
+    """One inference on the real device, by a cost model. `threads` is for a CPU."""
+
+    device: str
+    ms: float
+    low_ms: float
+    high_ms: float
+    caveats: list[str]
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class BufferFormat:
+    """How an input's or output's buffer holds values: real = (stored + zero) / scale, in numpy's `dtype`."""
+
+    scale: float
+    zero: int
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Artifact:
     """A compiled model. The cache moves the folder, so the files in it refer to each other by name only.
 
-    `files` are the ones that would be deployed. `facts` and `findings` go into the result.
+    `files` are the ones that would be deployed. `facts`, `findings` and `estimate` go into the result, and
+    `facts` are only recorded. `io_formats` has the inputs and outputs that the runtime takes quantized.
     """
 
     folder: Path
     files: tuple[str, ...]
     facts: Facts = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    estimate: EstimatedLatency | None = None
+    io_formats: dict[str, BufferFormat] = field(default_factory=dict)
+
+    def with_estimate(self, estimate: Callable[[], "Estimate"]) -> Self:
+        """The artifact with its estimate, or with a finding that says why it has none."""
+        try:
+            full = estimate()
+        except Exception as error:  # noqa: BLE001 - Whatever it is, the model can still be run and judged.
+            reason = str(error) if isinstance(error, NpubenchError) else f"The cost model raised {error!r}."
+            finding = Finding("no-estimate", f"The time on the chip could not be estimated. {reason}")
+            return replace(self, findings=(*self.findings, finding))
+        latency = EstimatedLatency(
+            full.device, full.ms, full.low_ms, full.high_ms, full.caveats, full.threads
+        )
+        return replace(self, estimate=latency, facts=self.facts | {"estimate": full.summary()})
 
 
 class Session(ABC):
     """A loaded artifact."""
 
-    #: Inputs that this session decodes and preprocesses itself. Where a sample has a picture file for one,
+    #: Inputs that this session decodes and preprocesses itself. Where a sample has an image file for one,
     #: `run` gets the file's bytes as a flat uint8 array.
     decodes: frozenset[str] = frozenset()
 
@@ -56,13 +98,17 @@ class Session(ABC):
         return {}
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what the runtime holds."""
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """`tensors` holds the outputs and the taps, as real values. `overflows` counts, for each layer in graph
-    order that had any, the values that did not fit the number format."""
+    """What one inference computed inside the model.
+
+    `tensors` holds the outputs and the taps, as real values. `overflows` counts, for each layer in graph
+    order that had any, the values that did not fit the number format.
+    """
 
     tensors: Tensors
     overflows: dict[str, int] = field(default_factory=dict)
@@ -72,12 +118,13 @@ class Inspector(ABC):
     """An untimed view inside a model, which no vendor's API offers. Its outputs equal the session's."""
 
     @abstractmethod
-    def run(self, feeds: Mapping[str, Array]) -> Inspection: ...
+    def run(self, feeds: Mapping[str, Array]) -> Inspection:
+        """One whole inference, with the taps and overflow counts."""
 
 
 @dataclass(frozen=True)
 class ExportJob:
-    """`artifact` is what was compiled from `model`. Files go into the empty `folder`, named after `stem`."""
+    """A request to export `artifact`, compiled from `model`, into the empty `folder`, named after `stem`."""
 
     model: Model
     calibration: Dataset
@@ -103,14 +150,24 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Backend(ABC, Generic[OptionsT]):
+    """A compiler, and the runtime that runs what it builds.
+
+    The two halves share only the artifact: `compile` and `load` run in different processes. The part of
+    `name` before a hyphen is the backend's family.
+    """
+
     name: ClassVar[str]
     options_type: type[OptionsT]
     #: "simulator" is this host's time for the simulation, and says nothing about the chip.
-    latency_kind: ClassVar[Literal["measured", "simulator"]]
+    #: It is read after `probe`, which may set it by what it finds.
+    latency_kind: LatencyKind
     #: `compile` reads the calibration data.
     calibrates: ClassVar[bool] = False
     #: Values can overflow unseen, so the harness runs each sample through `inspect` as well.
-    hides_overflow: ClassVar[bool] = False
+    #: `probe` may set this too.
+    hides_overflow: bool = False
+    #: `adapt` is offered only the artifacts of those in the family that declare the same format.
+    artifact_format: ClassVar[str] = ""
 
     def __init__(self, options: OptionsT, threads: int) -> None:
         self.options = options
@@ -130,14 +187,15 @@ class Backend(ABC, Generic[OptionsT]):
         """Write the compiled model into the empty `folder`, or raise `UnsupportedError`."""
 
     def adapt(self, sibling: Artifact, folder: Path) -> Artifact | None:
-        """Fill `folder` from what a backend of the same family compiled from the same model and data.
+        """Fill `folder` from what a backend of the same family and format made of the same model and data.
 
         None says that `compile` must do the work.
         """
         return None
 
     @abstractmethod
-    def load(self, artifact: Artifact) -> Session: ...
+    def load(self, artifact: Artifact) -> Session:
+        """Open the artifact in the runtime."""
 
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector | None:
         """Load a view that also gives those tensors in `taps` that the backend stores.

@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 from npubench.backends.ascend.header import Gear
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
-from npubench.backends.estimating import with_estimate
 from npubench.errors import UnsupportedError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
@@ -57,7 +56,7 @@ class AscendBackend(Backend[AscendOptions]):
         (folder / _SOURCE).write_bytes(to_proto(model.graph).SerializeToString())
         facts: Facts = {"precision_mode": self.options.precision_mode, "overflow_mode": self.options.overflow}
         artifact = Artifact(folder, (_OM,), facts, findings)
-        return with_estimate(artifact, lambda: self.cost_model(model.graph).estimate())
+        return artifact.with_estimate(lambda: self.cost_model(model.graph).estimate())
 
     def export(self, job: ExportJob) -> Deployment:
         from npubench.backends.ascend.export import export_ascend

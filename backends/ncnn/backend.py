@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, TypeVar
 
 import ncnn
 
 from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
-from npubench.backends.estimating import with_estimate
 from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
 from npubench.backends.ncnn.limits import check_limits
 from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, BoardOptions, NcnnGpuOptions, NcnnOptions
@@ -32,7 +31,8 @@ NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 class NcnnBackend(Backend[NcnnOptionsT]):
     """What the ncnn backends share: one conversion, which real ncnn runs."""
 
-    latency_kind: ClassVar[Literal["measured", "simulator"]] = "measured"
+    latency_kind = "measured"
+    artifact_format = "float"
 
     @classmethod
     def default_threads(cls, cores: int) -> int:
@@ -103,7 +103,7 @@ class NcnnBackend(Backend[NcnnOptionsT]):
             from npubench.backends.ncnn.estimate import board_estimate
 
             threads = options.board_threads
-            return with_estimate(artifact, lambda: board_estimate(folder, binding, device, threads, options))
+            return artifact.with_estimate(lambda: board_estimate(folder, binding, device, threads, options))
         return artifact
 
     def _flags_in_effect(self, net: Any, layers: list[Any]) -> dict[str, bool]:

@@ -2,7 +2,7 @@
 
 from npubench.backends.ncnn.binding import MOST_AXES
 from npubench.errors import UnsupportedError
-from npubench.models.graph import Graph, Node
+from npubench.models.graph import CONTROL_FLOW, Graph, Node
 
 _END_EARLIER = "End the model before it, with `outputs` in a workload file, and do that step in your program."
 
@@ -10,7 +10,7 @@ _END_EARLIER = "End the model before it, with `outputs` in a workload file, and 
 def check_limits(graph: Graph) -> None:
     for node in graph.nodes:
         where = f"Node {node.name!r} ({node.op})"
-        if node.op in ("If", "Loop", "Scan"):
+        if node.op in CONTROL_FLOW:
             raise UnsupportedError(
                 f"{where} has a subgraph, and ncnn has no control flow.{_pins(graph, node)}"
             )

@@ -20,5 +20,5 @@ def test_a_failing_cost_model_leaves_a_finding(name, tmp_path, monkeypatch):
     folder.mkdir()
     backend = backend_type(name)(parse_options(name, {}), threads=1)
     artifact = backend.compile(model, RandomDataset(model.graph.input_specs), folder)
-    assert "estimate" not in artifact.facts
+    assert artifact.estimate is None
     assert "KeyError('tensor')" in next(x.message for x in artifact.findings if x.code == "no-estimate")

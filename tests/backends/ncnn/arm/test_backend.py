@@ -150,7 +150,7 @@ def test_one_conversion_serves_the_family_but_masks_stay_with_their_row(tmp_path
     folders = [Path(tmp_path, name) for name in "ab"]
     masked = arm(masks="conv*=1").adapt(compile_graph(cpu(fp16_weights=True), WIDE, tmp_path), folders[0])
     assert "31=1" in (masked.folder / PARAM).read_text()
-    assert masked.facts["estimate"]["device"] == "OrionO6-CPU"
+    assert masked.estimate.device == "OrionO6-CPU"
     assert cpu(fp16_weights=True).adapt(masked, folders[1]) is None
 
 
