@@ -11,7 +11,6 @@ import numpy as np
 
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.harness import Harness
-from npubench.bench.locks import lock_folder
 from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress
 from npubench.bench.run_files import RESULT_FILE
@@ -19,6 +18,7 @@ from npubench.bench.settings import RunSettings
 from npubench.bench.suites.matrix import Variant
 from npubench.bench.suites.parcel import unpack
 from npubench.errors import BackendError
+from npubench.locks import lock_folder
 from npubench.reports.own_files import own_files
 from npubench.reports.result import Record, Run, Workload
 from npubench.storage import writing_to
