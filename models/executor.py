@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from threading import Timer
 
 import numpy as np
 import onnxruntime
@@ -98,9 +99,16 @@ class Executor:
         )
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
-    def stop(self) -> None:
-        """From another thread. This run and all later ones raise."""
-        self._run_options.terminate = True
+    def run_within(self, seconds: float, feeds: Mapping[str, Array]) -> Tensors:
+        """For a process with no time limit of its own, since a Loop may never end. Raises `TimeoutError`."""
+        timer = Timer(seconds, setattr, (self._run_options, "terminate", True))
+        timer.start()
+        try:
+            return self.run(feeds)
+        except REFUSALS as error:
+            raise TimeoutError if self._run_options.terminate else error from None
+        finally:
+            timer.cancel()
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         try:

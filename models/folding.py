@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 import onnx
 
-from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Node, is_plain
 from npubench.models.serde import from_proto, infer_specs, to_proto, without_weights
 from npubench.models.sizes import (
@@ -15,6 +14,7 @@ from npubench.models.sizes import (
     constant_bytes,
     has_unknown_sizes,
     peak_bytes,
+    run_while_loading,
 )
 from npubench.models.tidying import lift_constants, make_range_operands_scalar, remove_pass_throughs
 
@@ -101,7 +101,7 @@ def _evaluate_constant_nodes(graph: Graph, most_bytes: int) -> Graph:
         part = replace(graph, nodes=constant_nodes, inputs=[]).subgraph(wanted)
         check_constants(constant_bytes(rest) + peak_bytes(part), most_bytes)
         capped = has_unknown_sizes(part)
-        rest.constants |= Executor(part, optimise=False, in_order=True, capped=capped).run({})
+        rest.constants |= run_while_loading(part, {}, in_order=True, capped=capped)
         check_constants(constant_bytes(rest), most_bytes)
         make_range_operands_scalar(rest)
         graph = infer_specs(rest)

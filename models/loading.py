@@ -29,7 +29,7 @@ from npubench.models.origin import Origin
 from npubench.models.parity import first_difference
 from npubench.models.pooling import settle_pool_sizes, spell_out_pools
 from npubench.models.serde import from_proto, to_proto, without_weights
-from npubench.models.sizes import check_by_running, check_inlined_nodes, has_unknown_sizes
+from npubench.models.sizes import check_by_running, check_inlined_nodes, has_unknown_sizes, run_while_loading
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
 _FUNCTION_OVERLOADS_IR_VERSION = 10
@@ -165,7 +165,7 @@ class ModelFile:
             return Executor(content, optimise=False).run(typed)
 
     def _check_parity(self, graph: Graph, feeds: Tensors, pinned: Tensors) -> list[Finding]:
-        rewritten = Executor(graph, optimise=False).run(feeds)
+        rewritten = run_while_loading(graph, feeds)
         if any(node.op in RANDOM_OPS for node in graph.nodes):
             return []
         try:

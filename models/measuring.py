@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from npubench.models.data.synthetic import RandomDataset
-from npubench.models.executor import Executor
 from npubench.models.folding import is_foldable
 from npubench.models.graph import Graph, Node, TensorSpec
+from npubench.models.sizes import run_while_loading
 
 _SHAPED_BY_DATA = (
     *("Compress", "If", "ImageDecoder", "Loop", "NonMaxSuppression", "NonZero", "SequenceAt"),
@@ -43,7 +43,7 @@ def measure_missing_specs(graph: Graph) -> Graph:
     if not wanted:
         return graph
     feeds = next(iter(RandomDataset(graph.input_specs))).feeds
-    values = Executor(graph.subgraph(wanted), optimise=False, capped=True).run(feeds)
+    values = run_while_loading(graph.subgraph(wanted), feeds, capped=True)
     tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     return replace(
         graph,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from threading import Timer
 
 import onnx
 
@@ -73,15 +72,22 @@ def check_tensors(graph: Graph) -> None:
 
 def check_by_running(graph: Graph, feeds: Tensors) -> None:
     """For the sizes that only a run shows. Made-up `feeds` may be refused for other reasons, which pass."""
-    with suppress(*REFUSALS):
-        executor = Executor(graph, optimise=False, capped=True)
-        # A Loop may never end, and only a backend's process has a time limit.
-        timer = Timer(_LONGEST_TRIAL_SECONDS, executor.stop)
-        timer.start()
-        try:
-            executor.run(feeds)
-        finally:
-            timer.cancel()
+    with suppress(TimeoutError, *REFUSALS):
+        Executor(graph, optimise=False, capped=True).run_within(_LONGEST_TRIAL_SECONDS, feeds)
+
+
+def run_while_loading(graph: Graph, feeds: Tensors, in_order: bool = False, capped: bool = False) -> Tensors:
+    """Run a graph once as it is written, and refuse a Loop that does not end."""
+    executor = Executor(graph, optimise=False, in_order=in_order, capped=capped)
+    if not (loops := [node.name for node in graph.nodes if node.op == "Loop"]):
+        return executor.run(feeds)
+    try:
+        return executor.run_within(limits.LOOP_SECONDS, feeds)
+    except TimeoutError:
+        raise InputError(
+            f"The model does not end within the limit of {limits.LOOP_SECONDS:g} s. Check the trip count and "
+            f"the condition of its Loop {loops[0]!r}."
+        ) from None
 
 
 def has_unknown_sizes(graph: Graph) -> bool:

@@ -13,7 +13,7 @@ from npubench.backends.ascend.export import export_ascend
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.base import Artifact, ExportJob
 from npubench.errors import UnsupportedError
-from npubench.models.decompositions import DECOMPOSITIONS
+from npubench.models.downgrade import DECOMPOSITIONS
 from npubench.models.executor import Executor
 
 from support.ascend import RGB_AIPP

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from npubench.errors import InputError
 from npubench.models.loading import load_model
 
 from support.onnx_files import noise, write_onnx
@@ -166,3 +167,14 @@ def test_an_endless_loop_does_not_hold_up_loading(tmp_path, monkeypatch):
     text = """g (float[1] x) => (float[1] y) { y = Loop("", "", x) <body = b (int64 i, bool c, float[1] a)
         => (bool d, float[1] z) { d = Identity(c) z = Neg(a) }> }"""
     assert [node.op for node in load_model(write_onnx(tmp_path / "m.onnx", text)).graph.nodes] == ["Loop"]
+
+
+@pytest.mark.parametrize("start", ["one", "x"], ids=["in folding", "in the parity check"])
+def test_an_endless_loop_that_loading_must_run_is_refused(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("npubench.models.sizes._LONGEST_TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr("npubench.models.limits.LOOP_SECONDS", 0.05)
+    text = f"""g (float[1] x) => (float[1] y) {{ two = Add(one, one)
+        end = Loop("", "", {start}) <body = b (int64 i, bool c, float[1] a)
+        => (bool d, float[1] z) {{ d = Identity(c) z = Neg(a) }}> y = Sum(x, two, end) }}"""
+    with pytest.raises(InputError, match="does not end within"):
+        load_model(write_onnx(tmp_path / "m.onnx", text, one=np.ones(1, np.float32)))
