@@ -1,0 +1,114 @@
+"""The interface between `bench tune` and a backend: the job that a tuner is given, and what it gives back."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npubench.findings import Finding
+from npubench.models.graph import Graph, Tensors
+from npubench.quant.tuning.scoring import Goal, Run, Score
+
+#: Where `bench tune` writes `TunedModel.graph`.
+MODEL_FILE = "tuned.onnx"
+
+
+class Budget:
+    """The time that tuning may take."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._start = seconds, time.monotonic()
+        #: Set once anything has been left out for lack of time.
+        self.ran_out = False
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._start
+
+    def allows(self, seconds: float, share: float = 1) -> bool:
+        """Whether work of this length would end within the first `share` of the budget."""
+        allowed = self.spent + seconds < self.seconds * share
+        self.ran_out |= not allowed
+        return allowed
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    """A float model to tune on calibration `samples`, so that it comes close to `reference`.
+
+    `states` are the inputs that carry a recurrent state. `report` takes a description, the work done and the
+    total.
+    """
+
+    graph: Graph
+    reference: Graph
+    samples: Sequence[Tensors]
+    states: Collection[str]
+    goal: Goal
+    budget: Budget
+    threads: int
+    report: Callable[[str, int, int | None], None]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of one pass. `score` is None if it was not tried."""
+
+    name: str
+    kept: bool
+    score: Score | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """A layer or input that runs above the target's usual precision, under the user's name for it."""
+
+    name: str
+    precision: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model before or after tuning. `load` gives its simulator, and `score` its calibration score."""
+
+    load: Callable[[], Run]
+    score: Callable[[], Score]
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """The result of tuning.
+
+    `scored_on` names the samples behind each variant's `score`. `write` writes the vendor's files into a
+    folder, and lists them. `graph` is the model that they go with, unless that is the user's own, and `names`
+    maps its nodes to the user's. With `settings`, the backend gives the tuned result; a `Path` among them is
+    one of the files written.
+    """
+
+    before: Variant
+    after: Variant
+    scored_on: str
+    attempts: list[Attempt]
+    promotions: list[Promotion]
+    findings: list[Finding]
+    write: Callable[[Path], list[Path]]
+    settings: dict[str, object]
+    graph: Graph | None = None
+    names: dict[str, str] = field(default_factory=dict)
+
+
+class Tuner(ABC):
+    """A backend's way to make a model more accurate, which `Backend.tuner` gives."""
+
+    #: Glob patterns for every file that tuning may write.
+    files: tuple[str, ...]
+    #: The written file that `bench run` takes in place of the user's model and settings, if there is one.
+    entry: str | None = None
+    #: What to try when the tuned model is still broken.
+    advice = "`bench analyze` finds the cause."
+
+    @abstractmethod
+    def tune(self, job: TuningJob) -> TunedModel: ...
