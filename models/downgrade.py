@@ -158,7 +158,7 @@ def _average_pool(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
 
 
 def _grid_sample(builder: GraphBuilder, graph: Graph, node: Node) -> bool:
-    """It took only pictures, and its modes had other names."""
+    """It took only images, and its modes had other names."""
     mode = node.attributes.get("mode", "linear")
     node.attributes["mode"] = _GRID_SAMPLE_MODES.get(mode, mode)
     return len(graph.specs[node.inputs[0]].shape) == 4

@@ -71,6 +71,7 @@ def with_weights(weightless: onnx.ModelProto, original: Graph) -> Graph:
 
 
 def is_foldable(node: Node) -> bool:
+    """Whether a node with constant inputs may be computed ahead of time."""
     gives_tensors = "Sequence" not in node.op and node.op != "Optional"
     return gives_tensors and node.op not in _NEVER_FOLDED
 

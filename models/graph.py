@@ -22,6 +22,8 @@ def is_plain(dtype: np.dtype[Any]) -> bool:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor's name, static shape and type."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -10,6 +10,7 @@ from npubench.models.serde import to_proto
 
 
 def write_onnx(graph: Graph, path: Path) -> None:
+    """Save a graph as an ONNX file that holds none of the user's paths."""
     model = to_proto(graph)
     strip_exporter_notes(model)
     # An output whose shape depends on the data must still declare its type.

@@ -66,6 +66,7 @@ class InputSpec:
 
 
 def show_shape(shape: OpenShape | None) -> str:
+    """A shape as messages spell it."""
     if shape is None:
         return "of any shape"
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

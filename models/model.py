@@ -9,7 +9,9 @@ from npubench.models.graph import Graph
 
 @dataclass(frozen=True)
 class Model:
-    """`graph` has static shapes, opset 13 or newer, float32 for float16, uniquely named nodes, and constants
+    """A loaded model in normal form, with the file that it came from.
+
+    `graph` has static shapes, opset 13 or newer, float32 for float16, uniquely named nodes, and constants
     and BatchNorms folded. Its inputs and outputs keep the file's names and order. Treat it as read-only.
 
     `digest` covers the file, its side files and every choice made on loading. `source_opset` and

@@ -17,7 +17,9 @@ _KEY = "npubench.original"
 
 
 class Origin(BaseModel):
-    """`digest` covers the file and its side files. `pins` are the inputs that tuning turned into constants.
+    """The model that a tuned file was made from.
+
+    `digest` covers the file and its side files. `pins` are the inputs that tuning turned into constants.
 
     A tuned model is handed on, so it names no folder outside the project: `path` is only the file's name,
     except in files of 0.2.0. The cache remembers the whole path, for a tuned model that is moved alone.

@@ -29,6 +29,7 @@ def first_difference(original: Tensors, rewritten: Tensors) -> str | None:
 
 
 def relative_error(expected: Array, actual: Array) -> float:
+    """The error's norm as a share of the expected values' norm."""
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return np.inf

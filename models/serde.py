@@ -18,6 +18,7 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def from_proto(model: onnx.ModelProto) -> Graph:
+    """The `Graph` of an ONNX model."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     specs = _static_specs(model.graph)
     specs |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in constants.items()}
@@ -38,6 +39,7 @@ def bodies(node: Node) -> dict[str, onnx.GraphProto]:
 
 
 def read_body(body: onnx.GraphProto, opset: int) -> Graph:
+    """The `Graph` of a subgraph."""
     return from_proto(helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)]))
 
 

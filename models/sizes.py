@@ -41,6 +41,7 @@ def check_inlined_nodes(model: onnx.ModelProto) -> None:
 
 
 def constant_bytes(graph: Graph) -> int:
+    """The size of a graph's constants."""
     return sum(value.nbytes for value in graph.constants.values())
 
 
@@ -50,6 +51,7 @@ def peak_bytes(graph: Graph) -> int:
 
 
 def check_constants(size: int, limit: int) -> None:
+    """Refuse constants of more than `limit` bytes."""
     if size > limit:
         raise InputError(
             f"The model's nodes make at least {size / 1e9:,.2f} GB of constants, over the limit of "
@@ -91,6 +93,7 @@ def run_while_loading(graph: Graph, feeds: Tensors, in_order: bool = False, capp
 
 
 def has_unknown_sizes(graph: Graph) -> bool:
+    """Whether only a run shows the size of some of a graph's tensors."""
     return any(bodies(node) or not graph.specs.keys() >= set(node.outputs) - {""} for node in graph.nodes)
 
 

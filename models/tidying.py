@@ -30,6 +30,7 @@ def unused_name(stem: str, taken: set[str]) -> str:
 
 
 def tensor_names(graph: Graph) -> set[str]:
+    """The names of a graph's tensors."""
     return {*graph.inputs, *graph.constants, *(name for node in graph.nodes for name in node.outputs)}
 
 
@@ -71,6 +72,7 @@ def sort_nodes(graph: Graph) -> None:
 
 
 def lift_constants(graph: Graph) -> None:
+    """Turn Constant nodes into the graph's constants."""
     kept = []
     for node in graph.nodes:
         key = next(iter(node.attributes), "")

@@ -32,11 +32,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def digest_file(path: Path) -> str:
+    """The hash of a file's contents."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_root() -> Path:
+    """The folder of npubench's caches."""
     return Path(os.environ.get("NPUBENCH_CACHE_DIR") or platformdirs.user_cache_dir("npubench")).absolute()
 
 

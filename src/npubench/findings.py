@@ -17,7 +17,10 @@ BLOCKERS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` is stable, for programs. `layers` holds the ONNX node names concerned, in graph order."""
+    """Something that a user should know about a model, its data or a result.
+
+    `code` is stable, for programs. `layers` holds the ONNX node names concerned, in graph order.
+    """
 
     code: str
     message: str

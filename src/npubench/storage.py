@@ -52,11 +52,13 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def check_temporary_room() -> None:
+    """Refuse to go on if the temporary folder cannot be written."""
     with writing_temporary_files(), tempfile.TemporaryFile() as probe:
         probe.write(bytes(_PROBE_BYTES))
 
 
 def is_refused_write(error: OSError) -> bool:
+    """Whether an error comes of a full or read-only folder."""
     return error.errno in _REFUSALS or any(words in str(error) for words in _UNCODED)
 
 
@@ -67,6 +69,7 @@ def concerns(error: OSError, folder: Path) -> bool:
 
 
 def cannot_write(folder: Path, error: OSError, remedy: str) -> InputError:
+    """The error that names a folder which could not be written."""
     return InputError(f"Cannot write to {folder} ({error.strerror or 'the disk is full'}). {remedy}")
 
 

@@ -10,6 +10,7 @@ _KEY = 31
 
 
 def mask_of(layer: NcnnLayer) -> int:
+    """The bits of a layer's mask."""
     return layer.integer(_KEY)
 
 

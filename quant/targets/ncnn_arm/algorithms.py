@@ -32,6 +32,8 @@ _TOO_WIDE_FOR_ASSEMBLY: dict[tuple[int, ...], tuple[float, float]] = {
 
 
 class Algorithm(Enum):
+    """A family of convolution kernels."""
+
     WINOGRAD = auto()
     #: im2col and a matrix product.
     PRODUCT = auto()
@@ -73,10 +75,12 @@ def group_shape(layer: NcnnLayer) -> tuple[int, int]:
 
 
 def is_depthwise(layer: NcnnLayer) -> bool:
+    """Whether each output channel comes from one input channel of its own."""
     return layer.type.endswith("DepthWise") and group_shape(layer) == (1, 1)
 
 
 def accumulators(layer: NcnnLayer, flags: ArmFlags) -> Accumulators:
+    """How a convolution's kernel splits its sums."""
     return _ASSEMBLY[_kind(layer, flags)] if algorithm(layer, flags) is Algorithm.ASSEMBLY else Accumulators()
 
 

@@ -47,9 +47,9 @@ def convolution(setup: Setup) -> Kernel | None:
     border = float(half.rounded(layer.number(18)))
 
     def run(blob: Array) -> Array:
-        # A row of samples is a picture of height 1, and a vector one of a single pixel.
-        picture = blob.reshape(len(blob), 1, -1) if blob.ndim < 3 else blob
-        result = slide(window.pad(picture, border, room)).transpose(2, 0, 1)
+        # A row of samples is an image of height 1, and a vector one of a single pixel.
+        image = blob.reshape(len(blob), 1, -1) if blob.ndim < 3 else blob
+        result = slide(window.pad(image, border, room)).transpose(2, 0, 1)
         return result if blob.ndim == 3 else result.reshape(outputs, *[-1] * (blob.ndim - 1))
 
     return run
@@ -129,7 +129,7 @@ def _by_group(slides: list[Function]) -> Function:
 
 
 def _depthwise(setup: Setup, window: Window, weights: Array, bias: Array) -> Function:
-    """Each channel's own filter, over a padded picture whose channels fill whole vectors."""
+    """Each channel's own filter, over a padded image whose channels fill whole vectors."""
     filters = Filters(weights.reshape(1, len(weights), -1), depthwise=True)
     terms, is_faulty = np.arange(filters.terms), has_faulty_kernel(setup.layer, setup.flags)
     splits_edges = algorithm(setup.layer, setup.flags) is Algorithm.DEPTHWISE_ASSEMBLY

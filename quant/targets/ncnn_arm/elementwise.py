@@ -66,6 +66,7 @@ def activation(setup: Setup) -> Kernel | None:
 
 
 def binary_op(setup: Setup) -> Kernel | None:
+    """BinaryOp, for the operations that work in fp16."""
     kind = setup.layer.integer(0)
     if not (operation := _BINARY_OPS.get(_REVERSED.get(kind, kind))):
         return None
@@ -82,6 +83,7 @@ def binary_op(setup: Setup) -> Kernel | None:
 
 
 def eltwise(setup: Setup) -> Kernel:
+    """Eltwise: a product, weighted sum or maximum, rounded at each operand."""
     operation, factors = setup.layer.integer(0), half.rounded(setup.layer.numbers(1))
 
     def run(*blobs: Array) -> Array:
@@ -96,11 +98,14 @@ def eltwise(setup: Setup) -> Kernel:
 
 
 def prelu(setup: Setup) -> Kernel:
+    """PReLU, with its slopes in fp16."""
     slopes = half.rounded(setup.weights[0])
     return lambda x: _leaky(x, per_channel(slopes, x))
 
 
 def rotary_embedding(setup: Setup) -> Kernel:
+    """RotaryEmbed, which turns pairs of features by their position."""
+
     def run(x: Array, cos: Array, sin: Array) -> Array:
         tokens, middle = x.shape[1], x.shape[2] // 2
         cos, sin = (table.reshape(-1, table.shape[-1])[:tokens, :middle] for table in (cos, sin))

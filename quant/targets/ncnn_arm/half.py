@@ -39,14 +39,17 @@ def rounded_to_bf16(values: Array) -> Array:
 
 
 def add(a: Array, b: Array) -> Array:
+    """The sum, rounded to fp16."""
     return round_in_place(np.asarray(a + b))
 
 
 def multiply(a: Array, b: Array) -> Array:
+    """The product, rounded to fp16."""
     return round_in_place(np.asarray(a * b))
 
 
 def divide(a: Array | float, b: Array) -> Array:
+    """The quotient, rounded to fp16."""
     return round_in_place(np.asarray(a / b))
 
 
@@ -62,6 +65,7 @@ def every_half() -> Array:
 
 
 def look_up(table: Array, values: Array) -> Array:
+    """Each value's entry in a table over `every_half`."""
     assert (table.shape, table.strides, table.dtype.char) == ((2**16,), (4,), "f")
     result = np.array(values, np.float32)
     _looking_up()(result, result.size, table)

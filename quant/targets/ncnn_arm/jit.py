@@ -116,6 +116,7 @@ class Half:
 
 
 def index(value: IrValue) -> IrValue:
+    """An integer as a value of the IR."""
     return ir.Constant(INDEX, value) if isinstance(value, int) else value
 
 

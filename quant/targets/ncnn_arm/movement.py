@@ -9,6 +9,8 @@ _EVEN_SHARE = -233
 
 
 def concat(setup: Setup) -> Kernel:
+    """Concat, in its first blob's memory order."""
+
     def run(*blobs: Array) -> Array:
         first, axis = blobs[0], setup.layer.integer(0)
         shape = list(first.shape)
@@ -19,6 +21,7 @@ def concat(setup: Setup) -> Kernel:
 
 
 def slice_(setup: Setup) -> Kernel | None:
+    """Slice by sizes, as views."""
     sizes, axis = [int(size) for size in setup.layer.numbers(0)], setup.layer.integer(1)
 
     def run(x: Array) -> list[Array]:

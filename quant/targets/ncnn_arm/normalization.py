@@ -17,6 +17,7 @@ def per_channel(values: Array, blob: Array) -> Array:
 
 
 def softmax(setup: Setup) -> Kernel:
+    """Softmax over the layer's axis."""
     return lambda x: softmax_along(x, setup.layer.integer(0) % x.ndim, setup.flags.packing(len(x)))
 
 
@@ -42,6 +43,7 @@ def softmax_along(x: Array, axis: int, packing: int) -> Array:
 
 
 def batch_norm(setup: Setup) -> Kernel:
+    """BatchNorm as one multiply-add with an fp16 scale and shift."""
     gain, mean, variance, bias = setup.weights
     deviation = np.sqrt(variance + setup.layer.number(1))
     scale = gain / np.where(deviation == 0, np.float32(1e-4), deviation)

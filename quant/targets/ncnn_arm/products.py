@@ -25,6 +25,7 @@ def unrolled(terms: Array, *widths: int) -> list[Array]:
 
 
 def inner_product(setup: Setup) -> Kernel:
+    """InnerProduct, on a vector or on the rows of a matrix."""
     outputs = setup.layer.integer(0)
     weights = half.rounded(setup.weights[0].reshape(outputs, -1))
     bias = setup.weights[1] if setup.weights[1:] else np.zeros(outputs, np.float32)
@@ -47,6 +48,7 @@ def inner_product(setup: Setup) -> Kernel:
 
 
 def gemm(setup: Setup) -> Kernel:
+    """Gemm, any of whose operands may be constant."""
     layer, stored = setup.layer, iter(setup.weights)
     m, n, k = (layer.integer(key) for key in (7, 8, 9))
     flips_a, flips_b = layer.integer(2), layer.integer(3)
@@ -76,6 +78,8 @@ def gemm(setup: Setup) -> Kernel:
 
 
 def matmul(setup: Setup) -> Kernel:
+    """MatMul, as one Gemm for each matrix of a stack."""
+
     def run(a: Array, b: Array) -> Array:
         left = np.atleast_2d(a)
         right = b[None] if b.ndim == 1 else b if setup.layer.integer(0) else b.swapaxes(-1, -2)
@@ -90,6 +94,7 @@ def matmul(setup: Setup) -> Kernel:
 
 
 def multi_head_attention(setup: Setup) -> Kernel | None:
+    """MultiHeadAttention without a KV cache."""
     layer, width = setup.layer, setup.layer.integer(0)
     heads = layer.integer(1, 1)
     if layer.integer(7):
@@ -119,6 +124,8 @@ def multi_head_attention(setup: Setup) -> Kernel | None:
 
 
 def scaled_dot_product_attention(setup: Setup) -> Kernel | None:
+    """SDPA without a KV cache."""
+
     def run(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
         scale = setup.layer.number(6) or 1 / sqrt(query.shape[2])
         key, value = (x.repeat(len(query) // len(x), axis=0) for x in (key, value))

@@ -16,6 +16,7 @@ _REVERSE, _BOTH = 1, 2
 
 
 def recurrent(setup: Setup) -> Kernel:
+    """A recurrent layer in one direction or both."""
     layer = setup.layer
     outputs, direction = layer.integer(0), layer.integer(2)
     directions = [1, -1] if direction == _BOTH else [-1 if direction == _REVERSE else 1]

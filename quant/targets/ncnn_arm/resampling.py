@@ -57,7 +57,7 @@ def _window(layer: NcnnLayer, blob: Array) -> Window:
 def _average(setup: Setup, blob: Array) -> Array:
     layer, window = setup.layer, _window(setup.layer, blob)
     x, counts = window.pad(blob, channels=padded_to_lanes(len(blob))), []
-    # ncnn counts the padding that it works out for SAME as part of the picture.
+    # ncnn counts the padding that it works out for SAME as part of the image.
     for axis, (before, after) in enumerate(_stated_pads(layer) if layer.integer(5) in _SAME else window.pads):
         counted = np.ones(x.shape[axis], np.float32)
         if not layer.integer(6):
@@ -73,6 +73,7 @@ def _average(setup: Setup, blob: Array) -> Array:
 
 
 def interp(setup: Setup) -> Kernel | None:
+    """Bilinear and bicubic Interp: along the rows, then down the columns."""
     layer = setup.layer
     if layer.integer(0) not in (_BILINEAR, _BICUBIC):
         return None

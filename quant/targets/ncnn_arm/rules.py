@@ -75,5 +75,6 @@ ARMV8_0 = frozenset({"Gemm"})
 
 
 def stores_16_bits(layer: NcnnLayer, types: frozenset[str]) -> bool:
+    """Whether a layer's blobs are in 16 bits, where those of `types` can be."""
     is_adaptive_pooling = layer.type == "Pooling" and layer.integer(7)
     return layer.type in types and not is_adaptive_pooling

@@ -25,7 +25,10 @@ HostLayer = Callable[[NcnnLayer, Sequence[Weight], int], Forward]
 
 @dataclass(frozen=True)
 class Trace:
-    """`overflows` counts, by layer, the values that would have been finite in float32."""
+    """What one simulated run gave.
+
+    `overflows` counts, by layer, the values that would have been finite in float32.
+    """
 
     blobs: Tensors
     overflows: dict[str, int]
@@ -49,6 +52,7 @@ class Cpu:
 
 
 def check_float_layers(layers: Sequence[NcnnLayer]) -> None:
+    """Refuse a model with layers that are not simulated."""
     for layer in layers:
         if layer.is_int8 or layer.type in rules.NOT_SIMULATED:
             raise UnsupportedError(
@@ -121,6 +125,8 @@ class ArmLayer:
 
 
 class ArmSimulator:
+    """Layers in running order, with the conversions that ncnn makes between them."""
+
     def __init__(self, steps: Sequence[ArmLayer]) -> None:
         self.steps = [step for step in steps if step.layer.type != "Input"]
         self._last_reader = {blob: step for step in self.steps for blob in step.layer.bottoms}
@@ -158,11 +164,11 @@ def _advance(step: ArmLayer, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int
     if step.layer.type == "Split" and bottoms[0].in_fp16:
         return [bottoms[0]] * len(step.layer.tops), 0
     tops = step.run([x.values if step.in_fp16 and x.in_fp16 else step.stored(x.values) for x in bottoms])
-    if not (spoilt := _count_non_finite(tops)):
+    if not (non_finite := _count_non_finite(tops)):
         return [_Blob(values, step.in_fp16, True) for values in step.activate(tops)], 0
     lost = 0
     if step.in_fp16 and all(x.is_finite for x in bottoms):
-        lost = spoilt - _count_non_finite(step.in_float32([x.values for x in bottoms]))
+        lost = non_finite - _count_non_finite(step.in_float32([x.values for x in bottoms]))
     return [_Blob.of(values, step.in_fp16) for values in step.activate(tops)], lost
 
 

@@ -51,6 +51,7 @@ def across_lanes(lanes: Sequence[Order]) -> Order:
 
 
 def padded_to_lanes(size: int) -> int:
+    """A size rounded up to whole vectors."""
     return size + -size % LANES
 
 

@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, over pictures that are held with their channels last."""
+"""The geometry of a sliding window, over images that are held with their channels last."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -27,7 +27,10 @@ def split_evenly(amount: int, mode: int) -> Pair:
 
 @dataclass(frozen=True)
 class Window:
-    """`pads` has the padding before and after each axis, or `SAME_UPPER` or `SAME_LOWER` in its place."""
+    """A sliding window's size, dilation, stride and padding.
+
+    `pads` has the padding before and after each axis, or `SAME_UPPER` or `SAME_LOWER` in its place.
+    """
 
     size: Pair
     dilation: Pair
