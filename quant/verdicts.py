@@ -1,12 +1,16 @@
-"""From figures to plain words: what is wrong with an output, and how good a backend is overall."""
+"""From metrics to plain words: what is wrong with an output, and how good a backend is overall."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 from npubench.findings import Finding, name_some
 from npubench.quant.metrics.intervals import proportion_interval
 from npubench.quant.metrics.outputs import Distance, OutputMeter
+
+Verdict = Literal["broken", "degraded", "close", "match"]
+#: From worst to best.
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 MATCH_DB = 40.0
 CLOSE_DB = 20.0
@@ -21,10 +25,15 @@ _FEWEST_DRIFT_FRAMES = 8
 _ROUNDING_NOISE = 1e-3
 
 
-def verdict(
-    sqnrs_db: Iterable[float], findings: Iterable[Finding]
-) -> Literal["match", "close", "degraded", "broken"]:
-    """From the outputs' SQNRs and all their findings. The worst decides, and NaN reaches no threshold."""
+class Ruling(NamedTuple):
+    """A task's verdict on its outputs, with the findings that explain it."""
+
+    verdict: Verdict
+    findings: Sequence[Finding] = ()
+
+
+def verdict(sqnrs_db: Iterable[float], findings: Iterable[Finding]) -> Verdict:
+    """The verdict that SQNRs and findings allow. The worst decides, and NaN reaches no threshold."""
     sqnrs_db, findings = list(sqnrs_db), list(findings)
 
     def reach(threshold: float) -> bool:

@@ -1,8 +1,8 @@
 """The signature of the float model's own answers, by which a gate sees that the model itself has changed."""
 
-from npubench.bench.harness.scorecard import judged_outputs
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.graph import Array, Tensors
+from npubench.quant.judge import judged_outputs
 from npubench.quant.metrics.sketch import OutputSketch
 from npubench.reports.result import SKETCH_SIZE, Signature
 
@@ -16,12 +16,15 @@ class Signer:
 
     def add(self, outputs: Tensors) -> None:
         self._samples += 1
-        for name in judged_outputs(self._workload, self._samples):
+        for name in judged_outputs(self._shapes, self._workload.state, self._samples):
             self._sketches[name].add(outputs[name])
 
     def signatures(self) -> list[Signature]:
         """Of the samples so far."""
-        return [self._signature(name) for name in judged_outputs(self._workload, self._samples)]
+        return [
+            self._signature(name)
+            for name in judged_outputs(self._shapes, self._workload.state, self._samples)
+        ]
 
     def _signature(self, name: str) -> Signature:
         sketch, shape, task = self._sketches[name], self._shapes[name], self._workload.task

@@ -10,6 +10,15 @@ from npubench.bench.workload.task import task_and_labels
 from npubench.findings import Finding
 from npubench.models.loading import ModelFile
 
+_SYNTHETIC_CALIBRATION = Finding(
+    "synthetic-calibration", "The calibration data is made up, so scales may be off. Give --calib."
+)
+_EVALUATED_ON_CALIBRATION = Finding(
+    "evaluated-on-calibration",
+    "The evaluation data is the calibration data, which flatters int8 accuracy. Give different --calib and "
+    "--input.",
+)
+
 
 def prepare(workload: Workload) -> PreparedWorkload:
     """Open and check the workload's files. The samples themselves are read, and checked, as they are used."""
@@ -20,8 +29,9 @@ def prepare(workload: Workload) -> PreparedWorkload:
     evaluation, calibration = data.datasets(model)
     reference, about_reference = load_reference(workload, model, file.origin, data)
     task, labels, about_task = task_and_labels(workload, model.graph, data.evaluation)
+    reuses_calibration = data.evaluates_on_calibration()
     findings = (
-        *_caveats(workload, data),
+        *_caveats(workload, data, reuses_calibration),
         *data.findings,
         *model.findings,
         *reference.findings,
@@ -40,6 +50,9 @@ def prepare(workload: Workload) -> PreparedWorkload:
         labels=labels,
         options=workload.backends,
         findings=tuple(dict.fromkeys(findings)),
+        calibration_findings=(_SYNTHETIC_CALIBRATION, _EVALUATED_ON_CALIBRATION),
+        trained=workload.trained,
+        has_own_evaluation=workload.input is not None and not reuses_calibration,
     )
 
 
@@ -51,23 +64,16 @@ def _about_cfg(workload: Workload) -> list[Finding]:
     return path_findings(workload)
 
 
-def _caveats(workload: Workload, data: WorkloadData) -> Iterator[Finding]:
+def _caveats(workload: Workload, data: WorkloadData, reuses_calibration: bool) -> Iterator[Finding]:
     """What a reader must know about where the numbers come from."""
     if data.evaluation is None or data.evaluation.synthetic:
         yield Finding("synthetic-input", "The inputs are made up, so real accuracy may differ. Give --input.")
     if data.calibration is None or data.calibration.synthetic:
-        yield Finding(
-            "synthetic-calibration",
-            "The calibration data is made up, so scales may be off. Give --calib.",
-        )
+        yield _SYNTHETIC_CALIBRATION
     if not workload.trained:
         yield Finding(
             "untrained-weights",
             "The weights are untrained: latency holds, but accuracy says little about a trained model.",
         )
-    if data.evaluates_on_calibration():
-        yield Finding(
-            "evaluated-on-calibration",
-            "The evaluation data is the calibration data, which flatters int8 accuracy. Give different "
-            "--calib and --input.",
-        )
+    if reuses_calibration:
+        yield _EVALUATED_ON_CALIBRATION

@@ -53,3 +53,12 @@ class PreparedWorkload:
     labels: Labels | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    #: Findings that matter only where a backend reads the calibration data.
+    calibration_findings: tuple[Finding, ...] = ()
+    trained: bool = True
+    #: The user gave evaluation data, and it is not the calibration data.
+    has_own_evaluation: bool = False
+
+    def caveats(self, calibrated: bool) -> list[Finding]:
+        """The findings that apply, given whether the calibration data was read."""
+        return [each for each in self.findings if calibrated or each not in self.calibration_findings]

@@ -1,15 +1,40 @@
-"""Frames for a recurrent model, with its state."""
+"""Frames for a recurrent model, and feeding its state back."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, islice
 
 import numpy as np
 
 from npubench.errors import InputError
 from npubench.models.data.dataset import Dataset, Sample
-from npubench.models.graph import TensorSpec
+from npubench.models.graph import Tensors, TensorSpec
 from npubench.models.model import Model
+
+#: One inference: feeds in, outputs out.
+Run = Callable[[Tensors], Tensors]
+
+
+class StateFeedback:
+    """One model's recurrent state over a sequence. `state` maps an input to the output that feeds it."""
+
+    def __init__(self, state: Mapping[str, str]) -> None:
+        self._sources, self._values = state, Tensors()
+
+    def inputs(self, sample: Sample) -> Tensors:
+        """The state that the last frame left, to lay over this one's feeds: none where a clip starts."""
+        return {} if sample.starts_clip else self._values
+
+    def update(self, outputs: Tensors) -> None:
+        """Keep the state among a frame's outputs for the next frame."""
+        self._values = {name: outputs[source] for name, source in self._sources.items()}
+
+    def run(self, run: Run, sample: Sample, feeds: Tensors | None = None) -> Tensors:
+        """Run one frame, on `feeds` if they are not the sample's own, and keep its state."""
+        outputs = run((sample.feeds if feeds is None else feeds) | self.inputs(sample))
+        self.update(outputs)
+        return outputs
 
 
 class WithStartingState(Dataset):
@@ -31,7 +56,7 @@ class WithStartingState(Dataset):
                 else np.zeros(spec.shape, spec.dtype)
                 for spec in self._inputs
             }
-            yield Sample(feeds, frame.pictures, index in starts)
+            yield replace(frame, feeds=feeds, starts_clip=index in starts)
 
     def digest(self) -> str:
         recipe = (self._frames.digest(), self._inputs, *self._clips[:-1])
@@ -56,13 +81,14 @@ class RolledState(Dataset):
         from npubench.models.executor import Executor
 
         executor = Executor(self._model.graph.subgraph(dict.fromkeys(self._state.values())))
-        frames = enumerate(self._frames)
+        frames, feedback = enumerate(self._frames), StateFeedback(self._state)
         for length in self._clips:
             start, first = next(frames)
             feeds = first.feeds
             for index, frame in islice(frames, length - 1) if length > 1 else [(start + 1, first)]:
-                outputs = executor.run(feeds)
-                state = {name: outputs[output] for name, output in self._state.items()}
+                frame = replace(frame, starts_clip=False)
+                feedback.update(executor.run(feeds))
+                state = feedback.inputs(frame)
                 for name, value in state.items():
                     if not np.isfinite(value).all():
                         raise InputError(
@@ -70,7 +96,7 @@ class RolledState(Dataset):
                             f"{self.origin}. Check --state and the preprocessing."
                         )
                 feeds = frame.feeds | state
-                yield Sample(feeds, frame.pictures)
+                yield replace(frame, feeds=feeds)
 
     def digest(self) -> str:
         return hashlib.sha256(

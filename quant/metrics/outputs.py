@@ -9,7 +9,7 @@ from math import isfinite, log10, nan, sqrt
 
 import numpy as np
 
-from npubench.models.graph import Array
+from npubench.models.graph import Array, TensorSpec
 
 #: Stands for an infinite ratio, which JSON cannot hold.
 EXACT_DB = 200.0
@@ -121,7 +121,13 @@ def finite_or_none(value: float) -> float | None:
 
 
 def is_score_vector(shape: tuple[int, ...]) -> bool:
+    """Whether a shape has just one axis longer than 1, as one sample's class scores have."""
     return sum(size > 1 for size in shape) == 1 and 0 not in shape
+
+
+def score_rows(spec: TensorSpec) -> int:
+    """How many vectors of class scores an output is taken to hold, where no task says: 1 or 0."""
+    return int(spec.is_float and is_score_vector(spec.shape))
 
 
 def in_top(scores: Array, classes: Array, count: int) -> Array:
@@ -245,7 +251,7 @@ class OutputMeter:
         self.rankings = self.top1_hits = self.top5_hits = 0
         axis = None if shape is None else channel_axis(shape)
         self.channels = None if shape is None or axis is None else Channels(shape, axis)
-        self._axis, self._spread = axis, None if shape is None else _Spread()
+        self._spread = None if shape is None else _Spread()
         self._score_rows = score_rows
 
     @np.errstate(all="ignore")
@@ -268,7 +274,8 @@ class OutputMeter:
 
     def _add_blocks(self, reference: Array, candidate: Array) -> Distance:
         sums, peaks = _Sums(), [self.max_error]
-        for block, (wanted, found) in enumerate(blocks(reference, candidate, axis=self._axis)):
+        axis = self.channels.axis if self.channels else None
+        for block, (wanted, found) in enumerate(blocks(reference, candidate, axis=axis)):
             error = found - wanted
             sums.add(wanted, found, error)
             peaks += error.max(), -error.min()
@@ -284,6 +291,11 @@ class OutputMeter:
         self.rankings += len(best)
         self.top1_hits += int(in_top(candidate, best, 1).sum())
         self.top5_hits += int(in_top(candidate, best, 5).sum())
+
+    @property
+    def top1_agreement(self) -> float | None:
+        """The share of score vectors whose best class is the reference's. None for other outputs."""
+        return self.top1_hits / self.rankings if self.rankings else None
 
     @property
     def finite(self) -> bool:

@@ -1,0 +1,163 @@
+"""The one judge: it scores outputs against the float model's over a dataset, and gives the verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Any, Protocol, Self
+
+from npubench.findings import Finding
+from npubench.models.data.dataset import Sample
+from npubench.models.data.sequence import Run, StateFeedback
+from npubench.models.graph import Graph, Tensors, TensorSpec
+from npubench.quant import verdicts
+from npubench.quant.metrics.outputs import Distance, OutputMeter, score_rows
+
+_MOST_FRAME_POINTS = 1000
+
+
+@dataclass
+class FloatAnswer:
+    """The float model's outputs for one sample, whose feeds hold the state that the float model had."""
+
+    sample: Sample
+    outputs: Tensors
+    #: What the task made of them, kept for the next candidate that is scored on this sample.
+    decoded: Any = None
+
+
+def float_answers(run: Run, samples: Iterable[Sample], state: Mapping[str, str]) -> Iterator[FloatAnswer]:
+    """Run the float model on each sample in turn, with its own state fed back."""
+    feedback = StateFeedback(state)
+    for sample in samples:
+        sample = replace(sample, feeds=sample.feeds | feedback.inputs(sample))
+        yield FloatAnswer(sample, feedback.run(run, sample))
+
+
+class TaskJudge(Protocol):
+    """A task's part in judging one candidate."""
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The outputs that the task is about."""
+
+    def score_rows(self, spec: TensorSpec) -> int:
+        """How many vectors of class scores one of those outputs holds."""
+
+    def add(self, answer: FloatAnswer, outputs: Tensors) -> None:
+        """Score one sample."""
+
+    def ruling(self) -> verdicts.Ruling | None:
+        """The verdict on the task's outputs, or None to leave it to their tensor metrics."""
+
+
+class Judge:
+    """Scores one candidate against the float model, in memory that does not grow with the samples.
+
+    `state` maps an input to the output that feeds it, and `frames` is about how many samples will come.
+    Without `detail`, only distances and top-class agreement are kept, which is enough to rank candidates.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        state: Mapping[str, str] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        task: TaskJudge | None = None,
+        frames: int = 1,
+        detail: bool = True,
+    ) -> None:
+        self.samples = 0
+        self._state, self._task = state or {}, task
+        self._node_order = {node.name: index for index, node in enumerate(graph.nodes)}
+        self.meters = {x: self._meter(x, graph.specs.get(x), detail) for x in outputs or graph.outputs}
+        self._frames_per_point = ceil(frames / _MOST_FRAME_POINTS)
+        self._frames: defaultdict[str, list[Distance]] = defaultdict(list)
+        self._overflows: Counter[str] = Counter()
+
+    def _meter(self, name: str, spec: TensorSpec | None, detail: bool) -> OutputMeter:
+        if spec is None:
+            return OutputMeter(name, None)
+        count_rows = self._task.score_rows if self._task and name in self._task.outputs else score_rows
+        rows = 0 if name in self._state.values() else count_rows(spec)
+        return OutputMeter(name, spec.shape if detail else None, rows)
+
+    def score(
+        self,
+        answers: Iterable[FloatAnswer],
+        run: Run,
+        overflows: Callable[[Tensors], Mapping[str, int]] | None = None,
+    ) -> Self:
+        """Run the candidate on each answer's sample, with its own state fed back, and score it."""
+        feedback = StateFeedback(self._state)
+        for answer in answers:
+            if overflows:
+                self.add_overflows(overflows(answer.sample.feeds | feedback.inputs(answer.sample)))
+            self.add(answer, feedback.run(run, answer.sample))
+        return self
+
+    def add(self, answer: FloatAnswer, outputs: Tensors) -> None:
+        """Score the candidate's outputs for one sample."""
+        for name, meter in self.meters.items():
+            sample = meter.add(answer.outputs[name], outputs[name])
+            if self._state:
+                if self.samples % self._frames_per_point == 0:
+                    self._frames[name].append(Distance())
+                self._frames[name][-1] += sample
+        if self._task:
+            self._task.add(answer, outputs)
+        self.samples += 1
+
+    def add_overflows(self, counts: Mapping[str, int]) -> None:
+        """Count values that did not fit the number format, by layer."""
+        self._overflows.update(counts)
+
+    def overflows(self) -> dict[str, int]:
+        """The overflow counts in graph order, whichever sample showed each first."""
+        return dict(sorted(self._overflows.items(), key=lambda item: self._node_order.get(item[0], -1)))
+
+    def judged(self) -> list[OutputMeter]:
+        """The meters of the outputs that count towards the verdict."""
+        return [self.meters[name] for name in judged_outputs(self.meters, self._state, self.samples)]
+
+    def findings(self) -> list[Finding]:
+        """What is wrong with the outputs."""
+        ruling, meters = self._ruling()
+        return [*self._tensor_findings(meters), *(ruling.findings if ruling else ())]
+
+    def verdict(self, observed: Iterable[Finding] = (), compiler: Iterable[Finding] = ()) -> verdicts.Verdict:
+        """The verdict on the samples so far, given what else was `observed` of the run.
+
+        A `compiler`'s warning only names a risk, and the outputs show whether it did harm, so just its errors
+        count.
+        """
+        ruling, meters = self._ruling()
+        errors = (finding for finding in compiler if finding.severity == "error")
+        findings = [*self._tensor_findings(meters), *observed, *errors]
+        verdict = verdicts.verdict((meter.total.sqnr_db for meter in meters), findings)
+        return min(verdict, ruling.verdict, key=verdicts.VERDICTS.index) if ruling else verdict
+
+    def _ruling(self) -> tuple[verdicts.Ruling | None, list[OutputMeter]]:
+        """The task's ruling, and the outputs that are left to their tensor metrics."""
+        if self._task and (ruling := self._task.ruling()):
+            return ruling, [meter for meter in self.judged() if meter.name not in self._task.outputs]
+        return None, self.judged()
+
+    def _tensor_findings(self, judged: list[OutputMeter]) -> Iterator[Finding]:
+        for meter in self.meters.values():
+            yield from verdicts.validity_findings(meter)
+        yield from verdicts.overflow_findings(self.overflows())
+        for meter in judged:
+            yield from verdicts.accuracy_findings(meter)
+            yield from verdicts.drift_findings(meter.name, self._frames[meter.name])
+
+
+def judged_outputs(outputs: Iterable[str], state: Mapping[str, str], samples: int) -> list[str]:
+    """The outputs that count towards a verdict.
+
+    A state matters only by what it does to the other outputs, once a later frame can show that.
+    """
+    names = list(dict.fromkeys(outputs))
+    shown = [name for name in names if name not in state.values()]
+    return shown if shown and samples > 1 else names
