@@ -20,7 +20,7 @@ from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
-from npubench.quant.tuning.design import Build, precisions_in
+from npubench.quant.tuning.candidate import Build, precisions_in
 from npubench.quant.tuning.search import Outcome, search
 from npubench.quant.tuning.trials import Trials
 from npubench.reports.figures import count

@@ -8,10 +8,10 @@ from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.settings import Settings
 from npubench.quant.tuning import rewrites
+from npubench.quant.tuning.candidate import Build, Design, HeldSamples, build, observe_design, precisions_in
 from npubench.quant.tuning.clipping import choose_clip, is_lopsided, unclipped
-from npubench.quant.tuning.design import Build, Design, HeldSamples, build, observe_design, precisions_in
-from npubench.quant.tuning.equalization import centre, equalize
-from npubench.quant.tuning.precision import Cost, raise_layers
+from npubench.quant.tuning.passes.equalization import centre, equalize
+from npubench.quant.tuning.passes.mixed_precision import Cost, raise_layers
 from npubench.quant.tuning.scoring import Goal, Score
 from npubench.quant.tuning.tails import fit_tails, measure_peaks
 from npubench.quant.tuning.trials import Attempt, Trial, Trials

@@ -13,8 +13,8 @@ from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
-from npubench.quant.tuning.design import Build, build, observe_design
-from npubench.quant.tuning.fitting import fit_weights
+from npubench.quant.tuning.candidate import Build, build, observe_design
+from npubench.quant.tuning.passes.weight_rounding import fit_weights
 from npubench.quant.tuning.scoring import Run, Score, score
 
 _ONE_IN = 5

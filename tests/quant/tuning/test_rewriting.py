@@ -11,9 +11,9 @@ from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
 from npubench.quant.targets.noe.network import parse
 from npubench.quant.tuning import rewrites
+from npubench.quant.tuning.candidate import Design, build, observe_design
 from npubench.quant.tuning.clipping import Clip, choose_clip
-from npubench.quant.tuning.design import Design, build, observe_design
-from npubench.quant.tuning.equalization import centre, equalize
+from npubench.quant.tuning.passes.equalization import centre, equalize
 from npubench.quant.tuning.tails import fit_tails, measure_peaks
 
 from support.tuning import feeds, troubled_graph

@@ -5,8 +5,8 @@ import pytest
 
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
 from npubench.quant.targets.noe.weights import choose_scales
-from npubench.quant.tuning import rounding
-from npubench.quant.tuning.rounding import Evidence, round_weights
+from npubench.quant.tuning import gptq
+from npubench.quant.tuning.gptq import Evidence, round_weights
 
 SETTINGS = Settings.parse(RECOMMENDED).base
 
@@ -37,7 +37,7 @@ def test_the_vendor_finds_the_chosen_integers_and_multipliers_even_with_dead_cha
 
 @pytest.mark.parametrize(("shape", "block"), [((1, 8, 150), 1536), ((1, 8, 150), 50), ((20, 1, 25), 1536)])
 def test_compensated_rounding_beats_the_nearest_integers(shape, block, monkeypatch):
-    monkeypatch.setattr(rounding, "_BLOCK", block)
+    monkeypatch.setattr(gptq, "_BLOCK", block)
     rng = np.random.default_rng(1)
     weights, inputs = rng.normal(size=shape).astype(np.float32), correlated(rng, shape[0], shape[2], 4000)
     seen, unseen = inputs[..., :2000], inputs[..., 2000:]

@@ -6,8 +6,8 @@ from npubench.quant.targets.noe.kernels import activations, arithmetic
 from npubench.quant.targets.noe.plan import Planner, QuantPlan
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.step import LayerPlan
+from npubench.quant.tuning.candidate import Build
 from npubench.quant.tuning.clipping import Clip
-from npubench.quant.tuning.design import Build
 
 # Concat copies its inputs unscaled when all scales are within 5 %. This widening takes it well clear of that.
 _CLEAR_OF_COPYING = 1.06

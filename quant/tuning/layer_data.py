@@ -8,7 +8,7 @@ from npubench.models.graph import Array
 from npubench.quant.metrics.outputs import as_channels
 from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.tuning.rounding import Evidence
+from npubench.quant.tuning.gptq import Evidence
 
 _MOST_ROWS = 32768
 _MOST_VALUES = 24_000_000

@@ -7,7 +7,7 @@ from npubench.models.graph import Graph
 from npubench.quant.calibration.statistics import Statistics
 from npubench.quant.targets.noe.network import LayerGraph
 from npubench.quant.targets.noe.rules import Output
-from npubench.quant.tuning.design import Build, Design, build
+from npubench.quant.tuning.candidate import Build, Design, build
 from npubench.quant.tuning.editing import wiring
 from npubench.quant.tuning.scoring import Goal, Score
 from npubench.quant.tuning.sensitivity import storage_effects

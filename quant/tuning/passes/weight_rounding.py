@@ -15,12 +15,12 @@ from npubench.quant.targets.noe.operators import LINEAR
 from npubench.quant.targets.noe.plan import QuantPlan
 from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.targets.noe.step import LayerPlan
+from npubench.quant.targets.noe.tuning.multipliers import without_gain_errors
 from npubench.quant.targets.noe.weights import quantize_weights
-from npubench.quant.tuning.design import Build, Design
+from npubench.quant.tuning.candidate import Build, Design
 from npubench.quant.tuning.editing import before_activation, with_layers
-from npubench.quant.tuning.evidence import Sampler
-from npubench.quant.tuning.gains import without_gain_errors
-from npubench.quant.tuning.rounding import round_weights
+from npubench.quant.tuning.gptq import round_weights
+from npubench.quant.tuning.layer_data import Sampler
 from npubench.quant.tuning.walk import Walk
 
 # The vendor gives a scale of 1 to a channel whose weights are all below about 1e-7.

@@ -1,0 +1,1 @@
+"""The passes that a target may list, one method to a file."""
