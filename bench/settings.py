@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from npubench.backends.registry import backend_names, backend_type, parse_options
 from npubench.backends.repeats import Merged
 from npubench.errors import InputError, UnavailableError
+from npubench.validation import problems
 
 ALL = "all"
 Seconds = Annotated[float, Field(gt=0, le=10**6, allow_inf_nan=False)]
@@ -26,7 +27,7 @@ def _by_backend(limit: Any) -> Any:
 
 
 class RunSettings(BaseModel):
-    """`max_samples` is keyed by backend, by family (`ncnn`) or by `all`."""
+    """A run's backends, threads and limits. `max_samples` is keyed by backend, by family or by `all`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -39,13 +40,13 @@ class RunSettings(BaseModel):
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
-        """A value that is None counts as not given."""
+        """The settings, or an `InputError` that names the flag. A value that is None counts as not given."""
         try:
             settings = cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
-            problem = error.errors()[0]
-            flag = str(problem["loc"][0]).replace("_", "-")
-            raise InputError(f"--{flag} cannot be {problem['input']!r}: {problem['msg']}.") from None
+            problem = problems(error)[0]
+            flag = problem.key.partition(".")[0].replace("_", "-")
+            raise InputError(f"--{flag} cannot be {problem.value!r}: {problem.reason}.") from None
         for name in settings.max_samples:
             members(name)
         return settings
@@ -58,6 +59,7 @@ class RunSettings(BaseModel):
 
 
 def family(backend: str) -> str:
+    """The family that a backend declares by its registered name, so that none is imported to find it."""
     return backend.partition("-")[0]
 
 
@@ -72,7 +74,13 @@ def members(name: str) -> list[str]:
     raise InputError(f"There is no backend {name!r}. Choose from {', '.join(known)} or {ALL}.{guess}")
 
 
+def _reached_by_settings(name: str) -> list[str]:
+    """The backends that a setting for `name` reaches: a whole family, even where one member has its name."""
+    return [backend for backend in backend_names() if family(backend) == name] or members(name)
+
+
 def split_names(backends: str | Sequence[str]) -> list[str]:
+    """The names in comma-separated lists."""
     texts = [backends] if isinstance(backends, str) else backends
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
 
@@ -86,9 +94,9 @@ def merge_options(*sources: BackendOptions) -> dict[str, dict[str, Any]]:
     """Each backend's settings, checked. A later source wins; within one, a backend beats its family."""
     merged: dict[str, dict[str, Any]] = {}
     for source in sources:
-        for name in sorted(source, key=lambda name: name in backend_names()):
+        for name in sorted(source, key=lambda name: (name in backend_names(), name != family(name))):
             for key, value in source[name].items():
-                group = members(name)
+                group = _reached_by_settings(name)
                 for backend in [member for member in group if _takes(member, key)] or group:
                     merged.setdefault(backend, {})[key] = value
     for backend, values in merged.items():
@@ -102,7 +110,9 @@ def join_repeat(name: str, key: str, earlier: Any, later: Any) -> Any:
     if earlier == later:
         return earlier
     fields = [
-        backend_type(each).options_type.model_fields[key] for each in members(name) if _takes(each, key)
+        backend_type(each).options_type.model_fields[key]
+        for each in _reached_by_settings(name)
+        if _takes(each, key)
     ]
     merged = next((mark for field in fields for mark in field.metadata if isinstance(mark, Merged)), None)
     reason = "it takes one value"

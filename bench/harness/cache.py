@@ -14,46 +14,24 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from pydantic import BaseModel
 
-from npubench.backends.base import Artifact
+from npubench.bench.workers.host import Compiled
 from npubench.checksums import checksums, seal, unseal
 from npubench.errors import InputError
 from npubench.files import cache_root
-from npubench.models.data.dataset import Dataset, Sample
 from npubench.storage import CACHE_REMEDY, cannot_write
 
 LIMIT_VARIABLE = "NPUBENCH_CACHE_MB"
 _DEFAULT_LIMIT_MB = 4000
 _MANIFEST = "entry.json"
 _ABANDONED_AFTER_SECONDS = 3600
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """`input_ranges` holds the lowest and highest calibration value of each input. `samples_seen` holds the
-    digests of the samples that a backend which does not calibrate read all the same, as to check its work.
-    """
-
-    artifact: Artifact
-    compile_ms: float
-    input_ranges: dict[str, tuple[float, float]]
-    samples_seen: list[str] = field(default_factory=list)
-
-    def stands_for(self, calibration: Dataset) -> bool:
-        """Whether compiling with this data would check, and find, the same."""
-        return self.samples_seen == list(map(sample_digest, islice(calibration, len(self.samples_seen))))
-
-
-def sample_digest(sample: Sample) -> str:
-    return hashlib.sha256(b"".join(value.tobytes() for _, value in sorted(sample.feeds.items()))).hexdigest()
 
 
 class _Manifest(BaseModel, ser_json_inf_nan="constants"):
@@ -70,6 +48,7 @@ def cache_key(*parts: object) -> str:
 
 @cache
 def source_digest() -> str:
+    """A hash of all of npubench's code that can change an artifact."""
     digest = hashlib.sha256()
     for package in ("backends", "quant", "models", "bench"):
         for folder, children, files in os.walk(import_module(f"npubench.{package}").__path__[0]):
@@ -80,7 +59,7 @@ def source_digest() -> str:
 
 
 class ArtifactCache:
-    """Entries that `find` and `store` give stay in place until the cache is closed."""
+    """The folder of compiled models. What `find` and `store` give stays in place until it is closed."""
 
     def __init__(self) -> None:
         self.folder = cache_root() / "artifacts"

@@ -13,7 +13,7 @@ from npubench.bench.harness.reference import Reference
 from npubench.bench.harness.rounds import ROUNDS, Timings
 from npubench.bench.harness.rows import describe_run, describe_workload
 from npubench.bench.progress import Progress
-from npubench.bench.settings import BackendOptions, RunSettings, family, merge_options
+from npubench.bench.settings import BackendOptions, RunSettings, merge_options
 from npubench.bench.workers.host import Host
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.reports.result import Run, Workload
@@ -44,7 +44,7 @@ class Harness:
     def run(
         self, workload: PreparedWorkload, options: BackendOptions, folder: Path | None
     ) -> tuple[Workload, list[Run]]:
-        """`options` override the workload's own. Pictures and saved outputs go into `folder`."""
+        """`options` override the workload's own. Images and saved outputs go into `folder`."""
         lane = self._first_reference
         if lane in self._rows and workload.reference.digest != workload.model.digest:
             lane = self._start(REFERENCE)
@@ -97,12 +97,7 @@ class Harness:
     def _build(self, workload: PreparedWorkload, options: BackendOptions) -> None:
         def compile_(lane: Lane) -> None:
             model = workload.reference if lane is self._reference.lane else workload.model
-            kin = (
-                other.compiled
-                for other in self._rows
-                if other.backend != lane.backend and family(other.backend) == family(lane.backend)
-            )
-            lane.compile(model, workload.calibration, self._cache, next(filter(None, kin), None))
+            lane.compile(model, workload.calibration, self._cache, self._rows)
 
         self._each(None, lambda lane: lane.probe(options.get(lane.backend, {})))
         self._each("Building for", compile_)

@@ -1,17 +1,19 @@
 """One backend's way through a run. Its failure ends its own lane and no other."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, Self
 
 import numpy as np
 
 from npubench.bench.environment import cpu_name
-from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
+from npubench.bench.harness.cache import ArtifactCache, cache_key
 from npubench.bench.harness.rounds import Timings
-from npubench.bench.settings import RunSettings
-from npubench.bench.workers.host import Description, Host, Loaded
+from npubench.bench.settings import RunSettings, family
+from npubench.bench.workers.host import Compiled, Description, Host, Loaded
+from npubench.bench.workers.transport import Transport
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.models.data.dataset import Dataset, Sample
@@ -28,16 +30,30 @@ _COMPILING_LIBRARIES = ("numpy", "onnx", "onnxruntime", "onnxscript")
 
 
 class Lane:
-    """Call `probe`, `compile`, `renew`, `ready`, `load` and `first_run` in that order, inside `attempt`."""
+    """One backend's compiler and runner, with the cache and the checks on outputs.
+
+    Call `probe`, `compile`, `renew`, `ready`, `load` and `first_run` in that order, inside `attempt`.
+    It compiles on this machine. From `renew` on, `worker` and `description` are the runner's.
+    """
 
     description: Description | None = None
     compiled: Compiled | None = None
     loaded: Loaded
     _model: Model
 
-    def __init__(self, backend: str, threads: int, timeout: float, may_take_fewer: bool = False) -> None:
-        """With `may_take_fewer`, nobody asked for `threads`, and the backend's own default applies."""
-        self._may_take_fewer = may_take_fewer
+    def __init__(
+        self,
+        backend: str,
+        threads: int,
+        timeout: float,
+        may_take_fewer: bool = False,
+        runner: Callable[[], Transport] | None = None,
+    ) -> None:
+        """With `may_take_fewer`, nobody asked for `threads`, and the backend's own default applies.
+
+        `runner` makes the transport to where the model runs, if that is not this machine.
+        """
+        self._may_take_fewer, self._runner = may_take_fewer, runner
         self.backend = backend
         self.status: Status = "ok"
         self.message: str | None = None
@@ -77,9 +93,9 @@ class Lane:
         self._probed = True
 
     def compile(
-        self, model: Model, calibration: Dataset, cache: ArtifactCache, sibling: Compiled | None = None
+        self, model: Model, calibration: Dataset, cache: ArtifactCache, others: Iterable["Lane"] = ()
     ) -> None:
-        """`sibling` is what a backend of the same family made of this model and data."""
+        """Take the cache's artifact, or adapt one that `others` made of this model and data, or compile."""
         assert self.description
         self._model = model
         key = cache_key(
@@ -94,12 +110,20 @@ class Lane:
         self.compiled = cache.find(key, lambda found: found.stands_for(calibration))
         if self.compiled is None:
             self._cached = False
+            sibling = next((other.compiled for other in others if self._can_adapt(other)), None)
             adapted = sibling and self.worker.call(Host.adapt, sibling)
             self.compiled = cache.store(key, adapted or self.worker.call(Host.compile, model, calibration))
 
+    def _can_adapt(self, other: "Lane") -> bool:
+        assert self.description
+        if not (other.compiled and other.description) or other.backend == self.backend:
+            return False
+        same_format = other.description.artifact_format == self.description.artifact_format
+        return same_format and family(other.backend) == family(self.backend)
+
     def renew(self) -> None:
-        """Leave a process that compiled, so that memory and load time are the same from a cold cache."""
-        if not self._cached:
+        """Go on to the runner. A process that compiled is left, so that a cold cache changes no cost."""
+        if self._runner or not self._cached:
             self.restart()
 
     def ready(self) -> None:
@@ -110,14 +134,17 @@ class Lane:
     def restart(self) -> None:
         """Leave this process for a new one, which `ready` waits for."""
         self.worker.close()
-        self.worker, self._probed = Worker(self.backend, self._timeout), False
+        self.worker = Worker(self.backend, self._timeout, self._runner() if self._runner else None)
+        self._probed = False
 
     def load(self) -> None:
         assert self.compiled
-        self.loaded = self.worker.call(Host.load, self.compiled.artifact)
+        artifact = self.compiled.artifact
+        there = replace(artifact, folder=self.worker.transport.put(artifact.folder))
+        self.loaded = self.worker.call(Host.load, there)
 
     def feeds(self, sample: Sample) -> Tensors:
-        """The sample as this backend takes it: with a picture's own bytes where it decodes them."""
+        """The sample as this backend takes it: with an image file's own bytes where it decodes them."""
         decoded = self.loaded.decodes & sample.pictures.keys()
         return sample.feeds | {name: np.fromfile(sample.pictures[name], np.uint8) for name in decoded}
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import comb
 from statistics import median
-from typing import Literal
 
 import numpy as np
 
+from npubench.backends.base import LatencyKind
 from npubench.bench.harness.timing import SLOW_SECONDS, Turn
 from npubench.findings import Finding
 from npubench.quant.verdicts import stability_findings
@@ -62,7 +62,7 @@ class Timings:
         if self._slow and len(self._turns) < ROUNDS:
             self.add(turn)
 
-    def latency(self, kind: Literal["measured", "simulator"]) -> Latency:
+    def latency(self, kind: LatencyKind) -> Latency:
         percentiles = np.percentile(self._run_ms, range(101)).tolist()
         # Runs in one turn share the machine's mood, so only the turns count as independent.
         rounds = [median(turn.run_ms) for turn in self._turns]

@@ -1,22 +1,30 @@
 """What runs inside a worker: one backend, and the clock around it."""
 
-import pickle
+import hashlib
 import resource
-import socket
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
+from pkgutil import resolve_name
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any
 
-from npubench.backends.base import Artifact, Backend, Facts, Inspection, Inspector, Session
+from npubench.backends.base import (
+    Artifact,
+    Backend,
+    Deployment,
+    ExportJob,
+    Facts,
+    Inspection,
+    Inspector,
+    LatencyKind,
+    Session,
+)
 from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.harness.cache import Compiled, sample_digest
 from npubench.bench.harness.timing import Stopwatch, Turn, timed_run
 from npubench.bench.memory import reuse_freed_memory
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
@@ -25,32 +33,58 @@ from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.graph import Array, Tensors
 from npubench.models.model import Model
 from npubench.quant.calibration.input_ranges import InputRanges
-
-#: A reply that only says that the call is making progress, which restarts its time limit.
-BUSY = "busy"
+from npubench.storage import check_temporary_room, writing_temporary_files
 
 
 @dataclass(frozen=True)
 class Description:
-    """`sources` holds the hashes of the backend's module and of the files that its settings name."""
+    """What a backend found where it runs.
+
+    `sources` holds the hashes of the backend's module and of the files that its settings name.
+    """
 
     facts: Facts
     options: Facts
     sources: list[str]
-    latency_kind: Literal["measured", "simulator"]
+    latency_kind: LatencyKind
     calibrates: bool
     hides_overflow: bool
+    artifact_format: str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """An artifact, with what compiling it took and saw.
+
+    `input_ranges` holds the lowest and highest calibration value of each input. `samples_seen` holds the
+    digests of the samples that a backend which does not calibrate read all the same, as to check its work.
+    """
+
+    artifact: Artifact
+    compile_ms: float
+    input_ranges: dict[str, tuple[float, float]]
+    samples_seen: list[str] = field(default_factory=list)
+
+    def stands_for(self, calibration: Dataset) -> bool:
+        """Whether compiling with this data would check, and find, the same."""
+        return self.samples_seen == list(map(_digest, islice(calibration, len(self.samples_seen))))
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """What loading took, and the inputs that the session decodes itself."""
+
     load_ms: float
     decodes: frozenset[str]
     idle_memory_bytes: int
 
 
 class Host:
-    """The harness calls these methods through `Worker.call`, starting with `probe`."""
+    """A worker's side of the calls that `Worker.call` makes, starting with `probe`.
+
+    `compile`, `adapt` and `export` are the compiler's calls. The runner's begin with `load`, and need only
+    the artifact's folder.
+    """
 
     backend: Backend[Any]
     artifact: Artifact
@@ -62,7 +96,21 @@ class Host:
         self._still_busy = still_busy
         self._inspectors: dict[tuple[str, ...], Inspector | None] = {}
 
+    def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call the method `name`, or the function `MODULE:NAME` with this host. Errors are npubench's."""
+        try:
+            try:
+                with writing_temporary_files():
+                    return (resolve_name(name) if ":" in name else getattr(Host, name))(self, *args, **kwargs)
+            except Exception:
+                # A full temporary folder is no fault of the backend's, however its libraries report it.
+                check_temporary_room()
+                raise
+        except Exception as error:  # noqa: BLE001 - whatever a backend raises becomes its row
+            raise _portable(error) from None
+
     def probe(self, settings: Mapping[str, Any], threads: int, may_take_fewer: bool = False) -> Description:
+        """Make the backend. With `may_take_fewer`, `threads` counts the cores, and its default applies."""
         kind, options = backend_type(self._name), parse_options(self._name, settings)
         self.backend = kind(options, kind.default_threads(threads) if may_take_fewer else threads)
         module = Path(str(sys.modules[kind.__module__].__file__))
@@ -70,25 +118,29 @@ class Host:
             facts=self.backend.probe(),
             options=options.model_dump(mode="json"),
             sources=[digest_file(path) for path in (module, *options.files())],
-            latency_kind=kind.latency_kind,
+            latency_kind=self.backend.latency_kind,
             calibrates=kind.calibrates,
-            hides_overflow=kind.hides_overflow,
+            hides_overflow=self.backend.hides_overflow,
+            artifact_format=kind.artifact_format,
         )
 
     def compile(self, model: Model, calibration: Dataset) -> Compiled:
-        """The artifact's folder lasts as long as this worker, which should not be timed afterwards."""
+        """Compile into a folder that lasts as long as this worker, which should not be timed afterwards."""
         reuse_freed_memory()
-        watched = _Watched(calibration, self._still_busy, remembers=not self.backend.calibrates)
+        watched = _ObservedDataset(calibration, self._still_busy, remembers=not self.backend.calibrates)
         start = perf_counter()
         artifact = self.backend.compile(model, watched, Path(tempfile.mkdtemp()))
         return Compiled(artifact, (perf_counter() - start) * 1e3, watched.ranges.bounds, watched.seen)
 
     def adapt(self, sibling: Compiled) -> Compiled | None:
-        """The time includes the sibling's, which compiling alone would have taken."""
+        """Start from a sibling's artifact. The time includes the sibling's, as compiling alone would."""
         start = perf_counter()
         artifact = self.backend.adapt(sibling.artifact, Path(tempfile.mkdtemp()))
         compile_ms = sibling.compile_ms + (perf_counter() - start) * 1e3
         return replace(sibling, artifact=artifact, compile_ms=compile_ms) if artifact else None
+
+    def export(self, job: ExportJob) -> Deployment:
+        return self.backend.export(job)
 
     def load(self, artifact: Artifact) -> Loaded:
         idle = self.peak_memory_bytes()
@@ -129,7 +181,7 @@ class Host:
         self.session.close()
 
 
-class _Watched(Dataset):
+class _ObservedDataset(Dataset):
     """Notes the range of the calibration data as the compiler reads it, which saves reading it twice."""
 
     def __init__(self, data: Dataset, on_sample: Callable[[], None], remembers: bool) -> None:
@@ -144,7 +196,7 @@ class _Watched(Dataset):
     def __iter__(self) -> Iterator[Sample]:
         for index, sample in enumerate(self._data):
             if self._remembers and index == len(self.seen):
-                self.seen.append(sample_digest(sample))
+                self.seen.append(_digest(sample))
             self.ranges.add(sample.feeds)
             self._on_sample()
             yield sample
@@ -153,27 +205,8 @@ class _Watched(Dataset):
         return self._data.digest()
 
 
-def serve(channel: socket.socket, backend: str) -> None:
-    """Answer the harness's calls until it hangs up."""
-    stream, sending = channel.makefile("rwb"), threading.Lock()
-
-    def reply(kind: str, value: object = None) -> None:
-        with sending:
-            pickle.dump((kind, value), stream, pickle.HIGHEST_PROTOCOL)
-            stream.flush()
-
-    host = Host(backend, lambda: reply(BUSY))
-    # Importing now overlaps with the harness reading the model. `probe` reports a failure.
-    with suppress(Exception):
-        backend_type(backend)
-    while stream.peek(1):
-        function, args, kwargs = pickle.load(stream)
-        try:
-            value = function(host, *args, **kwargs)
-        except Exception as error:  # noqa: BLE001 - whatever a backend raises becomes its row
-            reply("raised", _portable(error))
-        else:
-            reply("returned", value)
+def _digest(sample: Sample) -> str:
+    return hashlib.sha256(b"".join(value.tobytes() for _, value in sorted(sample.feeds.items()))).hexdigest()
 
 
 def _portable(error: Exception) -> NpubenchError:

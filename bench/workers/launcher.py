@@ -25,7 +25,7 @@ _BOOT = (
 
 
 def import_path() -> list[str]:
-    """The user's own modules stay importable, but cannot stand in for a library."""
+    """`sys.path` with the present folder last, so that the user's modules cannot stand in for a library."""
     return sorted(map(str, sys.path), key=lambda entry: Path(entry).resolve() == Path.cwd())
 
 
@@ -68,6 +68,7 @@ launch = _Launcher().launch
 
 
 def main(requests_fd: int) -> NoReturn:
+    """Fork a supervisor for each request, until the harness hangs up."""
     collect_less_often()
     requests = socket.socket(fileno=requests_fd)
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:

@@ -1,10 +1,11 @@
-"""The small process between the harness and a worker, which sees that nothing outlives the harness.
+"""The small process between the harness and a local worker, which sees that nothing outlives the harness.
 
 A worker stuck in native code cannot notice that the harness was killed, so another process must.
 """
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -14,7 +15,12 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from npubench.bench.workers.host import serve
+from npubench.backends.registry import backend_type
+from npubench.bench.workers.host import Host
+from npubench.errors import NpubenchError
+
+#: The kinds of reply. `BUSY` only says that the call is making progress, which restarts its time limit.
+BUSY, RAISED, RETURNED = "busy", "raised", "returned"
 
 
 def supervise(control_fd: int, channel_fd: int, log_fd: int) -> None:
@@ -33,7 +39,7 @@ def supervise(control_fd: int, channel_fd: int, log_fd: int) -> None:
         control.close()
         os.setpgid(0, 0)
         os.environ["TMPDIR"] = tempfile.tempdir = scratch
-        serve(channel, orders["backend"])
+        _serve(channel, orders["backend"])
         return
 
     channel.close()
@@ -48,6 +54,26 @@ def supervise(control_fd: int, channel_fd: int, log_fd: int) -> None:
     with suppress(OSError):
         control.sendall(b"%d" % code)
     os._exit(0)
+
+
+def _serve(channel: socket.socket, backend: str) -> None:
+    """Answer the harness's calls until it hangs up."""
+    stream, sending = channel.makefile("rwb"), threading.Lock()
+
+    def reply(kind: str, value: object = None) -> None:
+        with sending:
+            pickle.dump((kind, value), stream, pickle.HIGHEST_PROTOCOL)
+            stream.flush()
+
+    host = Host(backend, lambda: reply(BUSY))
+    # Importing now overlaps with the harness reading the model. `probe` reports a failure.
+    with suppress(Exception):
+        backend_type(backend)
+    while stream.peek(1):
+        try:
+            reply(RETURNED, host.answer(*pickle.load(stream)))
+        except NpubenchError as error:
+            reply(RAISED, error)
 
 
 def _adopt(orders: dict[str, Any]) -> None:

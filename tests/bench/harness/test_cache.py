@@ -9,7 +9,8 @@ from jinja2 import DictLoader, Environment
 
 from npubench.backends.base import Artifact
 from npubench.bench.cli import main
-from npubench.bench.harness.cache import ArtifactCache, Compiled, cache_key
+from npubench.bench.harness.cache import ArtifactCache, cache_key
+from npubench.bench.workers.host import Compiled
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.reports.html.template_cache import TemplateCache
