@@ -12,11 +12,16 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 from npubench.errors import NpubenchError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
-from npubench.models.graph import Array, Tensors
+from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.model import Model
 
 if TYPE_CHECKING:
-    from npubench.quant.cost.estimate import Estimate
+    from npubench.quant.analysis.quantized import QuantAnalysis
+    from npubench.quant.analysis.target import AnalysisTarget
+    from npubench.quant.core.target import QuantTarget
+    from npubench.quant.cost.device import Devices
+    from npubench.quant.cost.estimate import CostModel, Estimate
+    from npubench.quant.tuning.tuner import Tuner
 
 Facts = dict[str, JsonValue]
 LatencyKind = Literal["measured", "simulator"]
@@ -210,3 +215,30 @@ class Backend(ABC, Generic[OptionsT]):
             (job.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(job.artifact.folder / name, job.folder / name)
         return Deployment(findings=job.artifact.findings)
+
+    def quant_target(self) -> "QuantTarget | None":
+        """The vendor's quantizer, for `bench quantize`, or None if the backend has no integer arithmetic."""
+        return None
+
+    def quant_analysis(self) -> "type[QuantAnalysis]":
+        """How `bench analyze` looks into a plan of `quant_target`."""
+        from npubench.quant.analysis.quantized import QuantAnalysis
+
+        return QuantAnalysis
+
+    def analysis_target(self, graph: Graph, artifact: Artifact) -> "AnalysisTarget | None":
+        """The chip one layer at a time, for `bench analyze`. A backend with a `quant_target` needs none."""
+        return None
+
+    def tuner(self) -> "Tuner | None":
+        """How `bench tune` makes a model more accurate on this backend, or None if it cannot."""
+        return None
+
+    def cost_model(self, model: Model) -> "CostModel | None":
+        """The model's time on the device that the settings name. It needs no calibration."""
+        return None
+
+    @classmethod
+    def devices(cls) -> "Devices | None":
+        """The devices that `cost_model` can time, for `bench estimate` and `bench refit`."""
+        return None

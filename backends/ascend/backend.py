@@ -1,6 +1,7 @@
 """The `ascend` backend: the simulated ATC, then the simulated pyACL."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,9 +17,13 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Graph
 from npubench.models.model import Model
 from npubench.quant.cost.device import device_for
+from npubench.quant.targets.ascend.soc import SOCS
 
 if TYPE_CHECKING:
+    from npubench.quant.analysis.target import AnalysisTarget
+    from npubench.quant.cost.device import Devices
     from npubench.quant.cost.estimate import CostModel
+    from npubench.quant.tuning.tuner import Tuner
 
 _OM = "model.om"
 # What pyACL does not tell: each tensor's type in the ONNX model, and the picture that AIPP expects.
@@ -74,6 +79,25 @@ class AscendBackend(Backend[AscendOptions]):
         return CostModel(
             graph, device, precisions, options.insert_op_conf is not None, options.enable_small_channel
         )
+
+    @classmethod
+    def devices(cls) -> "Devices":
+        from npubench.quant.cost.device import NpuDevices
+
+        return NpuDevices(SOCS, "soc_version")
+
+    def analysis_target(self, graph: Graph, artifact: Artifact) -> "AnalysisTarget":
+        from npubench.backends.ascend.atc.precision import read_precision
+        from npubench.quant.targets.ascend.analysis import AscendTarget
+
+        return AscendTarget(graph, read_precision(self.options, graph))
+
+    def tuner(self) -> "Tuner":
+        from npubench.backends.ascend.atc.compiler import missing_kernels
+        from npubench.backends.ascend.atc.precision import read_precision
+        from npubench.quant.targets.ascend.tuning import AscendTuner
+
+        return AscendTuner(partial(read_precision, self.options), missing_kernels)
 
     def load(self, artifact: Artifact) -> Session:
         from npubench.backends.ascend.session import AscendSession

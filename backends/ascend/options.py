@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from npubench.backends.base import Options
 from npubench.backends.repeats import merged_list
-from npubench.quant.cost.device import CIX, load_device
+from npubench.quant.cost.device import load_device
 from npubench.quant.targets.ascend.precision import Mode
 from npubench.quant.targets.ascend.soc import DEFAULT_SOC, SOCS, Overflow, Soc, find_soc
 
@@ -54,7 +54,7 @@ class AscendOptions(Options):
         if not isinstance(file, str | Path) or "soc_version" in values:
             return values
         chip = load_device(Path(file)).chip
-        return values if chip == CIX else {**values, "soc_version": chip}
+        return {**values, "soc_version": chip} if chip in SOCS else values
 
     @property
     def soc(self) -> Soc:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ncnn
 
@@ -17,11 +17,18 @@ from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_m
 from npubench.backends.ncnn.session import Engine, measure_shapes
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
+from npubench.models.graph import Graph
+from npubench.models.model import Model
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, with_masks
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn_arm.algorithms import has_faulty_kernel, misread_column
 from npubench.quant.targets.ncnn_arm.jit import check_cpu
 from npubench.quant.targets.ncnn_arm.simulator import check_float_layers, check_masks
+
+if TYPE_CHECKING:
+    from npubench.quant.analysis.target import AnalysisTarget
+    from npubench.quant.cost.device import Devices
+    from npubench.quant.cost.estimate import CostModel
 
 #: This host is itself an Armv8.2 CPU, so ncnn's real build runs and nothing is simulated.
 IS_NATIVE = platform.machine() in ("aarch64", "arm64") and bool(ncnn.cpu_support_arm_asimdhp())
@@ -32,7 +39,6 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
 
     name = "ncnn-arm"
     options_type = NcnnArmOptions
-    latency_kind = "measured" if IS_NATIVE else "simulator"
     hides_overflow = True
 
     _loaded: tuple[Path, SimulatedSession] | None = None
@@ -44,6 +50,7 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
     def probe(self) -> Facts:
         if not IS_NATIVE:
             check_cpu()
+            self.latency_kind = "simulator"
         kind = "Armv8.2 CPU" if self._cpu.has_fp16 else "Armv8.0 CPU"
         return {"device": "CPU" if IS_NATIVE else f"{kind} (simulated)", **super().probe()}
 
@@ -54,6 +61,22 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         if IS_NATIVE:
             return super().inspect(artifact, taps)
         return SimulatedInspector(artifact.folder, self._simulation(artifact.folder), taps)
+
+    def analysis_target(self, graph: Graph, artifact: Artifact) -> "AnalysisTarget | None":
+        from npubench.backends.ncnn.arm_analysis import ArmTarget
+
+        return None if self.options.bf16_storage else ArmTarget(graph, artifact.folder, self.options)
+
+    def cost_model(self, model: Model) -> "CostModel":
+        from npubench.backends.ncnn.estimate import board_cost_model
+
+        return board_cost_model(model, self.options, gpu=False)
+
+    @classmethod
+    def devices(cls) -> "Devices":
+        from npubench.backends.ncnn.estimate import BoardDevices
+
+        return BoardDevices("cpu")
 
     def _simulation(self, folder: Path) -> SimulatedSession:
         """One for the session and its inspectors, so that no sample is simulated twice."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ncnn
 
@@ -20,6 +20,10 @@ from npubench.findings import Finding, name_some
 from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
 from npubench.quant.cost.ncnn.device import board_device
+
+if TYPE_CHECKING:
+    from npubench.quant.cost.device import Devices
+    from npubench.quant.cost.estimate import CostModel
 
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
 KERNEL_FAULT = "arm-kernel-fault"
@@ -161,6 +165,17 @@ class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
             "driver_version": info.driver_version(),
             **super().probe(),
         }
+
+    def cost_model(self, model: Model) -> "CostModel":
+        from npubench.backends.ncnn.estimate import board_cost_model
+
+        return board_cost_model(model, self.options, gpu=True)
+
+    @classmethod
+    def devices(cls) -> "Devices":
+        from npubench.backends.ncnn.estimate import BoardDevices
+
+        return BoardDevices("gpu")
 
     def _engine(self) -> Engine:
         return Engine(self.options, self.threads, self._device_index())

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from npubench.bench.settings import ALL, BackendOptions, RunSettings, merge_options, select_backends
-from npubench.bench.workload.target import SUITE_KEY, beside, read_toml
+from npubench.bench.workload.target import SUITE_KEY, beside
 from npubench.errors import InputError
+from npubench.validation import problems, read_toml
 
 _MOST_CELLS = 1000
 _RUN_KEYS = ("threads", "time_budget", "timeout", "max_samples")
@@ -48,19 +49,19 @@ def read_suite(target: str | Path | None) -> Suite | None:
     """None if the TARGET is anything else."""
     if target is None or Path(target).suffix.lower() != ".toml":
         return None
-    table = read_toml(Path(target).expanduser())
+    table = read_toml(Path(target).expanduser(), "workload")
     if SUITE_KEY not in table:
         return None
     try:
         return Suite.model_validate(table)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = problem["loc"][0]
-        if problem["type"] == "extra_forbidden":
+        problem = problems(error)[0]
+        key = problem.key.partition(".")[0]
+        if problem.unknown:
             raise InputError(
                 f"In {target}: unknown key `{key}`. A suite has `workloads`, `backends` and [settings]."
             ) from None
-        raise InputError(f"In {target}: `{key}`: {problem['msg']}.") from None
+        raise InputError(f"In {target}: `{key}`: {problem.reason}.") from None
 
 
 def variants(suite: Suite, path: Path, given: Mapping[str, Any], options: BackendOptions) -> list[Variant]:

@@ -13,6 +13,7 @@ from npubench.models.model import Model
 from npubench.models.onnx_file import read_onnx
 from npubench.quant.targets.ascend.operators import CANN_TYPES, CUBE, MIXED_BLACK_LIST
 from npubench.quant.targets.ascend.precision import Precision
+from npubench.validation import problems
 
 _MIX_LIST = TypeAdapter(
     dict[Literal["black-list", "white-list", "gray-list"], dict[Literal["to-add", "to-remove"], list[str]]]
@@ -69,10 +70,9 @@ def _mix_lists(path: Path) -> tuple[frozenset[str], frozenset[str]]:
     try:
         edits = _MIX_LIST.validate_json(_read(path, "modify_mixlist"))
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise AtcError(
-            "E10001", f"{path} is not a mix list: {problem['msg']} at {problem['loc']}."
-        ) from error
+        problem = problems(error)[0]
+        where = problem.key and f" at {problem.key}"
+        raise AtcError("E10001", f"{path} is not a mix list: {problem.reason}{where}.") from error
     lists = {"white-list": CUBE, "black-list": MIXED_BLACK_LIST, "gray-list": frozenset[str]()}
     for name, edit in edits.items():
         added, removed = (

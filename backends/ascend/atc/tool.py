@@ -17,6 +17,7 @@ from npubench.backends.container import ForeignFileError
 from npubench.findings import Finding
 from npubench.models.inputs import Shape
 from npubench.models.model import Model
+from npubench.validation import problems
 
 _REQUIRED = ("model", "framework", "output")
 _CHOICES = {
@@ -118,8 +119,7 @@ def _options(flags: Mapping[str, str]) -> AscendOptions:
     try:
         return AscendOptions.model_validate(settings)
     except ValidationError as error:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ")
+        problem = problems(error)[0]
         raise AtcError(
-            "E10001", f"Value [{problem['input']}] for --{problem['loc'][0]} is invalid. {reason}"
+            "E10001", f"Value [{problem.value}] for --{problem.key} is invalid. {problem.reason}."
         ) from error
