@@ -45,6 +45,11 @@ class Invocation:
     created: datetime = field(default_factory=lambda: datetime.now(UTC))
     environment: dict[str, JsonValue] = field(default_factory=describe_environment)
 
+    def check_files(self, files: Sequence[str]) -> None:
+        """Refuse an `out` that holds a user's file under these patterns. The first is the record."""
+        if self.out and self.out is not True:
+            check_replaceable(Path(self.out).expanduser(), files)
+
     def prepare(self, described: "Workload") -> "PreparedWorkload":
         """Load the workload, and open the output folder under its name."""
         self.progress.step("Reading the workload")
@@ -83,7 +88,7 @@ def invoke(
     """
     checked = RunSettings.checked(**{"backends": []} | settings)
     merge_options(options or {})
-    if out and out is not True:
-        check_replaceable(Path(out).expanduser(), files)
     with writing_temporary_files(), shown_progress(progress) as steps, ExitStack() as resources:
-        yield Invocation(checked, options or {}, steps, resources, out, list(command) if command else None)
+        call = Invocation(checked, options or {}, steps, resources, out, list(command) if command else None)
+        call.check_files(files)
+        yield call

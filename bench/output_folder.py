@@ -8,8 +8,8 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from npubench.bench.locks import lock_folder
 from npubench.errors import InputError
+from npubench.locks import lock_folder
 from npubench.reports.own_files import ANOTHER_FOLDER
 from npubench.storage import cannot_write, concerns, is_refused_write, writing_to
 

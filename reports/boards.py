@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npubench.reports import summary
-from npubench.reports.figures import decibels, score
+from npubench.reports.figures import decibels, score, three_digits
 from npubench.reports.result import ChipEstimate, Run, Workload
-from npubench.reports.terminal.text import figure
 
 TITLE = "On the board"
 CAVEAT = "estimate: the board's own time by a cost model, not a measurement."
@@ -16,29 +15,26 @@ _BOARD_OF_CHIP = {"CixP1": "OrionO6"}
 _PROCESSOR_OF_BACKEND = {"noe": "NPU", "ascend": "NPU", "ncnn-arm": "CPU", "ncnn-gpu": "GPU"}
 
 
-class Row(NamedTuple):
-    """`board` is empty where it is the row's above. The figures are spelt."""
+class BoardRow(NamedTuple):
+    """One processor of a board. `board` is empty where it is the row's above."""
 
     board: str
     processor: str
     run: Run
-    sqnr_db: str
-    metric: str
-    ms: str
-    range_ms: str
+    numbers: list[str]
 
 
-class Boards(NamedTuple):
-    """`metric` heads the task's column, if there is one. `remarks` qualify accuracy, and `caveats` times."""
+class BoardTable(NamedTuple):
+    """The rows, the `headings` of their numbers, `remarks` on the whole, and `caveats` on each estimate."""
 
-    rows: list[Row]
-    metric: str
+    rows: list[BoardRow]
+    headings: list[str]
     remarks: list[str]
     caveats: list[tuple[str, str]]
 
 
-def boards(workload: Workload, runs: Sequence[Run]) -> Boards:
-    """In a fixed order, and never by time: the ranges overlap too much to rank by."""
+def boards(workload: Workload, runs: Sequence[Run]) -> BoardTable:
+    """The table of boards, in a fixed order and never by time: the ranges overlap too much to rank by."""
     placed = [(*_place(run, run.estimate), run, run.estimate) for run in runs if run.estimate]
     names = [board for board, *_ in placed]
     placed.sort(key=lambda it: (-names.count(it[0]), names.index(it[0]), _PROCESSORS.index(it[1])))
@@ -46,25 +42,20 @@ def boards(workload: Workload, runs: Sequence[Run]) -> Boards:
     rows = []
     for index, (board, processor, run, estimate) in enumerate(placed):
         worst = summary.worst_output(run)
-        rows.append(
-            Row(
-                "" if index and placed[index - 1][0] == board else board,
-                processor + (f" x{estimate.threads}" if estimate.threads else ""),
-                run,
-                decibels(worst.sqnr_db) if worst else "",
-                next((score(it.value, metric) for it in run.task_metrics if it.name == metric), ""),
-                figure(estimate.ms),
-                f"{figure(estimate.low_ms)}-{figure(estimate.high_ms)}",
-            )
-        )
+        task = next((score(it.value, metric) for it in run.task_metrics if it.name == metric), "")
+        accuracy = [decibels(worst.sqnr_db) if worst else "", *([task] if heading else [])]
+        ms, low, high = map(three_digits, (estimate.ms, estimate.low_ms, estimate.high_ms))
+        shown = "" if index and placed[index - 1][0] == board else board
+        threads = f" x{estimate.threads}" if estimate.threads else ""
+        rows.append(BoardRow(shown, processor + threads, run, [*accuracy, ms, f"{low}-{high}"]))
     remarks = [remark for _, processor, run, _ in placed for remark in _remarks(workload, run, processor)]
     caveats: dict[str, dict[str, None]] = {}
     for *_, estimate in placed:
         caveats.setdefault(f"{estimate.device} estimate", {}).update(dict.fromkeys(estimate.caveats))
-    return Boards(
+    return BoardTable(
         rows,
-        heading,
-        list(dict.fromkeys([*remarks, *_metric_remarks([it[2] for it in placed], metric, heading)])),
+        ["worst SQNR dB", *filter(None, [heading]), "estimate ms", "range"],
+        list(dict.fromkeys([CAVEAT, *remarks, *_metric_remarks([it[2] for it in placed], metric, heading)])),
         [(subject, " ".join(texts)) for subject, texts in caveats.items() if texts],
     )
 

@@ -1,4 +1,4 @@
-"""Names and figures as every report spells them."""
+"""Names and numbers as every report spells them."""
 
 from math import isnan
 
@@ -16,7 +16,7 @@ TASK_LABELS = {
 
 
 def visible(value: object) -> str:
-    """Control characters are spelt out, so that none acts on a terminal, a page or a parser."""
+    """Text with its control characters spelt out, so that none acts on a terminal, a page or a parser."""
     text = str(value)
     if text.isprintable():
         return text
@@ -24,30 +24,57 @@ def visible(value: object) -> str:
 
 
 def one_line(value: object) -> str:
+    """Visible text with its line breaks spelt out too."""
     return visible(value).replace("\n", "\\n")
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as `2 runs`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def cosine(value: float | None) -> str:
+    """A cosine similarity, to six decimals."""
     return SPOILT if value is None or isnan(value) else f"{value:.6f}"
 
 
 def error(value: float | None) -> str:
+    """An error, such as an MSE, in scientific notation."""
     return SPOILT if value is None or isnan(value) else f"{value:.1e}" if value else "0"
 
 
 def decibels(value: float | None) -> str:
+    """A ratio in dB, or `exact`."""
     return SPOILT if value is None or isnan(value) else "exact" if value >= EXACT_DB else f"{value:.1f}"
 
 
 def share(value: float | None) -> str:
+    """A share from 0 to 1, as a percentage."""
     return "" if value is None else f"{value:.1%}"
 
 
 def score(value: float | None, metric: str) -> str:
+    """A task metric's value, in that metric's usual form."""
     if value is None or metric == "psnr":
         return decibels(value)
     return share(value) if metric.startswith("top") else f"{value:.4f}"
+
+
+def three_digits(value: float) -> str:
+    """A number to three significant digits, without an exponent."""
+    return (
+        f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 1 else 3}f}"
+    )
+
+
+def duration(ms: float) -> str:
+    """A time, in ms or s."""
+    return f"{three_digits(ms / 1e3)} s" if ms >= 1e3 else f"{three_digits(ms)} ms"
+
+
+def size(number: int) -> str:
+    """A number of bytes, in the largest unit that fits."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if number >= scale:
+            return f"{three_digits(number / scale)} {unit}"
+    return f"{number} B"

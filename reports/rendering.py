@@ -8,34 +8,39 @@ from npubench.reports.exports.junit import junit
 from npubench.reports.exports.markdown import markdown
 from npubench.reports.exports.spreadsheet import layers_csv, results_csv
 from npubench.reports.gate.outcome import Outcome
-from npubench.reports.html import write_analysis_report, write_report, write_trend_report
-from npubench.reports.loading import D, load_history, parse, parse_result, read_json
+from npubench.reports.html import write_analysis_report, write_report, write_trend_report, write_tuning_report
+from npubench.reports.loading import D, load_history, parse, read_json
 from npubench.reports.own_files import mark_of, write_own
 from npubench.reports.result import Result
 from npubench.reports.schemas.analysis import Analysis
-from npubench.reports.schemas.tuning import Tuning, write_tuning_report
+from npubench.reports.schemas.tuning import Tuning
 
-_RECORD_FILES = ("result.json", "analysis.json", "tune.json")
+_REPORTED = _KINDS = {
+    Result: ("result.json", "runs"),
+    Analysis: ("analysis.json", "ranked_by"),
+    Tuning: ("tune.json", "scored_on"),
+}
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What a path holds: one record, or the results under a folder."""
+    """What a path holds: one record, or the results under a folder. `name` is that path, for messages."""
 
     folder: Path
     content: Result | Analysis | Tuning | list[Result]
+    name: str = ""
 
 
 def open_saved(path: Path) -> Saved:
+    """Read a record that has reports, a folder that holds one, or else every result under a folder."""
     if path.is_dir():
-        file = next((path / name for name in _RECORD_FILES if (path / name).is_file()), None)
-        return open_saved(file) if file else Saved(path, load_history(path))
+        file = next(
+            (path / _KINDS[kind][0] for kind in _REPORTED if (path / _KINDS[kind][0]).is_file()), None
+        )
+        return open_saved(file) if file else Saved(path, load_history(path), str(path))
     content = read_json(path)
-    if "ranked_by" in content:
-        return Saved(path.parent, parse(Analysis, content, path))
-    if "scored_on" in content:
-        return Saved(path.parent, parse(Tuning, content, path))
-    return Saved(path.parent, parse_result(content, path))
+    kind = next((kind for kind in _REPORTED if _KINDS[kind][1] in content), Result)
+    return Saved(path.parent, parse(kind, content, path), str(path))
 
 
 def writers(saved: Saved, gate: Outcome | None = None) -> dict[str, Callable[[Path], Path]]:
@@ -62,15 +67,13 @@ def writers(saved: Saved, gate: Outcome | None = None) -> dict[str, Callable[[Pa
 
 
 def _write_with_neighbours(result: Result, folder: Path, gate: Outcome | None, path: Path) -> Path:
-    analysis, tuning = (
-        _neighbour(Analysis, folder / "analysis.json"),
-        _neighbour(Tuning, folder / "tune.json"),
-    )
+    analysis, tuning = _neighbour(Analysis, folder), _neighbour(Tuning, folder)
     # An analysis of the model as it was before a change would blame the wrong layers.
     if analysis and all(it.model.digest != analysis.workload.model.digest for it in result.workloads):
         analysis = None
     return write_report(result, path, gate, analysis, tuning)
 
 
-def _neighbour(model: type[D], path: Path) -> D | None:
-    return parse(model, read_json(path), path) if mark_of(path) else None
+def _neighbour(kind: type[D], folder: Path) -> D | None:
+    path = folder / _KINDS[kind][0]
+    return parse(kind, read_json(path), path) if mark_of(path) else None

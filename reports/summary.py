@@ -6,9 +6,8 @@ from math import inf, isnan
 from typing import NamedTuple
 
 from npubench.findings import Finding, blockers, name_some
-from npubench.reports.figures import TASK_LABELS, count
+from npubench.reports.figures import TASK_LABELS, count, three_digits
 from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
-from npubench.reports.terminal.text import figure
 
 SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
 
@@ -46,6 +45,11 @@ def outcome(run: Run) -> str:
 def verdict_line(name: str | None, findings: Iterable[Finding]) -> str:
     """A verdict, with what the vendor's compiler would do that its figures cannot show."""
     return f"{name}{_but(name, findings)}"
+
+
+def run_verdict(run: Run) -> str:
+    """A run's verdict or status, with its blockers."""
+    return verdict_line(outcome(run), run.findings)
 
 
 def _but(name: str | None, findings: Iterable[Finding]) -> str:
@@ -93,8 +97,8 @@ def describe_input(workload: Workload) -> str:
 
 
 def describe_estimate(estimate: ChipEstimate) -> str:
-    low, high = figure(estimate.low_ms), figure(estimate.high_ms)
-    return f"{figure(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
+    low, high = three_digits(estimate.low_ms), three_digits(estimate.high_ms)
+    return f"{three_digits(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
 
 
 def threads_of(run: Run, result: Result) -> object:
@@ -119,6 +123,12 @@ def is_software(run: Run) -> bool:
 def latency_kind(run: Run) -> str:
     assert run.latency
     return run.latency.kind + (", software GPU" if is_software(run) else "")
+
+
+def latency_caveats(runs: Iterable[Run]) -> list[str]:
+    """The line that goes under a table of times, if one of them is a simulator's."""
+    simulated = any(run.latency and run.latency.kind == "simulator" for run in runs)
+    return [f"simulator: {SIMULATOR_CAVEAT}"] if simulated else []
 
 
 def by_latency_kind(runs: Iterable[Run]) -> list[Run]:

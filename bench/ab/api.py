@@ -1,8 +1,7 @@
 """`npubench.ab`, which `bench ab` calls too."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from math import inf
 from pathlib import Path
 from random import Random
@@ -11,22 +10,18 @@ from typing import Any
 
 from npubench.backends.registry import REFERENCE
 from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
-from npubench.bench.environment import describe_environment
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.identity import describe_model
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.timing import Turn
-from npubench.bench.output_folder import output_folder
-from npubench.bench.progress import shown_progress
-from npubench.bench.settings import BackendOptions, RunSettings, merge_options, select_backends
+from npubench.bench.invocation import Invocation, invoke
+from npubench.bench.settings import BackendOptions, select_backends
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.errors import BackendError, InputError
 from npubench.findings import Finding
-from npubench.reports.schemas.ab import Comparison, Pair, Side, answer_for
-
-AB_FILE = "ab.json"
+from npubench.reports.schemas.ab import AbResult, Pair, Side, answer_for
 
 
 def ab(
@@ -41,9 +36,10 @@ def ab(
     timeout: float | None = None,
     out: str | Path | bool = False,
     progress: bool = False,
+    command: Sequence[str] | None = None,
     **workload: Any,
-) -> Comparison:
-    """Whether the TARGET `new` is more than `max_slowdown` percent slower than `old`, as `bench ab` answers.
+) -> AbResult:
+    """Test whether the TARGET `new` is over `max_slowdown` percent slower than `old`, as `bench ab` does.
 
     Other keywords are those of `npubench.run`, and apply to both. Bad input raises `InputError`, and a
     backend that cannot run one of the two raises `BackendError`.
@@ -52,43 +48,47 @@ def ab(
         raise InputError(
             f"--max-slowdown cannot be {max_slowdown}. Give a percentage of 0 or more, such as 5."
         )
-    settings = RunSettings.checked(
-        backends=select_backends(backend), threads=threads, time_budget=time_budget, timeout=timeout
-    )
-    if len(settings.backends) > 1:
+    backend, *others = select_backends(backend)
+    if others:
         raise InputError(
-            f"Two TARGETs are compared on one backend. Choose from {', '.join(settings.backends)}."
+            f"Two TARGETs are compared on one backend. Choose from {', '.join([backend, *others])}."
         )
-    created, environment, limit = datetime.now(UTC), describe_environment(), 1 + max_slowdown / 100
-    with shown_progress(progress) as steps, ExitStack() as resources:
-        cache = resources.enter_context(ArtifactCache())
-        lanes = [Lane.of(settings.backends[0], settings) for _ in (old, new)]
-        for lane in lanes:
-            resources.callback(lane.close)
-        steps.step("Reading the workloads")
+    limit = 1 + max_slowdown / 100
+    with invoke(
+        options,
+        out,
+        progress,
+        command,
+        files=[AbResult.FILE],
+        threads=threads,
+        time_budget=time_budget,
+        timeout=timeout,
+    ) as call:
+        cache = call.resources.enter_context(ArtifactCache())
+        lanes = [call.resources.enter_context(closing(Lane.of(backend, call.settings))) for _ in (old, new)]
+        call.progress.step("Reading the workloads")
         before, after = (
             _Contender(role, lane, prepare(resolve_workload(target, **workload)))
             for role, lane, target in zip(("OLD", "NEW"), lanes, (old, new), strict=True)
         )
-        folder = resources.enter_context(output_folder(out, "ab"))
-        steps.step(f"Building for {settings.backends[0]}")
+        call.open_folder("ab")
+        call.progress.step(f"Building for {backend}")
         for contender in (before, after):
-            contender.build(options or {}, cache)
+            contender.build(call, cache)
 
         pairs: list[Pair] = []
         random = Random()
-        steps.step("Timing pairs of processes")
-        for pair in until_clear(lambda: _new_pair(before, after, random), limit, settings.time_budget):
+        call.progress.step("Timing pairs of processes")
+        for pair in until_clear(lambda: _new_pair(before, after, random), limit, call.settings.time_budget):
             pairs.append(pair)
-            steps.step("Timing pairs of processes", len(pairs))
+            call.progress.step("Timing pairs of processes", len(pairs))
         used = counted(pairs)
         interval = ratio_interval(used)
         sides = before.side([pair.old_ms for pair in used]), after.side([pair.new_ms for pair in used])
-        comparison = Comparison(
-            created=created,
-            environment=environment,
-            backend=settings.backends[0],
-            threads=settings.threads,
+        result = AbResult(
+            **call.stamp(),
+            backend=backend,
+            threads=call.settings.threads,
             max_slowdown=max_slowdown,
             answer=answer_for(interval, limit),
             ratio=median(pair.ratio for pair in used),
@@ -97,11 +97,10 @@ def ab(
             new=sides[1],
             pairs=pairs,
             findings=[*_differences(*sides), *_disturbance(pairs)],
-            folder=folder,
         )
-        if folder:
-            comparison.save(folder / AB_FILE)
-    return comparison
+        if call.folder:
+            result.save(call.folder / AbResult.FILE)
+    return result
 
 
 class _Contender:
@@ -112,9 +111,9 @@ class _Contender:
         self._role, self._workload = role, workload
         self._sample = next(iter(workload.evaluation))
 
-    def build(self, options: BackendOptions, cache: ArtifactCache) -> None:
+    def build(self, call: Invocation, cache: ArtifactCache) -> None:
         lane, workload = self.lane, self._workload
-        own = merge_options(workload.options, options).get(lane.backend, {})
+        own = call.options_for(lane.backend, workload)
         with self._attempt():
             lane.probe(own)
         if lane.description and lane.description.latency_kind != "measured":

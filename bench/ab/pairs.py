@@ -1,11 +1,12 @@
 """Timing pairs of processes against each other until the answer is clear."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from math import comb
 from random import Random
 from statistics import median
 from time import perf_counter
 
-from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
 from npubench.bench.harness.timing import Turn
 from npubench.reports.schemas.ab import Pair, answer_for
 
@@ -21,6 +22,32 @@ _MOST_WAITING = 0.1
 # Time slices round both sides' times, which can make a slowdown of 10 % look like one of 4 %.
 _DISTURBED_MARGIN = 1.25
 _MOST_PAIRS = 300
+_ODDS = 40
+
+
+def _convincing(tosses: int, heads: int) -> bool:
+    # The mixture's integral over (1/2, 1) is a binomial tail.
+    tail = sum(comb(tosses + 1, fewer) for fewer in range(heads + 1))
+    return tail >= _ODDS * (tosses + 1) * comb(tosses, heads)
+
+
+FEWEST_VALUES = next(tosses for tosses in count(1) if _convincing(tosses, tosses))
+
+
+def anytime_interval(values: Sequence[float]) -> tuple[float, float]:
+    """A 95 % confidence sequence for the median of at least `FEWEST_VALUES` independent values.
+
+    It holds however often it is looked at, so a test may stop when it likes. If a value is the median, each
+    observation falls above it like a tossed coin. The chance of the tosses under a uniform mixture of coins
+    that favour one side, over their chance under a fair one, is a martingale. By Ville's inequality it ever
+    reaches 40 with a chance of at most 2.5 %, whatever the observations' distribution.
+    """
+    ordered, size = sorted(values), len(values)
+    assert size >= FEWEST_VALUES
+    outside = 0
+    while _convincing(size, size - outside - 1):
+        outside += 1
+    return ordered[outside], ordered[-1 - outside]
 
 
 def time_pair(old: TakeTurn, new: TakeTurn, random: Random) -> Pair:
@@ -49,13 +76,13 @@ def until_clear(next_pair: Callable[[], Pair], limit: float, seconds: float) -> 
     """Stop when the calm pairs' interval lies to one side of `limit`, or when the time is up."""
     calm: list[float] = []
     deadline = perf_counter() + seconds
-    for count in range(1, _MOST_PAIRS + 1):
+    for number in range(1, _MOST_PAIRS + 1):
         pair = next_pair()
         yield pair
         if not pair.disturbed:
             calm.append(pair.ratio)
         clear = len(calm) >= FEWEST_VALUES and answer_for(anytime_interval(calm), limit) != "inconclusive"
-        if clear or (count >= FEWEST_VALUES and perf_counter() >= deadline):
+        if clear or (number >= FEWEST_VALUES and perf_counter() >= deadline):
             return
 
 

@@ -15,16 +15,18 @@ from npubench.reports.gate.judge import gate
 from npubench.reports.gate.limits import BY_KEY, DEFAULTS, ESTIMATE, LATENCY
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.gate.policy import Policy, parse_rule
-from npubench.reports.gate.terminal import print_outcome
 from npubench.reports.loading import load_result
-from npubench.reports.result import Result, Run
+from npubench.reports.result import Run
+from npubench.reports.terminal.gate import print_outcome
 
 _DROP = "max_cosine_drop"
 
 
 class WorkloadFixture:
+    """The callable that `npu_workload` gives a test."""
+
     def __init__(self, benchmark: Any) -> None:
-        self._benchmark = benchmark
+        self._benchmark, self._used = benchmark, False
 
     def __call__(
         self,
@@ -34,19 +36,20 @@ class WorkloadFixture:
         baseline: str | Path | None = None,
         **keywords: Any,
     ) -> Run:
-        """Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output, or
-        on those that `output` names.
+        """Run a workload on one backend, and fail the test unless it passes the gate.
 
-        With no limit on accuracy and no `baseline`, the verdict must be `close` or better. Other keywords
-        go to `npubench.run`.
+        Keywords that are a gate policy's limits, such as `min_cosine`, are asserted on every output, or on
+        those that `output` names. With no limit on accuracy and no `baseline`, the verdict must be `close` or
+        better. Other keywords go to `npubench.run`.
         """
         __tracebackhide__ = True
+        row = None
         try:
-            result, outcome = self._run(target, backend, baseline, keywords)
+            row, outcome = self._run(target, backend, baseline, keywords)
         except InputError as error:
             raise pytest.fail.Exception(visible(error), pytrace=False) from None
-        (row,) = result.runs
-        self._hand_over(row)
+        finally:
+            self._hand_over(row)
         if outcome.problems:
             lines = [f"{check.subject}: {check.message}" for check in outcome.problems]
             lines += [f"note: {note}" for note in outcome.notes]
@@ -59,9 +62,8 @@ class WorkloadFixture:
 
     def _run(
         self, target: str | Path | None, backend: str, baseline: str | Path | None, keywords: dict[str, Any]
-    ) -> tuple[Result, Outcome]:
-        used, self._benchmark._mode = self._benchmark._mode, "npu_workload(...)"
-        if used or len(select_backends(backend)) > 1:
+    ) -> tuple[Run, Outcome]:
+        if self._used or self._benchmark.stats or len(select_backends(backend)) > 1:
             raise InputError("npu_workload runs one backend once in a test. Parametrize the test for more.")
         policy = _policy(select_backends(backend)[0], keywords, bool(baseline))
         if baseline is None:
@@ -70,17 +72,22 @@ class WorkloadFixture:
         result = run(target, backend=backend, **keywords)
         if len(result.runs) > 1:
             raise InputError("npu_workload runs one workload. Gate a suite with `bench run --baseline`.")
+        (row,) = result.runs
         if before:
-            (row,) = result.runs
             before.runs = [it for it in before.runs if (it.workload, it.label) == (row.workload, row.label)]
             if not before.runs:
                 raise InputError(f"The baseline {baseline} has no run of {row.workload} on {row.label}.")
-        return result, gate(result, before, policy)
+        return row, gate(result, before, policy)
 
-    def _hand_over(self, row: Run) -> None:
-        """The backend runs in another process, so pytest-benchmark gets the harness's times."""
-        benchmark = self._benchmark
-        if row.latency is None or benchmark.disabled:
+    def _hand_over(self, row: Run | None) -> None:
+        """Give pytest-benchmark the harness's times, since the backend runs in another process."""
+        benchmark, used, self._used = self._benchmark, self._used, True
+        if used or benchmark.stats:
+            return
+        if not (row and row.latency and benchmark.enabled):
+            # Disabled, it records nothing; never called, it would warn.
+            benchmark.disabled = True
+            benchmark.pedantic(lambda: None)
             return
         # pytest-benchmark ranks the rows of a group, and must not rank a simulator with a measurement.
         kind = summary.latency_kind(row)
@@ -91,13 +98,13 @@ class WorkloadFixture:
             outputs={it.name: it.model_dump(include={"cosine", "mse", "sqnr_db"}) for it in row.outputs},
             findings=[finding.code for finding in row.findings],
         )
-        stats = benchmark._make_stats(1)
-        for milliseconds in row.latency.round_medians_ms:
-            stats.update(milliseconds / 1e3)
+        # An empty round makes its entry, whose one time is then replaced.
+        benchmark.pedantic(lambda: None)
+        benchmark.stats.stats.data[:] = [ms / 1e3 for ms in row.latency.round_medians_ms]
 
 
 def _policy(backend: str, keywords: dict[str, Any], has_baseline: bool) -> Policy:
-    """Takes the limits, and the `output` that those on an output's figures are for, out of `keywords`."""
+    """Takes the limits, and the `output` that those on an output's metrics are for, out of `keywords`."""
     names = [name for name in keywords if name.startswith(("min_", "max_")) and name != "max_samples"]
     limits = {name: keywords.pop(name) for name in names}
     times = {name: limits.pop(name) for name in names if BY_KEY.get(name) in (ESTIMATE, LATENCY)}

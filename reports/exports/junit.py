@@ -34,7 +34,7 @@ def junit(result: Result, gate: Outcome | None = None) -> str:
                 _add_problems(case, own)
             elif gate is None or run.status != "ok":
                 _add_outcome(case, run, excused=gate is not None)
-            SubElement(case, "system-out").text = visible("\n".join(_figures(run)))
+            SubElement(case, "system-out").text = visible("\n".join(_measurements(run)))
     if gate:
         # Checks of the data, of the policy and of missing runs belong to no case above.
         present = {(run.workload, run.label) for run in result.runs}
@@ -59,15 +59,14 @@ def _add_problems(case: Element, checks: Sequence[Check]) -> None:
 
 
 def _add_outcome(case: Element, run: Run, excused: bool) -> None:
-    outcome = summary.outcome(run)
-    if tag := _TAGS.get(outcome, "failure" if blockers(run.findings) else None):
+    if tag := _TAGS.get(summary.outcome(run), "failure" if blockers(run.findings) else None):
         errors = " ".join(it.message for it in run.findings if it.severity == "error" or it.code in BLOCKERS)
-        message = visible(f"{summary.verdict_line(outcome, run.findings)}: {run.message or errors}")
+        message = visible(f"{summary.run_verdict(run)}: {run.message or errors}")
         SubElement(case, "skipped" if excused else tag, message=message).text = visible(run.log or "")
 
 
-def _figures(run: Run) -> Iterator[str]:
-    yield f"verdict: {summary.verdict_line(summary.outcome(run), run.findings)}"
+def _measurements(run: Run) -> Iterator[str]:
+    yield f"verdict: {summary.run_verdict(run)}"
     if run.host:
         yield f"host: {run.host}"
     if run.latency:

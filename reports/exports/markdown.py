@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from npubench.reports import boards, figures, summary
+from npubench.reports.figures import three_digits
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.own_files import MARKDOWN_MARK
 from npubench.reports.result import Result, Run, Workload
-from npubench.reports.terminal.text import figure
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_ROWS = 60
@@ -60,8 +60,7 @@ def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
     yield f"Scored against the float model on {_text(summary.describe_input(workload))}."
     rows = map(_row, summary.by_latency_kind(runs))
     yield _table(("backend", "verdict", "latency"), ("median ms", "p90", "worst SQNR dB", "cosine"), rows)
-    if any(run.latency and run.latency.kind == "simulator" for run in runs):
-        yield f"simulator: {summary.SIMULATOR_CAVEAT}"
+    yield from summary.latency_caveats(runs)
     yield from _boards(boards.boards(workload, runs))
     yield from _task_metrics([run for run in runs if run.task_metrics])
     yield "\n".join(
@@ -72,37 +71,27 @@ def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
 
 
 def _verdict(run: Run) -> str:
-    return f"**{summary.verdict_line(summary.outcome(run), run.findings)}**"
+    return f"**{summary.run_verdict(run)}**"
 
 
-def _boards(it: boards.Boards) -> Iterator[str]:
+def _boards(it: boards.BoardTable) -> Iterator[str]:
     if not it.rows:
         return
-    metric = [_text(it.metric)] if it.metric else []
     rows = (
-        [
-            *map(_text, (row.board, row.processor, row.run.label)),
-            _verdict(row.run),
-            row.sqnr_db,
-            *[row.metric] * len(metric),
-            row.ms,
-            row.range_ms,
-        ]
+        [*map(_text, (row.board, row.processor, row.run.label)), _verdict(row.run), *row.numbers]
         for row in it.rows
     )
     yield f"{boards.TITLE}:"
-    yield _table(
-        ("board", "on", "backend", "verdict"), ("worst SQNR dB", *metric, "estimate ms", "range"), rows
-    )
+    yield _table(("board", "on", "backend", "verdict"), [*map(_text, it.headings)], rows)
     caveats = (f"{subject}: {caveat}" for subject, caveat in it.caveats)
-    yield "\n".join(f"- {_text(remark)}" for remark in (boards.CAVEAT, *it.remarks, *caveats))
+    yield "\n".join(f"- {_text(remark)}" for remark in (*it.remarks, *caveats))
 
 
 def _row(run: Run) -> list[str]:
     row = [_text(run.label), _verdict(run), "", "", "", "", ""]
     if run.latency:
         kind = summary.latency_kind(run) + (f" on {run.host}" if run.host else "")
-        row[2:5] = _text(kind), figure(run.latency.median_ms), figure(run.latency.p90_ms)
+        row[2:5] = _text(kind), three_digits(run.latency.median_ms), three_digits(run.latency.p90_ms)
     if run.verdict != "reference" and (worst := summary.worst_output(run)):
         row[5:] = figures.decibels(worst.sqnr_db), figures.cosine(worst.cosine)
     return row

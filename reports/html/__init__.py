@@ -33,6 +33,11 @@ def write_analysis_report(analysis: "Analysis", path: Path) -> Path:
     return write_page("analysis", path, analysis=analysis)
 
 
+def write_tuning_report(tuning: "Tuning", path: Path) -> Path:
+    """Write a tuning's page."""
+    return write_page("tuning", path, tuning=tuning)
+
+
 def write_trend_report(results: Sequence[Result], path: Path) -> Path:
     """`results` go from the oldest to the newest."""
     return write_page("trend", path, results=results, trends=trends(results))

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup, escape
 
-from npubench.reports.figures import EXACT_DB, visible
+from npubench.reports.figures import EXACT_DB, three_digits, visible
 from npubench.reports.result import Frame, Latency
-from npubench.reports.terminal.text import figure
 
 if TYPE_CHECKING:
     from npubench.reports.schemas.analysis import Layer
@@ -63,8 +62,8 @@ def distribution(latency: Latency) -> Markup:
     heights = [after - before for before, after in pairwise([0, *edges, len(times)])]
     marks = _columns(heights) + _upright((latency.median_ms - low) / span * 100, "rule")
     return Markup(
-        f'<span class="spread"><small>{figure(low)}</small><svg class="spark" {_STRETCHED} role="img" '
-        f'aria-label="Distribution of run times">{marks}</svg><small>{figure(times[-1])}</small></span>'
+        f'<span class="spread"><small>{three_digits(low)}</small><svg class="spark" {_STRETCHED} role="img" '
+        f'aria-label="Distribution of run times">{marks}</svg><small>{three_digits(times[-1])}</small></span>'
     )
 
 

@@ -14,7 +14,6 @@ from npubench.reports import boards, figures, summary
 from npubench.reports.html import charts
 from npubench.reports.html.template_cache import TemplateCache
 from npubench.reports.own_files import mark_of, write_own
-from npubench.reports.terminal import text
 
 _FOLDER = Path(__file__).parent
 # Where commands share a folder, a run's page keeps report.html, and the others step aside.
@@ -45,7 +44,7 @@ def _environment() -> Environment:
         bytecode_cache=TemplateCache(),
     )
     formats = (figures.cosine, figures.count, figures.decibels, figures.error, figures.score, figures.share)
-    filters = (*formats, text.duration, text.figure, text.size, setting, moment)
+    filters = (*formats, figures.duration, figures.three_digits, figures.size, setting, moment)
     environment.filters |= {function.__name__: function for function in filters}
     environment.filters["shell"] = shlex.join
     assets = {name: Markup((_FOLDER / f"page.{name}").read_text(encoding="utf-8")) for name in ("css", "js")}

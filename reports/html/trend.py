@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from npubench.reports.figures import EXACT_DB
+from npubench.reports.figures import EXACT_DB, three_digits
 from npubench.reports.html.charts import Point, plot
 from npubench.reports.result import Result, Run, Workload
 from npubench.reports.summary import is_software, threads_of, worst_output
-from npubench.reports.terminal.text import figure
 
 
 class _Entry(NamedTuple):
@@ -104,7 +103,9 @@ def _series(entries: Sequence[_Entry]) -> Iterator[Series]:
     ends = f"{entries[0].result.created:%Y-%m-%d}", f"{entries[-1].result.created:%Y-%m-%d}"
     for measure in _MEASURES:
         values = {entry.position: measure.read(entry.run) for entry in entries}
-        shown = {n: f"{figure(value)} {measure.unit}" for n, value in values.items() if value is not None}
+        shown = {
+            n: f"{three_digits(value)} {measure.unit}" for n, value in values.items() if value is not None
+        }
         if not shown:
             continue
         points = [

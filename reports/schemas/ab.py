@@ -1,13 +1,11 @@
 """The contents of `ab.json`."""
 
-from datetime import datetime
-from pathlib import Path
-
-from pydantic import Field, JsonValue
+from pydantic import JsonValue
 
 from npubench.findings import Finding
 from npubench.reports.gate.outcome import Answer
-from npubench.reports.result import Document, ModelFile, Record
+from npubench.reports.result import ModelFile
+from npubench.reports.schemas.base import Record, StampedDocument
 
 
 class Pair(Record):
@@ -30,9 +28,11 @@ class Side(Record):
     median_ms: float
 
 
-class Comparison(Document):
-    created: datetime
-    environment: dict[str, JsonValue]
+class AbResult(StampedDocument):
+    """The paired timings of two TARGETs, and whether the new one is too slow."""
+
+    FILE = "ab.json"
+
     backend: str
     threads: int
     max_slowdown: float
@@ -46,8 +46,6 @@ class Comparison(Document):
     new: Side
     pairs: list[Pair]
     findings: list[Finding]
-    folder: Path | None = Field(default=None, exclude=True)
-    """Where the comparison was written. Not stored."""
 
 
 def answer_for(interval: tuple[float, float], limit: float) -> Answer:

@@ -26,7 +26,8 @@ class Record(BaseModel):
 
     def to_json(self) -> str:
         """The record as its file holds it."""
-        return to_json(escape_surrogates(self.model_dump()), indent=1, inf_nan_mode="null").decode() + "\n"
+        content = escape_surrogates(self.model_dump(by_alias=True))
+        return to_json(content, indent=1, inf_nan_mode="null").decode() + "\n"
 
 
 class Document(Record):
@@ -34,10 +35,17 @@ class Document(Record):
 
     FILE: ClassVar[str]
     """Its name in an output folder."""
+    KEY: ClassVar[str] = ""
+    """A field that no other kind of file has, for a kind that is read back under any name."""
 
     schema_version: int = Field(default=1, ge=1)
     folder: Path | None = Field(default=None, exclude=True)
     """Where the record was written. Not stored."""
+
+    @classmethod
+    def is_kind_of(cls, content: dict[str, Any]) -> bool:
+        """Whether a JSON file's content is meant to be this record, valid or not."""
+        return content.keys() >= {"schema_version", cls.KEY}
 
     def save(self, path: Path) -> None:
         """Write the record, unless that would replace a file which npubench did not write."""

@@ -2,33 +2,31 @@
 
 from rich.console import Console
 
-from npubench.reports.schemas.ab import Comparison
-from npubench.reports.terminal.text import plain
+from npubench.reports.schemas.ab import AbResult
+from npubench.reports.terminal.text import STYLES, plain
 
-_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _VERBS = {"pass": "is within", "fail": "is over", "inconclusive": "may or may not be within"}
 
 
-def print_comparison(comparison: Comparison) -> None:
-    console, answer = Console(soft_wrap=True), comparison.answer
-    change, low, high = (f"{(ratio - 1) * 100:+.1f} %" for ratio in (comparison.ratio, *comparison.interval))
+def print_ab(result: AbResult) -> None:
+    console, answer = Console(soft_wrap=True), result.answer
+    change, low, high = (f"{(ratio - 1) * 100:+.1f} %" for ratio in (result.ratio, *result.interval))
     lines = [
         f"{role}  {side.median_ms:.4g} ms  {side.name}, on {side.runtime.get('device')}"
-        for role, side in (("OLD", comparison.old), ("NEW", comparison.new))
+        for role, side in (("OLD", result.old), ("NEW", result.new))
     ]
     lines.append(
-        f"Measured on {comparison.backend} in {len(comparison.pairs)} pairs of processes, "
-        f"threads: {comparison.threads}."
+        f"Measured on {result.backend} in {len(result.pairs)} pairs of processes, threads: {result.threads}."
     )
-    lines += [finding.message for finding in comparison.findings]
-    if comparison.folder:
-        lines.append(f"Written to {comparison.folder}")
+    lines += [finding.message for finding in result.findings]
+    if result.folder:
+        lines.append(f"Written to {result.folder}")
     for line in lines:
         console.print(plain(line))
     console.print(
         f"\n{answer.upper()}: the change of {change} (95 % interval {low} to {high}) {_VERBS[answer]} "
-        f"the limit of +{comparison.max_slowdown:g} %.",
-        style=_STYLES[answer],
+        f"the limit of +{result.max_slowdown:g} %.",
+        style=f"bold {STYLES[answer]}",
         highlight=False,
     )
     if answer == "inconclusive":

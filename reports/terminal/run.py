@@ -8,9 +8,19 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.reports import boards, summary
-from npubench.reports.figures import cosine, count, decibels, error, score, share
+from npubench.reports.figures import (
+    cosine,
+    count,
+    decibels,
+    duration,
+    error,
+    score,
+    share,
+    size,
+    three_digits,
+)
 from npubench.reports.result import Estimate, Output, Result, Run, Workload
-from npubench.reports.terminal.text import STYLES, duration, figure, labelled, notices, plain, size, table
+from npubench.reports.terminal.text import STYLES, labelled, notices, plain, print_folder, table
 
 _NAME_WIDTH = 12
 _MOST_OUTPUTS = 8
@@ -41,9 +51,7 @@ def print_result(result: Result, console: Console | None = None) -> None:
             if parts:
                 console.print()
                 console.print(*parts, sep="\n")
-    if result.folder:
-        console.print()
-        console.print(plain(f"Written to {result.folder}"), soft_wrap=True)
+    print_folder(console, result.folder)
 
 
 def _heading(workload: Workload, result: Result) -> Table:
@@ -59,8 +67,8 @@ def _heading(workload: Workload, result: Result) -> Table:
 
 
 def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
-    figures = ("median ms", "95% range", "p90", "p99")
-    grid = table("backend", "latency", *figures, "verdict", right=figures)
+    numeric = ("median ms", "95% range", "p90", "p99")
+    grid = table("backend", "latency", *numeric, "verdict", right=numeric)
     for run in summary.by_latency_kind(runs):
         verdict = _verdict(run)
         if (latency := run.latency) is None:
@@ -71,43 +79,39 @@ def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType
         grid.add_row(
             plain(run.label),
             plain(latency.kind + ("*" if summary.is_software(run) else "")),
-            figure(latency.median_ms),
-            "-".join(map(figure, latency.median_interval_ms or ())) or count(latency.runs, "run"),
-            figure(latency.p90_ms),
-            figure(latency.p99_ms),
+            three_digits(latency.median_ms),
+            "-".join(map(three_digits, latency.median_interval_ms or ())) or count(latency.runs, "run"),
+            three_digits(latency.p90_ms),
+            three_digits(latency.p99_ms),
             verdict,
         )
     yield grid
-    if any(run.latency and run.latency.kind == "simulator" for run in runs):
-        yield Text(f"simulator: {summary.SIMULATOR_CAVEAT}", "dim")
+    yield from (Text(caveat, "dim") for caveat in summary.latency_caveats(runs))
     for device in dict.fromkeys(str(run.runtime.get("device")) for run in runs if summary.is_software(run)):
         yield plain(f"* {device}", "dim")
 
 
 def _verdict(run: Run) -> Text:
-    return plain(summary.verdict_line(summary.outcome(run), run.findings), STYLES.get(summary.tone(run), ""))
+    return plain(summary.run_verdict(run), STYLES.get(summary.tone(run), ""))
 
 
-def _boards(it: boards.Boards) -> Iterator[RenderableType]:
+def _boards(it: boards.BoardTable) -> Iterator[RenderableType]:
     if not it.rows:
         return
-    metric = [it.metric.replace(" ", "\n")] if it.metric else []
-    figures = ("SQNR\ndB", *metric, "estimate\nms", "range")
-    grid = table("board", "on", "backend", "verdict", *figures, right=figures)
+    numeric = [heading.removeprefix("worst ").replace(" ", "\n") for heading in it.headings]
+    grid = table("board", "on", "backend", "verdict", *numeric, right=numeric)
     grid.columns[1].no_wrap = True
     for row in it.rows:
         names = map(plain, (row.board, row.processor, row.run.label))
-        grid.add_row(
-            *names, _verdict(row.run), row.sqnr_db, *[row.metric] * len(metric), row.ms, row.range_ms
-        )
+        grid.add_row(*names, _verdict(row.run), *row.numbers)
     yield Text(boards.TITLE)
     yield grid
-    yield from (plain(remark, "dim") for remark in (boards.CAVEAT, *it.remarks))
+    yield from (plain(remark, "dim") for remark in it.remarks)
 
 
 def _costs(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    figures = ("compile", "load", "first run", "peak memory", "artifact")
-    grid = table("backend", *figures, right=figures)
+    numeric = ("compile", "load", "first run", "peak memory", "artifact")
+    grid = table("backend", *numeric, right=numeric)
     for run in runs:
         if cost := run.cost:
             grid.add_row(
@@ -144,12 +148,12 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
     labels = {name: plain(name) for name in names}
     numbered = [name for name in names if cell_len(labels[name].plain) > _NAME_WIDTH]
     labels |= {name: Text(f"({number})") for number, name in enumerate(numbered, 1)}
-    figures = ("cosine", "MSE", "SQNR\ndB", "max\nerror", "worst\nsample", "worst\nchannel")
-    grid = table("output", "backend", *figures, right=figures)
+    numeric = ("cosine", "MSE", "SQNR\ndB", "max\nerror", "worst\nsample", "worst\nchannel")
+    grid = table("output", "backend", *numeric, right=numeric)
     grid.collapse_padding = max(label.cell_len for label in labels.values()) > _NAME_WIDTH - 2
     for name in names:
         for index, (run, output) in enumerate(_named(runs, name)):
-            grid.add_row(labels[name] if index == 0 else "", plain(run.label), *_output_figures(output))
+            grid.add_row(labels[name] if index == 0 else "", plain(run.label), *_output_cells(output))
     yield grid
     for name in numbered:
         yield Text.assemble(labels[name], " ", plain(name))
@@ -158,7 +162,7 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
         yield Text(f"Left to the report: {count(len(rest), noun)}.", "dim")
 
 
-def _output_figures(output: Output) -> list[str]:
+def _output_cells(output: Output) -> list[str]:
     differs = output.mse != 0
     return [
         cosine(output.cosine),
@@ -171,10 +175,10 @@ def _output_figures(output: Output) -> list[str]:
 
 
 def _by_output(
-    title: str, figures: Sequence[str], runs: Sequence[Run], cells: Callable[[Output], Sequence[str]]
+    title: str, numeric: Sequence[str], runs: Sequence[Run], cells: Callable[[Output], Sequence[str]]
 ) -> Iterator[RenderableType]:
     """A table of the outputs for which `cells` gives any."""
-    grid = table("output", "backend", *figures, right=figures)
+    grid = table("output", "backend", *numeric, right=numeric)
     grid.columns[1].no_wrap = not any(run.variant for run in runs)
     for name in _shown_outputs(runs):
         label = plain(name)
@@ -243,7 +247,9 @@ def _score(name: str, estimate: Estimate | None) -> str:
     return score(estimate.value, name) + (f" ({interval})" if interval else "")
 
 
-def _findings(workload: Workload, runs: Sequence[Run], on_boards: boards.Boards) -> Iterator[RenderableType]:
+def _findings(
+    workload: Workload, runs: Sequence[Run], on_boards: boards.BoardTable
+) -> Iterator[RenderableType]:
     caveats = [("note", subject, caveat) for subject, caveat in on_boards.caveats]
     if entries := [*caveats, *summary.gather_notices(workload, runs)]:
         yield notices(entries)

@@ -1,4 +1,4 @@
-"""Words and figures for a terminal."""
+"""The text and tables that every command prints with."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import visible
+from npubench.reports.figures import duration, size, visible  # noqa: F401
 
 STYLES = {
     **dict.fromkeys(("match", "close", "pass"), "green"),
@@ -24,34 +24,37 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def table(*headers: str, right: Collection[str] = ()) -> Table:
-    """Cells fold rather than lose their ends. The columns in `right` hold figures, which stay whole."""
+    """An empty table whose cells fold, except in the columns of numbers named in `right`."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
-        figure = header in right
-        result.add_column(header, justify="right" if figure else "left", no_wrap=figure, overflow="fold")
+        numeric = header in right
+        result.add_column(header, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
     return result
 
 
-def labelled(lines: Mapping[str, str]) -> Table:
+def _two_columns(rows: Iterable[tuple[Text, Text]]) -> Table:
     grid = table("", "")
     grid.show_header, grid.columns[0].no_wrap = False, True
-    for label, text in lines.items():
-        grid.add_row(Text(label, "bold"), plain(text))
+    for row in rows:
+        grid.add_row(*row)
     return grid
+
+
+def labelled(lines: Mapping[str, str]) -> Table:
+    """Lines of text, each after its label."""
+    return _two_columns((Text(label, "bold"), plain(text)) for label, text in lines.items())
 
 
 def notices(entries: Iterable[tuple[str, str, str]]) -> Table:
-    """An entry is a level, whom it concerns (or "") and a message. Notes go first, so worse is seen last."""
-    grid = table("", "")
-    grid.show_header, grid.columns[0].no_wrap = False, True
-    for level, subject, message in sorted(entries, key=lambda entry: entry[0] != "note"):
-        prefix = plain(f"{subject}: " if subject else "", "bold")
-        grid.add_row(Text(level, STYLES[level]), Text.assemble(prefix, plain(message)))
-    return grid
+    """A table of levels, whom each concerns (or "") and messages. Notes go first, so worse is seen last."""
+    return _two_columns(
+        (Text(level, STYLES[level]), Text.assemble(plain(subject and f"{subject}: ", "bold"), plain(message)))
+        for level, subject, message in sorted(entries, key=lambda entry: entry[0] != "note")
+    )
 
 
 def print_footer(console: Console, findings: Sequence[Finding], files: Iterable[Path]) -> None:
-    """How a command that writes files ends."""
+    """Print the findings and the files, with which a command that writes files ends."""
     if findings:
         console.print()
         console.print(notices((finding.severity, "", finding.message) for finding in findings))
@@ -60,19 +63,7 @@ def print_footer(console: Console, findings: Sequence[Finding], files: Iterable[
         console.print(plain(f"Wrote {path}"), soft_wrap=True)
 
 
-def figure(value: float) -> str:
-    """Three significant digits, without an exponent."""
-    return (
-        f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 1 else 3}f}"
-    )
-
-
-def duration(ms: float) -> str:
-    return f"{figure(ms / 1e3)} s" if ms >= 1e3 else f"{figure(ms)} ms"
-
-
-def size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{figure(count / scale)} {unit}"
-    return f"{count} B"
+def print_folder(console: Console, folder: Path | None) -> None:
+    """Print where a command's record went, if anywhere."""
+    if folder:
+        console.print(plain(f"\nWritten to {folder}"), soft_wrap=True)

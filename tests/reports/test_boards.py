@@ -32,7 +32,9 @@ def test_a_board_s_processors_stand_together_in_an_order_that_ignores_time():
         row("ncnn-arm", "RaspberryPi5-CPU", 5, variant="pi"),
         row("ncnn-arm", "my-board", 5, variant="own"),
     ]
-    assert [(it.board, it.processor, *it[3:]) for it in boards(record.workloads[0], record.runs).rows] == [
+    assert [
+        (it.board, it.processor, *it.numbers) for it in boards(record.workloads[0], record.runs).rows
+    ] == [
         ("OrionO6", "NPU", "30.0", "62.5%", "30.0", "15.0-60.0"),
         ("", "CPU x8", "19.0", "62.5%", "1234", "617-2468"),
         ("", "GPU", "50.0", "62.5%", "2.00", "1.00-4.00"),

@@ -5,8 +5,14 @@ from typing import Any
 
 import click
 
-from npubench.bench.cli.options.backend import backend_options, take_options
-from npubench.bench.cli.options.common import out_option, progress_option, threads_option
+from npubench.bench.cli.options.backend import backend_options
+from npubench.bench.cli.options.common import (
+    command_line,
+    out_option,
+    progress_option,
+    threads_option,
+    timeout_option,
+)
 from npubench.bench.cli.options.workload import workload_keywords
 
 
@@ -34,14 +40,12 @@ from npubench.bench.cli.options.workload import workload_keywords
     help="Give up as inconclusive after timing for this long (default 24).",
 )
 @threads_option
-@click.option(
-    "--timeout", type=float, metavar="SECONDS", help="The most that one step may take (default 300)."
-)
+@timeout_option
 @workload_keywords
 @backend_options
-@out_option("ab.json")
+@out_option()
 @progress_option
-def command(old: str, new: str, **keywords: Any) -> None:
+def command(**keywords: Any) -> None:
     """Gate latency: is NEW slower than OLD?
 
     OLD and NEW are TARGETs, as for `bench run`, and the options apply to both. They are timed in turns, in
@@ -54,9 +58,8 @@ def command(old: str, new: str, **keywords: Any) -> None:
     """
     from npubench.bench.ab.api import ab
     from npubench.reports.gate.outcome import EXIT_CODES
-    from npubench.reports.terminal.ab import print_comparison
+    from npubench.reports.terminal.ab import print_ab
 
-    options = take_options(keywords)
-    comparison = ab(old, new, options=options, **keywords)
-    print_comparison(comparison)
-    sys.exit(EXIT_CODES[comparison.answer])
+    result = ab(command=command_line(), **keywords)
+    print_ab(result)
+    sys.exit(EXIT_CODES[result.answer])

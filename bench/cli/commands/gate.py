@@ -21,10 +21,9 @@ def command(result: str, baseline: str | None, policy: str | None) -> None:
       bench gate new/result.json --baseline baseline.json
       bench gate new --baseline baseline.json --policy gate.toml
     """
-    from npubench.reports.gate.judge import load_gate
-    from npubench.reports.gate.terminal import print_outcome
-    from npubench.reports.loading import load_result
+    from npubench.bench.reporting import gate
+    from npubench.reports.terminal.gate import print_outcome
 
-    outcome = load_gate(baseline, policy)(load_result(result))
+    outcome = gate(result, baseline=baseline, policy=policy)
     print_outcome(outcome)
     sys.exit(outcome.exit_code)

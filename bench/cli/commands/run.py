@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
-from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.backend import backend_options
 from npubench.bench.cli.options.common import (
     command_line,
     gate_options,
     out_option,
     progress_option,
     threads_option,
+    timeout_option,
 )
-from npubench.bench.cli.options.suite import suite_options
 from npubench.bench.cli.options.workload import workload_options
 
 
@@ -38,19 +38,9 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @backend_options
 @threads_option
 @click.option(
-    "--time-budget",
-    type=float,
-    metavar="SECONDS",
-    default=0.5,
-    help="How long to time each backend (default 0.5).",
+    "--time-budget", type=float, metavar="SECONDS", help="How long to time each backend (default 0.5)."
 )
-@click.option(
-    "--timeout",
-    type=float,
-    metavar="SECONDS",
-    default=300.0,
-    help="Stop a backend whose one step takes longer (default 300).",
-)
+@timeout_option
 @click.option(
     "--max-samples",
     metavar="[BACKEND=]N",
@@ -61,15 +51,11 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @out_option()
 @click.option("--save-outputs", is_flag=True, help="Write outputs/BACKEND.npz.")
 @gate_options
-@suite_options
+@click.option("--scheduler", metavar="ADDRESS", help="Run a suite's cells on this Dask cluster.")
+@click.option("--restart", is_flag=True, help="Redo the finished cells of an interrupted suite.")
 @progress_option
 def command(
-    target: str | None,
-    backend: tuple[str, ...],
-    out: str | bool,
-    baseline: str | None,
-    policy: str | None,
-    **keywords: Any,
+    backend: tuple[str, ...], out: str | bool, baseline: str | None, policy: str | None, **keywords: Any
 ) -> None:
     """Measure a model's latency and accuracy on each backend.
 
@@ -84,14 +70,17 @@ def command(
       bench run model.onnx --input eval.npy --baseline baseline.json
     """
     from npubench.bench.api import run
-    from npubench.bench.gated_run import gate_for_run, report_gate
     from npubench.bench.settings import ALL, select_backends, split_names
     from npubench.reports.terminal.run import print_result
 
-    options, gate = take_options(keywords), gate_for_run(baseline, policy, out)
-    result = run(target, backend=backend, options=options, out=out, command=command_line(), **keywords)
+    gate = None
+    if baseline is not None or policy is not None:
+        from npubench.bench.gated_run import GateAfterRun
+
+        gate = GateAfterRun(baseline, policy, out)
+    result = run(backend=backend, out=out, command=command_line(), **keywords)
     print_result(result)
-    gate_code = report_gate(result, gate(result)) if gate else 0
+    gate_code = gate(result) if gate else 0
 
     named = {member for name in split_names(backend) if name != ALL for member in select_backends(name)}
     for row in result.runs:

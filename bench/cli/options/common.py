@@ -12,6 +12,12 @@ Command = Callable[..., Any]
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core."
 )
+timeout_option = click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="Stop a backend whose one step takes longer (default 300).",
+)
 progress_option = click.option(
     "-q", "--quiet", "progress", flag_value=False, default=True, help="Show no progress."
 )

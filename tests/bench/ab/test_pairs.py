@@ -4,8 +4,14 @@ import numpy as np
 import pytest
 from scipy import integrate
 
-from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
-from npubench.bench.ab.sequential import FEWEST_VALUES, anytime_interval
+from npubench.bench.ab.pairs import (
+    FEWEST_VALUES,
+    anytime_interval,
+    counted,
+    ratio_interval,
+    time_pair,
+    until_clear,
+)
 from npubench.bench.harness.timing import Turn
 from npubench.reports.schemas.ab import answer_for
 

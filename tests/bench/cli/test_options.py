@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 import pytest
 
-from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.backend import backend_options
 from npubench.bench.cli.options.workload import workload_options
 from npubench.bench.workload import resolve_workload
 from npubench.errors import InputError
@@ -58,8 +58,8 @@ def test_a_malformed_flag_shows_its_form(line, cause):
 
 @click.command()
 @backend_options
-def settings(**keywords):
-    return take_options(keywords)
+def settings(options):
+    return options
 
 
 def repeated(name, *values):
