@@ -17,14 +17,14 @@ from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.executor import Executor, default_threads
 from npubench.models.graph import Tensors
+from npubench.quant.core.program import Program, QuantizedPort, Simulator
+from npubench.quant.core.qdq import qdq_model
+from npubench.quant.core.quant_json import describe_plan
 from npubench.quant.metrics.outputs import Distance, distance, finite_or_none
 from npubench.quant.targets.noe.cfg import read_cfg
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.quant.targets.noe.program import Program, QuantizedPort, Simulator
-from npubench.quant.targets.noe.qdq import qdq_model
-from npubench.quant.targets.noe.quant_json import describe_plan
 from npubench.reports.own_files import QDQ_PRODUCER, check_replaceable, own_files
 
 _RECORD = "quant.json"

@@ -17,24 +17,31 @@ from npubench.backends.base import (
     Inspector,
     Session,
 )
-from npubench.backends.estimating import with_estimate
 from npubench.backends.noe.cix import read_cix, write_cix
 from npubench.backends.noe.client import Client
 from npubench.backends.noe.constants import TARGET
 from npubench.backends.noe.options import BaseNoeOptions, NoeOptions
+from npubench.errors import InputError
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.model import Model
-from npubench.quant.targets.noe.program import Program, QuantizedPort, Simulator
+from npubench.quant.core.program import Program, QuantizedPort, Simulator
 
 if TYPE_CHECKING:
-    from npubench.quant.cost.estimate import CostModel
-    from npubench.quant.targets.noe.network import LayerGraph
+    from npubench.quant.analysis.quantized import QuantAnalysis
+    from npubench.quant.core.target import QuantTarget
+    from npubench.quant.cost.device import NpuDevices
+    from npubench.quant.cost.estimate import NpuCostModel
+    from npubench.quant.targets.noe.network import NoeLayerGraph
+    from npubench.quant.tuning.tuner import Tuner
 
+_CHIP = "CixP1"
 _MODEL, _PORTS, _TAPPED = "model.cix", "ports.json", "tapped.cix"
 
 
 class NoeBackend(Backend[BaseNoeOptions]):
+    """The Cix P1's NPU, simulated."""
+
     name = "noe"
     options_type = NoeOptions
     latency_kind = "simulator"
@@ -45,10 +52,14 @@ class NoeBackend(Backend[BaseNoeOptions]):
 
     def compile(self, model: Model, calibration: Dataset, folder: Path) -> Artifact:
         # A worker that finds the model in the cache needs none of the compiler.
-        from npubench.quant.targets.noe.compiler import build_both, calibrate
-        from npubench.quant.targets.noe.findings import plan_findings, quantized_share
+        from npubench.quant.comparison.quantization import Quantization
+        from npubench.quant.core.plan import quantized_share
+        from npubench.quant.targets.noe.compiler import build_both
+        from npubench.quant.targets.noe.plan import NoePlan
 
-        plan = calibrate(model.graph, self.options.settings(), calibration, self.threads, self.options.ranges)
+        target = self.quant_target()
+        plan = target.calibrate(model.graph, calibration, self.threads)
+        assert isinstance(plan, NoePlan)
         taps = [name for layer in plan.network.layers for name in layer.outputs if name]
         program, tapped = build_both(plan, taps)
         write_cix(folder / _MODEL, program)
@@ -56,30 +67,61 @@ class NoeBackend(Backend[BaseNoeOptions]):
         # libnoe's descriptors have neither names nor shapes.
         ports = [[port.to_json() for port in side] for side in (program.inputs, program.outputs)]
         (folder / _PORTS).write_text(json.dumps(ports))
+        ends = (*program.inputs, *program.outputs)
         facts: Facts = {
             "settings": dict(plan.settings.describe()),
             "quantized_share": quantized_share(plan),
             "tensors": {
-                port.name: {"scale": port.scale, "zp": port.zero, "dtype": port.buffer_dtype.upper()}
-                for port in (*program.inputs, *program.outputs)
+                port.name: {"scale": port.reciprocal, "zp": port.zero, "dtype": port.buffer_dtype.upper()}
+                for port in ends
             },
         }
-        artifact = Artifact(folder, (_MODEL,), facts, (*self.options.findings(), *plan_findings(plan)))
-        return with_estimate(artifact, lambda: self.cost_model(model.graph, plan.network).estimate())
+        formats = {port.name: Quantization(port.reciprocal, port.zero, port.buffer_dtype) for port in ends}
+        artifact = Artifact(folder, (_MODEL,), facts, tuple(target.findings(plan)), io_formats=formats)
+        return artifact.with_estimate(lambda: self._cost_model(model.graph, plan.network).estimate())
 
     def export(self, job: ExportJob) -> Deployment:
         from npubench.backends.noe.export import export_noe
 
         return export_noe(job, self.options)
 
-    def cost_model(self, graph: Graph, network: "LayerGraph | None" = None) -> "CostModel":
-        """The precisions follow from the settings alone, so this needs no calibration."""
-        from npubench.quant.cost.device import CIX, device_for
-        from npubench.quant.cost.estimate import CostModel
-        from npubench.quant.targets.noe.network import parse
-        from npubench.quant.targets.noe.operators import LINEAR
+    def quant_target(self) -> "QuantTarget":
+        from npubench.backends.noe.quantizer import CixQuantizer
 
-        network, settings = network or parse(graph), self.options.settings()
+        options = self.options
+        return CixQuantizer(options.settings(), options.read_cfg(), options.findings(), options.ranges)
+
+    def quant_analysis(self) -> "type[QuantAnalysis]":
+        from npubench.quant.targets.noe.analysis import NoeAnalysis
+
+        return NoeAnalysis
+
+    def tuner(self) -> "Tuner":
+        from npubench.quant.targets.noe.tuning.tuner import NoeTuner
+
+        options = self.options
+        if options.ranges:
+            raise InputError("Tuning chooses the ranges itself. Leave out `ranges`.")
+        return NoeTuner(options.settings(), options.read_cfg(), options.findings())
+
+    @classmethod
+    def devices(cls) -> "NpuDevices":
+        from npubench.quant.cost.device import NpuDevices
+
+        return NpuDevices([_CHIP])
+
+    def cost_model(self, model: Model) -> "NpuCostModel":
+        from npubench.quant.targets.noe.network import parse
+
+        return self._cost_model(model.graph, parse(model.graph))
+
+    def _cost_model(self, graph: Graph, network: "NoeLayerGraph") -> "NpuCostModel":
+        """The precisions follow from the settings alone."""
+        from npubench.quant.core.layers import LINEAR
+        from npubench.quant.cost.device import device_for
+        from npubench.quant.cost.estimate import NpuCostModel
+
+        settings = self.options.settings()
         precisions: dict[str, str] = {}
         for layer, rule in zip(network.layers, network.rules, strict=True):
             own = settings.for_layer(layer.name, *rule.types)
@@ -89,7 +131,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
                 wide = own.activation_bits > 8 or (layer.op in LINEAR and own.weight_bits > 8)
                 precision = "int16" if wide else "int8"
             precisions |= {node.name: precision for node in layer.source}
-        return CostModel(graph, device_for(CIX, self.options.device_file), precisions)
+        return NpuCostModel(graph, device_for(_CHIP, self.options.device_file), precisions)
 
     def load(self, artifact: Artifact) -> Session:
         return _NoeSession(artifact.folder, self.threads)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from npubench.backends.container import Container
-from npubench.quant.targets.noe.program import Program, QuantizedPort
+from npubench.quant.core.program import Program, QuantizedPort
 
 CIX = Container(".cix", "cixbuild", version=1)
 

@@ -54,24 +54,25 @@ class BaseNoeOptions(Options):
         return self
 
     def files(self) -> list[Path]:
-        cfg = self._read_cfg()
+        cfg = self.read_cfg()
         own = [path for path in super().files() if path != self.working_folder]
         return own + (cfg.places(cfg.optimizer["opt_config"]) if cfg and cfg.opt_config else [])
 
     def settings(self) -> Settings:
-        stated, cfg = self._stated(), self._read_cfg()
+        stated, cfg = self._stated(), self.read_cfg()
         settings = cfg.settings(stated) if cfg else Settings.parse(RECOMMENDED | stated)
         return replace(settings, exact_ranges=self.exact_ranges)
 
     def findings(self) -> list[Finding]:
-        found = list(cfg.findings()) if (cfg := self._read_cfg()) else []
+        found = list(cfg.findings()) if (cfg := self.read_cfg()) else []
         if self.ranges:
             # The name alone: a finding is cached, and may come from another machine's copy of the file.
             message = f"The ranges come from {self.ranges.name}, not from calibration."
             found.append(Finding("saved-ranges", message, "note"))
         return found
 
-    def _read_cfg(self) -> Cfg | None:
+    def read_cfg(self) -> Cfg | None:
+        """The cfg that `cfg` names."""
         return replace(read_cfg(self.cfg), working_folder=self.working_folder or Path()) if self.cfg else None
 
     def _stated(self) -> dict[str, str]:

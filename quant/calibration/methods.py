@@ -47,7 +47,7 @@ class CalibrationMethod:
         return (
             self.kind
             if self.number == 1 and self.kind not in ("std", "kld")
-            else f"{self.number:g}{self.kind}"
+            else np.format_float_positional(self.number, trim="-") + self.kind
         )
 
     @property

@@ -1,13 +1,10 @@
 """Streaming calibration data through the float graph, to gather each tensor's statistics."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -17,9 +14,8 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.quant.calibration.statistics import BatchSummary, Detail, Statistics, as_row
+from npubench.quant.threads import map_in_order
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 # Each batch in flight holds one inference's tensors.
 _MOST_BATCHES_AT_ONCE = 4
 # No tensor has this name.
@@ -60,20 +56,6 @@ def gather_statistics(
                 for name, seen in batch.items()
             }
     return observer.by_tensor(totals)
-
-
-def map_in_order(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
-) -> Iterator[_Result]:
-    """Like `Executor.map`, but reading `items` only as far ahead as the workers need."""
-    pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 class _Observer:

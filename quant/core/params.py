@@ -10,6 +10,8 @@ from npubench.models.graph import Array
 
 Scheme = Literal["symmetric_restricted_range", "symmetric_full_range", "asymmetric"]
 
+#: A tensor that reaches this far holds a mask such as -3e38, and no scale could keep its other values.
+MASK_MAGNITUDE = 1e8
 _SMALLEST_SPAN = np.finfo(np.float32).eps
 
 
@@ -60,6 +62,23 @@ class QuantParams:
     signed: bool
     restricted: bool = False
     whole: bool = False
+
+    @classmethod
+    def from_reciprocal(
+        cls,
+        reciprocal: float | np.float32,
+        zero: int,
+        bits: int,
+        signed: bool,
+        restricted: bool = False,
+        whole: bool = False,
+    ) -> "QuantParams":
+        """The format with q = round(x * reciprocal - zero), as Cix states it."""
+        return cls(np.float32(reciprocal), zero, bits, signed, restricted, whole)
+
+    @property
+    def reciprocal(self) -> np.float32:
+        return self.scale
 
     @classmethod
     def covering(cls, low: float, high: float, method: QuantScheme, bits: int, signed: bool) -> "QuantParams":

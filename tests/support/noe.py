@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from npubench.models.serde import infer_specs
+from npubench.quant.core.program import Simulator
 from npubench.quant.targets.noe.compiler import build_program, calibrate
-from npubench.quant.targets.noe.program import Simulator
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
 
 from support.graphs import Samples

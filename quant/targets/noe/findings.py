@@ -6,13 +6,13 @@ from math import floor
 import numpy as np
 
 from npubench.findings import Finding, Severity, name_some
-from npubench.quant.core.work import multiply_accumulates
+from npubench.quant.core.plan import quantized_share
+from npubench.quant.core.window import Window
 from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
-from npubench.quant.targets.noe.kernels.filters import Window
 from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.kernels.resize import resize
-from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.quant.targets.noe.step import LayerPlan
+from npubench.quant.targets.noe.plan import NoePlan
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # A Concat input this much narrower than the output keeps about 16 levels.
 _UNLIKE_RANGES = 16
@@ -21,39 +21,28 @@ _LOPSIDED_ERROR = 0.02
 _SMALLEST_PERCENTILE = 50
 
 
-def quantized_share(plan: QuantPlan) -> float:
-    """The share of the arithmetic that runs on integers: multiply-accumulates, or one for each output."""
-    total = quantized = 0
-    for step in plan.steps:
-        outputs = sum(step.graph.specs[name].size for name in step.layer.outputs if name)
-        work = max(outputs, sum(multiply_accumulates(node, step.graph) for node in step.layer.source))
-        total += work
-        quantized += 0 if step.float_type else work
-    return quantized / total if total else 1.0
-
-
-def is_approximate(step: LayerPlan) -> bool:
+def is_approximate(step: NoeLayerPlan) -> bool:
     return step.kernel is None and not step.float_type
 
 
-def is_float(step: LayerPlan) -> bool:
+def is_float(step: NoeLayerPlan) -> bool:
     """Layers that only handle indices and shapes were never candidates."""
     tensors = (*step.layer.reads, *filter(None, step.layer.outputs))
     return bool(step.float_type) and any(step.graph.specs[name].is_float for name in tensors)
 
 
-def has_unlike_ranges(step: LayerPlan, plan: QuantPlan) -> bool:
+def has_unlike_ranges(step: NoeLayerPlan, plan: NoePlan) -> bool:
     if step.layer.op != "Concat" or step.float_type or step.output.bits > 8:
         return False
     spans = [plan.ranges[name].high - plan.ranges[name].low for name in step.operands]
     return any(0 < span * _UNLIKE_RANGES < max(spans) for span in spans)
 
 
-def plan_findings(plan: QuantPlan) -> Iterator[Finding]:
+def plan_findings(plan: NoePlan) -> Iterator[Finding]:
     steps = plan.steps
 
     def about(
-        code: str, chosen: list[LayerPlan], message: str, severity: Severity = "warning"
+        code: str, chosen: list[NoeLayerPlan], message: str, severity: Severity = "warning"
     ) -> Iterator[Finding]:
         if names := [step.layer.name for step in chosen]:
             yield Finding(code, message.replace("{}", name_some(names)), severity, tuple(names))
@@ -159,28 +148,31 @@ def plan_findings(plan: QuantPlan) -> Iterator[Finding]:
     yield from _unmatched(plan)
 
 
-def _is_lopsided(step: LayerPlan) -> bool:
+def _is_lopsided(step: NoeLayerPlan) -> bool:
     if step.layer.op not in ("Add", "Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
-    fine, coarse = sorted((float(stored.scale) for stored in step.formats), reverse=True)
+    fine, coarse = sorted((float(stored.reciprocal) for stored in step.formats), reverse=True)
     gains = align(step, *step.formats).gains
     return abs(min(gains) / max(gains) * fine / coarse - 1) > _LOPSIDED_ERROR
 
 
-def _skips_rescale(step: LayerPlan) -> bool:
+def _skips_rescale(step: NoeLayerPlan) -> bool:
     if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
         return False
-    return are_aligned(*step.formats) and abs(float(step.output.scale / step.formats[0].scale) - 1) > 0.01
+    return (
+        are_aligned(*step.formats)
+        and abs(float(step.output.reciprocal / step.formats[0].reciprocal) - 1) > 0.01
+    )
 
 
-def _drops_zero_points(step: LayerPlan) -> bool:
+def _drops_zero_points(step: NoeLayerPlan) -> bool:
     # A normalisation's weights meet its hidden tensor, which has no zero point.
     if step.weights is None or step.kernel is normalise:
         return False
     return bool(step.formats[0].zero and step.weights.scales.zero.any())
 
 
-def _overhangs(step: LayerPlan) -> bool:
+def _overhangs(step: NoeLayerPlan) -> bool:
     options = step.layer.attributes
     if step.layer.op != "AveragePool" or step.float_type or not options.get("count_include_pad"):
         return False
@@ -189,7 +181,7 @@ def _overhangs(step: LayerPlan) -> bool:
     return bool(options.get("ceil_mode") and np.greater(needed, options.get("pads", 0)).any())
 
 
-def _ignores_scales(step: LayerPlan) -> bool:
+def _ignores_scales(step: NoeLayerPlan) -> bool:
     layer, graph = step.layer, step.graph
     scales = graph.constants.get(layer.input(2), np.zeros(0))
     if step.kernel is not resize or step.float_type or not scales.size:
@@ -199,13 +191,13 @@ def _ignores_scales(step: LayerPlan) -> bool:
     return not by_corners and not np.allclose(sizes, np.floor(sizes + 1e-3), rtol=0, atol=1e-3)
 
 
-def _mistakes_percentile(step: LayerPlan) -> bool:
+def _mistakes_percentile(step: NoeLayerPlan) -> bool:
     own = step.settings
     strategies = own.calibration_strategy_for_activation, own.calibration_strategy_for_weight
     return any(each.kind == "percentile" and each.number >= _SMALLEST_PERCENTILE for each in strategies)
 
 
-def _unmatched(plan: QuantPlan) -> Iterator[Finding]:
+def _unmatched(plan: NoePlan) -> Iterator[Finding]:
     network = plan.network
     layers = [(layer.name, rule.types) for layer, rule in zip(network.layers, network.rules, strict=True)]
     layers += [(name, ("Input",)) for name in network.graph.inputs]

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
 from npubench.models.graph import Array
-from npubench.quant.targets.noe.kernels.filters import Window
+from npubench.quant.core.window import Window
 
 #: Like `map`, but perhaps on several threads.
 Spread = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]

@@ -14,14 +14,15 @@ from operator import iadd
 
 import numpy as np
 
-from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.core.float_layer import FloatLayer
+from npubench.quant.core.layers import Operator
+from npubench.quant.core.window import Window
 from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.float_convolution import Spread, convolve, for_each, parts, windows
 from npubench.quant.targets.noe.kernels import pooling, resize
-from npubench.quant.targets.noe.kernels.filters import Window
-from npubench.quant.targets.noe.network import LayerGraph, lone_graph
-from npubench.quant.targets.noe.operators import Operator
+from npubench.quant.targets.noe.kernels.activations import FUNCTIONS
+from npubench.quant.targets.noe.network import NoeLayerGraph
 from npubench.quant.targets.noe.rules import Rule
 
 # Storing a value for each kernel tap takes about as long as this many multiply-accumulates.
@@ -29,7 +30,7 @@ _MACS_IN_A_TAP = 16
 _VALUES_RESIZED_AT_ONCE = 1 << 16
 
 
-def cost(network: LayerGraph) -> int:
+def cost(network: NoeLayerGraph) -> int:
     """Of one sample, in multiply-accumulates."""
     graph = network.graph
     taps = sum(
@@ -53,13 +54,13 @@ class _Job:
 class FloatPass:
     """Layers without a formula of the vendor's own run on ONNX Runtime. Several samples may go at once."""
 
-    def __init__(self, network: LayerGraph) -> None:
+    def __init__(self, network: NoeLayerGraph) -> None:
         self._graph, self._layers = network.graph, network.layers
         self._formulas = list(map(partial(_formula, self._graph), network.layers, network.rules))
         self._last_reader = {name: index for index, layer in enumerate(self._layers) for name in layer.reads}
         self._convolved = {layer.inputs[0] for layer in self._layers if layer.op == "Convolution"}
         self._others = {
-            index: _Ordinary(lone_graph(self._graph, layer))
+            index: FloatLayer(layer.graph(self._graph), optimise=False)
             for index, layer in enumerate(self._layers)
             if self._formulas[index] is None
         }
@@ -90,14 +91,6 @@ class FloatPass:
                     if self._last_reader.get(name, 0) <= index:
                         live.pop(name, None)
                         unrounded.pop(name, None)
-
-
-class _Ordinary:
-    def __init__(self, graph: Graph) -> None:
-        self._inputs, self._executor = graph.inputs, Executor(graph, 1, optimise=False, pooled=False)
-
-    def run(self, live: Tensors) -> Tensors:
-        return self._executor.run({name: live[name] for name in self._inputs})
 
 
 def _activated(layer: Operator, x: Array) -> Array:
@@ -174,9 +167,8 @@ def _bilinear(job: _Job) -> Array:
     return result.reshape(job.shape)
 
 
-def _hard_sigmoid(job: _Job) -> Array:
-    options: dict[str, float] = job.layer.attributes
-    return (job.operands[0] * options.get("alpha", 0.2) + options.get("beta", 0.5)).clip(0, 1)
+def _as_tabulated(job: _Job) -> Array:
+    return np.asarray(FUNCTIONS[job.layer.op](job.operands[0], **job.layer.attributes))
 
 
 _FORMULAS: dict[str, Callable[[_Job], Array]] = {
@@ -184,8 +176,8 @@ _FORMULAS: dict[str, Callable[[_Job], Array]] = {
     "BatchNorm": _batch_norm,
     "Convolution": _convolution,
     "FullyConnected": _fully_connected,
-    "HardSigmoid": _hard_sigmoid,
-    "HardSwish": lambda job: job.operands[0] * (job.operands[0] + 3).clip(0, 6) / 6,
+    "HardSigmoid": _as_tabulated,
+    "HardSwish": _as_tabulated,
     # A Div by a constant has become a Mul by its reciprocal.
     "Mul": lambda job: job.operands[0] * job.operands[1],
     "ScalarMul": _batch_norm,

@@ -9,15 +9,15 @@ from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, TensorSpec
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.kernels.activations import convert
-from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value
+from npubench.quant.targets.noe.plan import NoePlan
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _FLOAT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
 
-def lower(plan: QuantPlan, outputs: Sequence[str]) -> Graph:
+def lower(plan: NoePlan, outputs: Sequence[str]) -> Graph:
     """Inputs and `outputs` keep their names, and hold q where the plan stores them as integers."""
     lowering = _Lowering(plan)
     for step in plan.steps:
@@ -26,7 +26,7 @@ def lower(plan: QuantPlan, outputs: Sequence[str]) -> Graph:
 
 
 class _Lowering:
-    def __init__(self, plan: QuantPlan) -> None:
+    def __init__(self, plan: NoePlan) -> None:
         self._plan = plan
         self._graph = graph = plan.network.graph
         self._builder = GraphBuilder(graph.opset, reserved=graph.specs, sharing=True)
@@ -49,7 +49,7 @@ class _Lowering:
                     raw = raw.clip(*stored.limits)
                 self._integers[spec.name] = Value.from_centred(raw + stored.zero, stored, spec.shape)
 
-    def add(self, step: LayerPlan) -> None:
+    def add(self, step: NoeLayerPlan) -> None:
         if step.float_type or step.kernel is None:
             self._add_in_float(step)
             return
@@ -83,7 +83,7 @@ class _Lowering:
             return Expr(self._builder, name, dtype)
         return self._plain.get(name) or self._integers[name].real().cast(dtype)
 
-    def _add_in_float(self, step: LayerPlan) -> None:
+    def _add_in_float(self, step: NoeLayerPlan) -> None:
         """Run the layer's own ONNX nodes on real values, then store the results as floats or as integers."""
         specs, inner = self._graph.specs, {"": ""}
         for node in step.layer.source:

@@ -8,10 +8,10 @@ from typing import cast
 import numpy as np
 
 from npubench.errors import UnsupportedError
-from npubench.models.graph import Array, Graph, Node
+from npubench.models.graph import CONTROL_FLOW, Array, Graph, Node
 from npubench.quant.core.fusion import FusedGroup, fuse
-from npubench.quant.targets.noe.operators import LINEAR, Operator, canonicalize
-from npubench.quant.targets.noe.patterns import recognise
+from npubench.quant.core.layers import LINEAR, LayerGraph, Operator, as_operator, has_constant_parameters
+from npubench.quant.core.patterns import recognise
 from npubench.quant.targets.noe.rules import Rule, rules_for
 
 _ARITHMETIC = ("Add", "Sub", "Mul")
@@ -29,15 +29,14 @@ _ALREADY_QUANTIZED = frozenset(
 
 
 @dataclass(frozen=True)
-class LayerGraph:
-    """`graph` computes the model in float, and holds every tensor that `layers` read or write."""
+class NoeLayerGraph(LayerGraph):
+    """The parser's layers, each with its entry in the operator table."""
 
-    graph: Graph
-    layers: list[Operator]
     rules: list[Rule]
 
 
-def parse(graph: Graph) -> LayerGraph:
+def parse(graph: Graph) -> NoeLayerGraph:
+    """Fuse the nodes as cixbuild's parser does, or raise `UnsupportedError`."""
     for node in graph.nodes:
         _check_supported(node, graph)
     graph = _hoist_activations(replace(graph, constants=dict(graph.constants), specs=dict(graph.specs)))
@@ -47,26 +46,52 @@ def parse(graph: Graph) -> LayerGraph:
     layers = fusions.restate_arithmetic_after_linear(layers)
     layers = _merge(graph, layers, fusions.absorbs, fusions.absorb)
     layers = [fusions.restate_fractional_scale(fusions.drop_neutral(layer)) for layer in layers]
-    return LayerGraph(graph, layers, rules_for(layers, graph))
+    return NoeLayerGraph(graph, layers, rules_for(layers, graph))
 
 
-def lone_graph(graph: Graph, layer: Operator) -> Graph:
-    """The layer as a float model of its own, with any operand that the parser has restated."""
-    names = dict.fromkeys(name for node in (layer, *layer.source) for name in (*node.reads, *node.outputs))
-    return replace(
-        graph,
-        nodes=layer.source,
-        inputs=[name for name in dict.fromkeys(layer.reads) if name not in graph.constants],
-        outputs=[name for name in layer.outputs if name],
-        constants={name: graph.constants[name] for name in names if name in graph.constants},
-        specs={name: graph.specs[name] for name in names if name in graph.specs},
+def canonicalize(node: Node, source: list[Node], graph: Graph) -> Operator:
+    """A node as the vendor's operator. May add constants to `graph`."""
+    operator = as_operator(node, source, graph)
+    if not has_constant_parameters(node, graph):
+        return operator
+    if node.op in ("HardSigmoid", "LeakyRelu"):
+        return replace(operator, attributes=_as_written(node.attributes))
+    if node.op == "Clip":
+        return _clip(operator, graph)
+    if node.op == "Div":
+        reciprocal = f"{node.name}/reciprocal"
+        with np.errstate(divide="ignore"):
+            graph.constants[reciprocal] = np.asarray(np.reciprocal(graph.constants[node.inputs[1]]))
+        graph.specs[reciprocal] = replace(graph.specs[node.inputs[1]], name=reciprocal)
+        return replace(operator, op="Mul", inputs=[node.inputs[0], reciprocal])
+    return operator
+
+
+def _clip(operator: Operator, graph: Graph) -> Operator:
+    largest = float(np.finfo(np.float32).max)
+    low, high = (
+        graph.constants[name].item() if (name := operator.input(index)) else default
+        for index, default in ((1, -largest), (2, largest))
     )
+    op = "Clip" if low != 0 else "Relu" if high >= largest else "Relu6" if high == 6 else "Clip"
+    return replace(
+        operator, op=op, inputs=operator.inputs[:1], attributes=_as_written({"min": low, "max": high})
+    )
+
+
+def _as_written(numbers: dict[str, float]) -> dict[str, float]:
+    """The parser hands its graph to the optimizer as text, with six decimals."""
+    return {key: round(value, 6) for key, value in numbers.items()}
+
+
+def lone_graph(graph: Graph, layer: Operator) -> Graph:  # SHIM
+    return layer.graph(graph)
 
 
 def _check_supported(node: Node, graph: Graph) -> None:
     if node.domain:
         reason = f"it belongs to the operator set {node.domain}"
-    elif node.op in ("If", "Loop", "Scan"):
+    elif node.op in CONTROL_FLOW:
         reason = "it has a subgraph; export the model without control flow"
     elif node.op in _ALREADY_QUANTIZED:
         reason = "the model is already quantized; give the float model"
@@ -257,8 +282,8 @@ class _Fusions:
 def _passes(activation: Node, mover: Node, graph: Graph) -> bool:
     """Whether the vendor's parser moves `activation` ahead of `mover`."""
     if mover.op == "Transpose":
-        is_picture = len(graph.specs[mover.outputs[0]].shape) == 4
-        return is_picture and _is_rectifier(canonicalize(activation, [], graph))
+        is_image = len(graph.specs[mover.outputs[0]].shape) == 4
+        return is_image and _is_rectifier(canonicalize(activation, [], graph))
     return mover.op in ("Concat", "Reshape", "Flatten") and activation.op != "Clip"
 
 

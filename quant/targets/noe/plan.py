@@ -5,64 +5,61 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npubench.quant.core.params import QuantParams, QuantScheme
+from npubench.quant.core.layers import LINEAR, Operator
+from npubench.quant.core.params import MASK_MAGNITUDE, QuantParams, QuantScheme
+from npubench.quant.core.plan import QuantPlan, Range
+from npubench.quant.core.program import QuantizedPort
 from npubench.quant.targets.noe.kernels import normalisation
-from npubench.quant.targets.noe.network import LayerGraph, lone_graph
-from npubench.quant.targets.noe.operators import LINEAR, Operator
-from npubench.quant.targets.noe.ranges import Range, constant_range, tensor_settings
+from npubench.quant.targets.noe.network import NoeLayerGraph
+from npubench.quant.targets.noe.ranges import constant_range, tensor_settings
 from npubench.quant.targets.noe.rules import Output, Rule, Widths, at_width
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.weights import QuantizedWeights, quantize_weights
+from npubench.quant.targets.noe.step import NoeLayerPlan
+from npubench.quant.targets.noe.weights import NoeWeights, quantize_weights
 
-# A tensor that reaches this far holds a mask such as -inf or -3e38, and no scale could keep its other values.
-_MASK_MAGNITUDE = 1e8
 # What these give no longer holds the mask that they read.
 _END_MASKS = frozenset({"Exp", "GlobalMaxPool", "LogSoftmax", "MaxPool", "ReduceMax", "Sigmoid", "Softmax"})
+# The NPU has no 64-bit buffers.
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 _RESTRICTED = QuantScheme("symmetric_restricted_range")
 
 
-@dataclass(frozen=True)
-class QuantPlan:
-    """`formats` and `ranges` cover the float inputs, layer outputs and constant operands. Of those, the ones
-    in `float_types` are stored as floats, and `masks` because they have to be."""
+@dataclass(frozen=True, kw_only=True)
+class NoePlan(QuantPlan):
+    """A plan with the settings behind it. `masks` are the tensors that have to stay in float."""
 
-    network: LayerGraph
+    network: NoeLayerGraph
+    steps: list[NoeLayerPlan]
     settings: Settings
-    steps: list[LayerPlan]
-    formats: dict[str, QuantParams]
-    ranges: dict[str, Range]
-    float_types: dict[str, str]
     masks: frozenset[str]
 
-    def stored_as(self, name: str) -> QuantParams | None:
-        """The format of an input's or output's buffer, or None where it does not hold quantized values."""
-        in_float = name in self.float_types or name in self.network.graph.constants
-        return None if in_float else self.formats.get(name)
+    def port(self, name: str) -> QuantizedPort:
+        port = super().port(name)
+        return replace(port, buffer_dtype=_NARROWED.get(port.buffer_dtype, port.buffer_dtype))
 
-    def only(self, step: LayerPlan) -> "QuantPlan":
-        network = replace(self.network, graph=lone_graph(self.network.graph, step.layer))
-        return replace(self, network=network, steps=[step])
+    def describe_settings(self) -> dict[str, str]:
+        return self.settings.describe()
 
 
-def make_plan(network: LayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> QuantPlan:
+def make_plan(network: NoeLayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> NoePlan:
+    """Plan every layer as cixbuild's optimizer would."""
     planner = Planner(network, settings, ranges)
     steps = [planner.step(layer, rule) for layer, rule in zip(network.layers, network.rules, strict=True)]
-    return QuantPlan(
-        network,
-        settings,
-        steps,
-        planner.formats,
-        planner.ranges,
-        planner.float_types,
-        frozenset(planner.masks),
+    return NoePlan(
+        network=network,
+        steps=steps,
+        formats=planner.formats,
+        ranges=planner.ranges,
+        float_types=planner.float_types,
+        settings=settings,
+        masks=frozenset(planner.masks),
     )
 
 
 class Planner:
     """Plans layers in order. A layer may be planned again, after a change to its entry in `ranges`."""
 
-    def __init__(self, network: LayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> None:
+    def __init__(self, network: NoeLayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> None:
         self._graph = network.graph
         self._settings = settings
         self._own = tensor_settings(network, settings)
@@ -82,7 +79,7 @@ class Planner:
             if float_type := "float32" if name in self.masks else self._own[name].trigger_float_op:
                 self.float_types[name] = float_type
 
-    def step(self, layer: Operator, rule: Rule) -> LayerPlan:
+    def step(self, layer: Operator, rule: Rule) -> NoeLayerPlan:
         settings = self._settings.for_layer(layer.name, *rule.types)
         operands = tuple(
             name for name in layer.inputs[: rule.operands] if name and self._graph.specs[name].is_float
@@ -110,11 +107,19 @@ class Planner:
         if float_type:
             self.float_types |= dict.fromkeys(outputs, float_type)
         output = self.formats[outputs[0]] if outputs else QuantParams.holding(0, 0)
-        step = LayerPlan(layer, self._graph, settings, operands, formats, output, rule.kernel, float_type)
+        step = NoeLayerPlan(
+            layer,
+            self._graph,
+            operands,
+            formats,
+            output,
+            float_type,
+            vendor_type=rule.type,
+            settings=settings,
+            kernel=rule.kernel,
+        )
         return (
-            replace(step, weights=_quantize(step))
-            if layer.weight is not None and rule.kernel and not float_type
-            else step
+            replace(step, weights=_quantize(step)) if layer.weight is not None and step.on_integers else step
         )
 
     def _plan_constant(self, name: str) -> None:
@@ -148,7 +153,7 @@ class Planner:
                 return inputs[0]
             case Output.JOINED:
                 bits = max(stored.bits for stored in inputs)
-                if len({(stored.scale, stored.zero, stored.signed) for stored in inputs}) == 1:
+                if len({(stored.reciprocal, stored.zero, stored.signed) for stored in inputs}) == 1:
                     return replace(inputs[0], bits=bits, restricted=False)
                 return self._own_format(name, any_signed, min(bits, 16))
             case Output.PROBABILITY:
@@ -187,10 +192,10 @@ class Planner:
 
 
 def _is_mask(span: Range) -> bool:
-    return not max(-span.low, span.high, -span.smallest) < _MASK_MAGNITUDE
+    return not max(-span.low, span.high, -span.smallest) < MASK_MAGNITUDE
 
 
-def _quantize(step: LayerPlan) -> QuantizedWeights:
+def _quantize(step: NoeLayerPlan) -> NoeWeights:
     layer, settings, source = step.layer, step.settings, step.formats[0]
     if step.kernel is normalisation.normalise:
         source = normalisation.hidden_format(normalisation.group_size(layer, step.graph), settings)

@@ -1,6 +1,6 @@
 """Calibrating a network: the range of each tensor that will be stored as integers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,8 +8,9 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
 from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, Statistics, as_row, summarise
+from npubench.quant.core.plan import Range
 from npubench.quant.targets.noe import float_pass
-from npubench.quant.targets.noe.network import LayerGraph
+from npubench.quant.targets.noe.network import NoeLayerGraph
 from npubench.quant.targets.noe.rules import Output, Rule
 from npubench.quant.targets.noe.settings import LayerSettings, Settings
 
@@ -17,16 +18,7 @@ from npubench.quant.targets.noe.settings import LayerSettings, Settings
 _MOST_WORK_FOR_EXACT_RANGES = 2e10
 
 
-@dataclass(frozen=True)
-class Range:
-    """`low` to `high` is what the integers cover. `smallest`, the least value seen, decides the sign."""
-
-    low: float
-    high: float
-    smallest: float
-
-
-def tensor_settings(network: LayerGraph, settings: Settings) -> dict[str, LayerSettings]:
+def tensor_settings(network: NoeLayerGraph, settings: Settings) -> dict[str, LayerSettings]:
     """The settings behind each float input and layer output."""
     chosen = {name: settings.for_layer(name, "Input") for name in network.graph.inputs}
     for layer, rule in zip(network.layers, network.rules, strict=True):
@@ -35,7 +27,7 @@ def tensor_settings(network: LayerGraph, settings: Settings) -> dict[str, LayerS
 
 
 def observe(
-    network: LayerGraph,
+    network: NoeLayerGraph,
     settings: Settings,
     samples: Dataset,
     threads: int,
@@ -61,7 +53,7 @@ def observe(
     return gather_statistics(model, watches, samples, settings.calibration_batch_size, threads)
 
 
-def measures_exactly(network: LayerGraph, settings: Settings, samples: int) -> bool:
+def measures_exactly(network: NoeLayerGraph, settings: Settings, samples: int) -> bool:
     """Whether calibration follows the vendor's float roundings: as set, or else where that is quick."""
     if settings.exact_ranges is None:
         return samples * float_pass.cost(network) <= _MOST_WORK_FOR_EXACT_RANGES
@@ -69,7 +61,7 @@ def measures_exactly(network: LayerGraph, settings: Settings, samples: int) -> b
 
 
 def choose_ranges(
-    network: LayerGraph, settings: Settings, statistics: dict[str, Statistics]
+    network: NoeLayerGraph, settings: Settings, statistics: Mapping[str, Statistics]
 ) -> dict[str, Range]:
     # ONNX Runtime's approximations of these overshoot 1 by an ulp.
     bounded = {layer.outputs[0] for layer in network.layers if layer.op in ("Sigmoid", "Tanh")}
@@ -87,11 +79,8 @@ def constant_range(values: Array, settings: LayerSettings) -> Range:
 
 
 def _range(seen: Statistics, settings: LayerSettings) -> Range:
-    if not np.isfinite(seen.largest - seen.smallest):
-        return Range(-np.inf, np.inf, -np.inf)
-    strategy = settings.calibration_strategy_for_activation
-    low, high = strategy.ranges(seen, settings.activation_bits, settings.activation_method.symmetric)
-    return Range(low.item(), high.item(), seen.smallest.item())
+    method = settings.calibration_strategy_for_activation
+    return Range.of(seen, method, settings.activation_bits, settings.activation_method.symmetric)
 
 
 def _is_unsigned(rule: Rule) -> bool:

@@ -9,19 +9,14 @@ import numpy as np
 from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.sums import FLOAT32_WHOLE
+from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.values import Value
 
-FLOAT32_WHOLE = 1 << 24
 # Neighbouring float32 factors to try, in units of the last place, when the exact one rounds a product
 # wrongly.
 _NUDGES = (0, 1, -1, 2, -2, 3, -3)
 _CHANNELS_AT_ONCE = 64
-
-
-def wide_enough(bound: float) -> type[np.floating]:
-    """The narrowest float type that holds every whole number up to `bound`."""
-    return np.float32 if bound <= FLOAT32_WHOLE else np.float64
 
 
 def requantized(accumulators: Array, rescale: Rescale, stored: QuantParams) -> Array:

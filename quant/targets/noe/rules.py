@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from npubench.models.graph import Graph
+from npubench.quant.core.layers import Operator
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.kernels import (
     activations,
     arithmetic,
@@ -17,8 +19,6 @@ from npubench.quant.targets.noe.kernels import (
     resize,
     softmax,
 )
-from npubench.quant.targets.noe.operators import Operator
-from npubench.quant.targets.noe.values import Value
 
 
 class Output(Enum):
@@ -46,7 +46,7 @@ class Widths(Enum):
 class Rule:
     """The first `operands` inputs are data, or all of them if None.
 
-    With no `kernel`, the layer is dequantized, computed in float and quantized: the natural integer rule,
+    With no `kernel`, the layer is dequantized, computed in float and quantized: the float fallback,
     where the vendor's is not known. With `floating`, it has no integer form at all.
     """
 
@@ -75,7 +75,7 @@ def _binary(vendor_type: str, output: Output = Output.SIGNED_IF_AN_INPUT_IS) -> 
     return Rule(vendor_type, output, arithmetic.binary, Widths.EQUAL, operands=2)
 
 
-def _natural(vendor_type: str) -> Rule:
+def _fallback(vendor_type: str) -> Rule:
     return Rule(vendor_type, Output.SIGNED_IF_NEGATIVE, widths=Widths.ANY, operands=None)
 
 
@@ -126,7 +126,7 @@ RULES: dict[str, Rule] = {
         )
     },
     **{
-        op: _natural(op)
+        op: _fallback(op)
         for op in (
             *("Abs", "Cast", "Ceil", "Celu", "Cos", "Div", "Erf", "Exp", "Floor", "GridSample", "LogSoftmax"),
             *("Log", "LpNormalization", "LRN", "Mean", "Neg", "Pow", "Reciprocal", "ReduceL1", "ReduceL2"),
@@ -157,9 +157,9 @@ def rules_for(layers: Sequence[Operator], graph: Graph) -> list[Rule]:
 def _rule_for(layer: Operator, graph: Graph) -> Rule:
     rule = RULES.get(layer.op)
     if rule is None or not all(graph.specs[name].is_float for name in layer.outputs if name):
-        return replace(_natural(layer.op), floating=True)
+        return replace(_fallback(layer.op), floating=True)
     if rule.kernel and not _fits_kernel(layer, rule, graph):
-        return _natural(rule.type)
+        return _fallback(rule.type)
     if layer.activation:
         rule = replace(rule, output=Output.SIGNED if layer.activation.op == "LeakyRelu" else Output.UNSIGNED)
     match layer.op:
@@ -201,7 +201,7 @@ def _fits_kernel(layer: Operator, rule: Rule, graph: Graph) -> bool:
 
 
 def at_width(rule: Rule, formats: Sequence[QuantParams], bits: int) -> Rule:
-    """`rule`, or the natural rule where its kernel does not cover these widths."""
+    """`rule`, or the float fallback where its kernel does not cover these widths."""
     widest = max(stored.bits for stored in formats) if formats else 0
     mismatched = rule.kernel is normalisation.normalise and widest != bits
     # Only whole-number constants are this wide.

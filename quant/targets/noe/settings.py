@@ -156,6 +156,8 @@ class Settings:
     text: Mapping[str, str] = field(default_factory=dict)
     #: Ours, not the vendor's: see `ranges.measures_exactly`.
     exact_ranges: bool | None = None
+    #: Ours too: values by a layer's name and type, which export turns into selectors.
+    chosen: dict[tuple[str, str], dict[str, Any]] | None = None
 
     @classmethod
     def parse(
@@ -206,6 +208,8 @@ class Settings:
         """
         picked = self.picking(name, types)
         chosen = {override.key: override.value for override in reversed(picked) if override.pattern}
+        if self.chosen:
+            chosen |= self.chosen.get((name, types[0]), {})
         for kind in reversed(types):
             chosen |= {override.key: override.value for override in picked if kind.lower() in override.types}
         settings = replace(self.base, **chosen) if chosen else self.base

@@ -1,35 +1,27 @@
-"""One layer with everything decided about it."""
+"""One layer as the Cix NPU runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from npubench.models.graph import Graph
-from npubench.quant.core.params import QuantParams
-from npubench.quant.targets.noe.operators import Operator
+from npubench.quant.core.plan import LayerPlan
+from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.settings import LayerSettings
-from npubench.quant.targets.noe.values import Value
-from npubench.quant.targets.noe.weights import QuantizedWeights
+from npubench.quant.targets.noe.weights import NoeWeights
 
 
-@dataclass(frozen=True)
-class LayerPlan:
-    """`operands` are the float tensors that the layer reads as integers, in `formats`.
+@dataclass(frozen=True, kw_only=True)
+class NoeLayerPlan(LayerPlan):
+    """A layer with its settings and its kernel. An integer layer with no `kernel` takes the float fallback."""
 
-    `output` is the format of all its float outputs. A layer that runs in `float_type` has one too, for
-    integer layers that read from it. An integer layer with no `kernel` follows the natural rule.
-    """
-
-    layer: Operator
-    graph: Graph
+    vendor_type: str
     settings: LayerSettings
-    operands: tuple[str, ...]
-    formats: tuple[QuantParams, ...]
-    output: QuantParams
     kernel: Callable[..., Value | list[Value]] | None
-    float_type: str = ""
-    weights: QuantizedWeights | None = None
+    weights: NoeWeights | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the first output."""
-        return self.graph.specs[self.layer.outputs[0]].shape
+    def on_integers(self) -> bool:
+        return bool(self.kernel) and not self.float_type
+
+    def describe(self) -> dict[str, object]:
+        pooled = self.weights.scales.pooled if self.weights else 0
+        return super().describe() | {"type": self.vendor_type, "channels_sharing_a_scale": pooled or None}

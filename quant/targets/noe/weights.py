@@ -7,6 +7,7 @@ import numpy as np
 from npubench.models.graph import Array
 from npubench.quant.calibration.statistics import summarise
 from npubench.quant.core.params import QuantParams, integer_limits, scale_and_zero
+from npubench.quant.core.plan import QuantizedWeights
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
 
@@ -16,18 +17,20 @@ class WeightScales:
     """One entry for each output channel. Where the shared shift failed, `pooled` channels share each
     scale."""
 
-    scale: Array
+    reciprocal: Array
     zero: Array
     rescale: Rescale
     pooled: int = 0
 
+    @property
+    def scale(self) -> Array:  # SHIM
+        return self.reciprocal
+
 
 @dataclass(frozen=True)
-class QuantizedWeights:
-    """The accumulator is sum(values * (q + zero)) + bias. `values` have their own zero points added."""
+class NoeWeights(QuantizedWeights):
+    """Integer weights with the vendor's own scales and multipliers."""
 
-    values: Array
-    bias: Array
     scales: WeightScales
     clipped_biases: int
 
@@ -79,10 +82,10 @@ def quantize_weights(
     target: QuantParams,
     settings: LayerSettings,
     transposed: bool = False,
-) -> QuantizedWeights:
-    scales = choose_scales(weight, groups, source.scale, target.scale, settings, transposed)
+) -> NoeWeights:
+    scales = choose_scales(weight, groups, source.reciprocal, target.reciprocal, settings, transposed)
     limits = integer_limits(settings.weight_bits, True, settings.quantize_method_for_weight.restricted)
-    rows = weight.reshape(len(weight), -1) * scales.scale[:, None]
+    rows = weight.reshape(len(weight), -1) * scales.reciprocal[:, None]
     if scales.zero.any():
         rows -= scales.zero[:, None].astype(np.float32)
     np.clip(np.rint(rows, out=rows), *limits, out=rows)
@@ -92,13 +95,21 @@ def quantize_weights(
     values += scales.zero[:, None].astype(values.dtype)
 
     bias_limits = integer_limits(settings.bias_bits, True)
-    wanted = np.rint(source.scale * scales.scale * bias)
+    wanted = np.rint(source.reciprocal * scales.reciprocal * bias)
     # The vendor folds the input's zero point into the bias in float32, leaving out the weights' zero points.
     folded = np.clip(wanted, *bias_limits) + (stored_sum * source.zero).astype(np.float32)
     kept = _keep_top_bits(np.clip(folded, *bias_limits).astype(np.int64), settings)
     unfolded = kept - (stored_sum + scales.zero * rows.shape[1]) * source.zero
     clipped = int(np.count_nonzero(abs(wanted) > bias_limits[1]))
-    return QuantizedWeights(values.reshape(weight.shape), unfolded, scales, clipped)
+    return NoeWeights(
+        values.reshape(weight.shape),
+        unfolded,
+        1 / scales.reciprocal,
+        -scales.zero,
+        settings.weight_bits,
+        scales,
+        clipped,
+    )
 
 
 def _keep_top_bits(bias: Array, settings: LayerSettings) -> Array:

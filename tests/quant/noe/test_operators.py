@@ -8,10 +8,10 @@ from npubench.errors import UnsupportedError
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
+from npubench.quant.core.qdq import qdq_model
 from npubench.quant.metrics.outputs import distance
 from npubench.quant.targets.noe.findings import is_approximate, plan_findings, quantized_share
 from npubench.quant.targets.noe.float_pass import FloatPass
-from npubench.quant.targets.noe.qdq import qdq_model
 
 from support.noe import normal, plan_for, random_samples, simulator_for
 

@@ -8,10 +8,10 @@ import pytest
 from npubench.errors import UnsupportedError
 from npubench.models.executor import Executor
 from npubench.models.loading import load_model
+from npubench.quant.core.program import Simulator
+from npubench.quant.core.qdq import qdq_model
 from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
-from npubench.quant.targets.noe.program import Simulator
-from npubench.quant.targets.noe.qdq import qdq_model
 from npubench.quant.targets.noe.settings import Settings
 
 from support.graphs import Samples

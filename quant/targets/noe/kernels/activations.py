@@ -9,10 +9,11 @@ import numpy as np
 from npubench.models.graph import Array, Node
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
-from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
+from npubench.quant.core.sums import FLOAT32_WHOLE, wide_enough
+from npubench.quant.core.values import Value
+from npubench.quant.targets.noe.requantize import requantize, requantized
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _PRELU_SLOPE_BITS = 12
 _CLIP_EXTRA_BITS = 8
@@ -48,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def table(step: LayerPlan, x: Value) -> Value:
+def table(step: NoeLayerPlan, x: Value) -> Value:
     items = 1 << min(x.format.bits, step.settings.lut_items_in_bits)
     points = spread(*x.format.limits, items - x.format.restricted)
     if x.format.restricted:
@@ -73,32 +74,32 @@ def interpolated(entries: Array, bits: int) -> Array:
     return np.ravel(entries[:, None] + rise[:, None] * np.arange(between) // between)
 
 
-def relu(step: LayerPlan, x: Value) -> Value:
-    rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
+def relu(step: NoeLayerPlan, x: Value) -> Value:
+    rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.output.bits)
     return requantize(x.centred, x.format.magnitude, rescale, step.output, x.shape, floor=True)
 
 
-def leaky_relu(step: LayerPlan, x: Value) -> Value:
-    rescale = Rescale.fit(step.output.scale / x.format.scale, step.settings.fit_bits)
+def leaky_relu(step: NoeLayerPlan, x: Value) -> Value:
+    rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.settings.fit_bits)
     return activate(step, x.centred, x.format.magnitude, rescale, step.layer)
 
 
-def prelu(step: LayerPlan, x: Value) -> Value:
+def prelu(step: NoeLayerPlan, x: Value) -> Value:
     unit = 1 << _PRELU_SLOPE_BITS
     slope = np.clip(np.rint(step.graph.constants[step.layer.inputs[1]] * unit), -32768, 32767) / unit
-    rescale = Rescale.fit(step.output.scale / x.format.scale, step.output.bits)
+    rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.output.bits)
     bound = x.format.magnitude * max(1, abs(slope).max())
     sloped = _sloped(x.centred if x.format.bits == 8 else x.centred.cast(np.float64), slope)
     return requantize(sloped, bound, rescale, step.output, step.shape)
 
 
-def clip(step: LayerPlan, x: Value) -> Value:
+def clip(step: NoeLayerPlan, x: Value) -> Value:
     out = step.output
-    rescale = Rescale.fit(out.scale / x.format.scale, out.bits)
+    rescale = Rescale.fit(out.reciprocal / x.format.reciprocal, out.bits)
     fine = 1 << (_CLIP_EXTRA_BITS if out.bits == 8 else 0)
     with np.errstate(over="ignore"):
         bounds = [
-            np.rint(out.scale * np.float32(fine) * np.float32(step.layer.attributes[end]))
+            np.rint(out.reciprocal * np.float32(fine) * np.float32(step.layer.attributes[end]))
             for end in ("min", "max")
         ]
     if out.bits > 8:
@@ -111,12 +112,12 @@ def convert(x: Value, stored: QuantParams) -> Value:
     """The Cast that the vendor inserts where a layer has no kernel for its input's type."""
     if x.format.whole:
         return Value.from_centred(x.centred, stored, x.shape)
-    rescale = Rescale.fit(stored.scale / x.format.scale, stored.bits)
+    rescale = Rescale.fit(stored.reciprocal / x.format.reciprocal, stored.bits)
     return x.mapped(requantized(x.format.levels + x.format.zero, rescale, stored), stored)
 
 
 def activate(
-    step: LayerPlan,
+    step: NoeLayerPlan,
     accumulator: Expr,
     bound: float,
     rescale: Rescale,

@@ -7,11 +7,12 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.sums import FLOAT32_WHOLE, wide_enough
+from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, requantize, requantized, wide_enough
+from npubench.quant.targets.noe.requantize import requantize, requantized
 from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _EPSILON = np.finfo(np.float32).eps
 # Concat leaves its inputs unscaled when all scales are this close.
@@ -28,10 +29,13 @@ class Alignment:
 
 
 def are_aligned(a: QuantParams, b: QuantParams) -> bool:
-    return bool(max(a.scale, b.scale) / (min(a.scale, b.scale) + _EPSILON) <= 1) and a.zero == b.zero
+    return (
+        bool(max(a.reciprocal, b.reciprocal) / (min(a.reciprocal, b.reciprocal) + _EPSILON) <= 1)
+        and a.zero == b.zero
+    )
 
 
-def binary(step: LayerPlan, a: Value, b: Value) -> Value:
+def binary(step: NoeLayerPlan, a: Value, b: Value) -> Value:
     op, activation = step.layer.op, step.layer.activation
     alignment = align(step, a.format, b.format)
     gain_a, gain_b = alignment.gains
@@ -63,7 +67,7 @@ def binary(step: LayerPlan, a: Value, b: Value) -> Value:
     return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
 
 
-def _exact_product(large: Value, small: Value, step: LayerPlan, rescale: Rescale) -> Value:
+def _exact_product(large: Value, small: Value, step: NoeLayerPlan, rescale: Rescale) -> Value:
     """Where float32 holds every product, so that the factor can come with the unpacking of one operand."""
     shape, positions = step.shape, None
     if large.shuffled and large.shape == shape and small.shape == (*shape[:2], *[1] * (len(shape) - 2)):
@@ -77,34 +81,40 @@ def _exact_product(large: Value, small: Value, step: LayerPlan, rescale: Rescale
     return result if positions is None else result.channels(positions)
 
 
-def align(step: LayerPlan, a: QuantParams, b: QuantParams) -> Alignment:
+def align(step: NoeLayerPlan, a: QuantParams, b: QuantParams) -> Alignment:
     op, out, bits = step.layer.op, step.output, step.settings.fit_bits
     if op == "Mul":
-        return Alignment((1, 1), Rescale.fit(out.scale / (a.scale * b.scale), bits))
+        return Alignment((1, 1), Rescale.fit(out.reciprocal / (a.reciprocal * b.reciprocal), bits))
     if are_aligned(a, b):
         # The vendor rescales only a sum here; `findings` reports the others.
-        return Alignment((1, 1), Rescale.fit(out.scale / a.scale, bits) if op == "Add" else UNSCALED)
-    fits = [Rescale.fit(scale, 15) for scale in (b.scale, a.scale)]
+        return Alignment(
+            (1, 1), Rescale.fit(out.reciprocal / a.reciprocal, bits) if op == "Add" else UNSCALED
+        )
+    fits = [Rescale.fit(scale, 15) for scale in (b.reciprocal, a.reciprocal)]
     shift = max(fit.shift for fit in fits)
     gains = np.array([np.ldexp(fit.multiplier, shift - fit.shift) for fit in fits], np.float32)
     shrink = max(np.float32(1), gains.max() / np.float32(LARGEST_MULTIPLIER))
     gain_a, gain_b = np.minimum(np.rint(gains / shrink), LARGEST_MULTIPLIER).astype(int).tolist()
-    rescale = Rescale.fit(np.ldexp(out.scale / (b.scale * a.scale), -shift) * shrink, bits)
+    rescale = Rescale.fit(np.ldexp(out.reciprocal / (b.reciprocal * a.reciprocal), -shift) * shrink, bits)
     if rescale.shift < 0:
         rescale = replace(UNSCALED, multiplier=np.array(int(min(float(rescale.factor), LARGEST_MULTIPLIER))))
     return Alignment((gain_a, gain_b), rescale)
 
 
-def concat(step: LayerPlan, *parts: Value) -> Value:
+def concat(step: NoeLayerPlan, *parts: Value) -> Value:
     out = step.output
-    scales = [stored.scale for stored in (*step.formats, out)]
+    scales = [stored.reciprocal for stored in (*step.formats, out)]
     same_zero = all(stored.zero == out.zero for stored in step.formats)
     unscaled = same_zero and max(scales) / (min(scales) + _EPSILON) <= _CONCAT_TOLERANCE
 
     def converted(part: Value) -> Value:
         if unscaled and (part.format.dtype, part.format.limits) == (out.dtype, out.limits):
             return part
-        rescale = UNSCALED if unscaled else Rescale.fit(out.scale / part.format.scale, step.settings.fit_bits)
+        rescale = (
+            UNSCALED
+            if unscaled
+            else Rescale.fit(out.reciprocal / part.format.reciprocal, step.settings.fit_bits)
+        )
         return requantize(part.centred, part.format.magnitude, rescale, out, part.shape)
 
     values = [converted(part) for part in parts]

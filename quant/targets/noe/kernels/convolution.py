@@ -6,23 +6,23 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.targets.noe.kernels.convolve import convolve
-from npubench.quant.targets.noe.kernels.filters import Filter, Window
+from npubench.quant.core.values import Value
+from npubench.quant.core.window import Window
+from npubench.quant.targets.noe.kernels.convolve import RescaledFilter, convolve
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 
-def convolution(step: LayerPlan, x: Value) -> Value:
+def convolution(step: NoeLayerPlan, x: Value) -> Value:
     assert step.weights
     weight = step.weights.values
     window = Window.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
     return convolve(
-        step, x, Filter(weight, step.weights.bias, step.weights.scales.rescale, window), step.shape
+        step, x, RescaledFilter(weight, step.weights.bias, window, step.weights.scales.rescale), step.shape
     )
 
 
-def transposed_convolution(step: LayerPlan, x: Value) -> Value:
+def transposed_convolution(step: NoeLayerPlan, x: Value) -> Value:
     """One ordinary convolution gives each output phase its own channels, which are then interleaved."""
     assert step.weights
     options, rank = step.layer.attributes, len(x.shape) - 2
@@ -46,7 +46,7 @@ def transposed_convolution(step: LayerPlan, x: Value) -> Value:
     )
     batch, channels = step.shape[:2]
     shape = (batch, len(weight), *positions.tolist())
-    phases = convolve(step, x, Filter(weight, bias, Rescale(multiplier, shift), window), shape)
+    phases = convolve(step, x, RescaledFilter(weight, bias, window, Rescale(multiplier, shift)), shape)
     order = [0, 1, *(axis for index in range(rank) for axis in (2 + rank + index, 2 + index))]
     return phases.rearranged(
         lambda data: (

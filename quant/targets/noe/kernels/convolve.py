@@ -3,23 +3,27 @@
 All integer kernels get uint8 on both sides: with int8 weights they saturate where the CPU lacks VNNI.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from npubench.errors import UnsupportedError
 from npubench.models.graph import Array
+from npubench.quant.core.sums import (
+    FLOAT32_WHOLE,
+    Filter,
+    accumulator_limits,
+    exact_sums,
+    goes_as_rows,
+    sums_fit_int32,
+)
+from npubench.quant.core.values import Value, byte_zero, channels_last
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.kernels.filters import Filter, accumulator_limits
-from npubench.quant.targets.noe.kernels.sums import goes_as_rows, partial_sums
-from npubench.quant.targets.noe.requantize import FLOAT32_WHOLE, float32_factors, wide_enough
+from npubench.quant.targets.noe.requantize import float32_factors
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, byte_zero, channels_last
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
-_INT32_LARGEST = (1 << 31) - 1
-# With channels last, gathering the windows of a picture's three channels takes longer than the sums do.
+# With channels last, gathering the windows of an image's three channels takes longer than the sums do.
 _FEWEST_FUSED_CHANNELS = 5
 # Channels that fail the proof are computed on their own, where the layer is large and they are few enough.
 _FEWEST_SPLIT_VALUES = 20_000
@@ -27,7 +31,20 @@ _MOST_UNPROVED = 1 / 12
 _MOST_UNPROVED_POINTWISE = 1 / 2
 
 
-def convolve(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...]) -> Value:
+@dataclass(frozen=True)
+class RescaledFilter(Filter):
+    """A filter with the rescale of each output channel."""
+
+    rescale: Rescale
+
+    def only(self, channels: Array) -> "RescaledFilter":
+        """The filter for some output channels."""
+        rescale = Rescale(self.rescale.multiplier[channels], self.rescale.shift[channels])
+        window = replace(self.window, group=len(channels)) if self.is_depthwise else self.window
+        return RescaledFilter(self.weight[channels], self.bias[channels], window, rescale)
+
+
+def convolve(step: NoeLayerPlan, x: Value, kernel: RescaledFilter, shape: tuple[int, ...]) -> Value:
     """The fused QLinearConv where it is provably exact; otherwise exact sums, then a requantization."""
     if x.shuffled:
         whole, positions = x.shuffled
@@ -43,7 +60,7 @@ def convolve(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...]) 
     # Past 2^24 the vendor's Relu rounds the accumulator, which the proof does not model.
     rounded = activation and (kernel.rescale.factor[highest > FLOAT32_WHOLE] * FLOAT32_WHOLE < 256).any()
     leaky = activation and activation.op == "LeakyRelu"
-    if rounded or leaky or byte_zero(out) is None or not _sums_in_int32(x, kernel, limits):
+    if rounded or leaky or byte_zero(out) is None or not sums_fit_int32(x, kernel, limits):
         return _unfused(step, x, kernel, shape, limits)
 
     worth_fusing = x.shape[1] >= _FEWEST_FUSED_CHANNELS or kernel.window.group > 1
@@ -56,16 +73,16 @@ def convolve(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...]) 
     return _fused(step, x, kernel, shape, factors)
 
 
-def _spare_channels(kernel: Filter, shape: tuple[int, ...]) -> int:
+def _spare_channels(kernel: RescaledFilter, shape: tuple[int, ...]) -> int:
     if prod(shape) < _FEWEST_SPLIT_VALUES or not (kernel.window.group == 1 or kernel.is_depthwise):
         return 0
     return int(shape[1] * (_MOST_UNPROVED_POINTWISE if kernel.is_pointwise else _MOST_UNPROVED))
 
 
 def _split(
-    step: LayerPlan,
+    step: NoeLayerPlan,
     x: Value,
-    kernel: Filter,
+    kernel: RescaledFilter,
     shape: tuple[int, ...],
     limits: tuple[Array, Array],
     factors: Array,
@@ -93,20 +110,16 @@ def _split(
     return joined.channels(positions)
 
 
-def _sums_in_int32(x: Value, kernel: Filter, limits: tuple[Array, Array]) -> bool:
-    return x.bytes is not None and kernel.weight.dtype == np.int8 and np.abs(limits).max() <= _INT32_LARGEST
-
-
 def _unfused(
-    step: LayerPlan,
+    step: NoeLayerPlan,
     x: Value,
-    kernel: Filter,
+    kernel: RescaledFilter,
     shape: tuple[int, ...],
     limits: tuple[Array, Array],
     factors: Array | None = None,
 ) -> Value:
     """`factors` are proved float32 factors, without which the product is taken in float64."""
-    (lowest, highest), bound = limits, float(np.abs(limits).max())
+    bound = float(np.abs(limits).max())
     activation, out, rescale = step.layer.activation, step.output, kernel.rescale
     rank, as_rows = len(shape) - 2, goes_as_rows(x, kernel, shape)
 
@@ -114,21 +127,7 @@ def _unfused(
         # Whole rows, because broadcasting along a short last axis is slow.
         return np.tile(values, (shape[-1], 1)) if as_rows else values.reshape(-1, *[1] * rank)
 
-    if kernel.window.group > 1 and (highest - lowest).max() <= FLOAT32_WHOLE:
-        # ConvInteger takes groups one by one. Float32 is exact here, since no partial sum can pass 2^24.
-        total = x.centred.apply("Conv", kernel.weight, **vars(kernel.window)).cast(
-            wide_enough(max(bound, abs(kernel.bias).max()))
-        )
-    else:
-        if prod(kernel.weight.shape[1:]) * 255 * 128 > _INT32_LARGEST:
-            raise UnsupportedError(
-                f"{step.layer.name} sums more values for each output than noe can simulate (65,793)."
-            )
-        (first, _), *others = partial_sums(x, kernel, shape)
-        total = first.cast(np.int32 if _sums_in_int32(x, kernel, limits) else np.float64)
-        for term, worth in others:
-            total += term.cast(np.float64) * worth
-    total += per_channel(kernel.bias)
+    total = exact_sums(step.layer.name, x, kernel, shape, limits) + per_channel(kernel.bias)
     if factors is None:
         rescale = Rescale(per_channel(rescale.multiplier), per_channel(rescale.shift))
         result = activate(step, total, bound, rescale, activation, shape=shape, try_float32=False)
@@ -140,7 +139,9 @@ def _unfused(
     return result.rearranged(lambda data: data.transpose(undo), shape)
 
 
-def _fused(step: LayerPlan, x: Value, kernel: Filter, shape: tuple[int, ...], factors: Array) -> Value:
+def _fused(
+    step: NoeLayerPlan, x: Value, kernel: RescaledFilter, shape: tuple[int, ...], factors: Array
+) -> Value:
     assert x.bytes
     out = step.output
     one, zeros = np.float32(1), (byte_zero(x.format), byte_zero(out))

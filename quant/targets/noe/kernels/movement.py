@@ -3,13 +3,13 @@
 import numpy as np
 
 from npubench.models.builder import Operand
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, byte_offset
+from npubench.quant.core.values import Value, byte_offset
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _NO_BYTE_KERNEL = frozenset({"SpaceToDepth", "GlobalMaxPool"})
 
 
-def move(step: LayerPlan, x: Value) -> list[Value]:
+def move(step: NoeLayerPlan, x: Value) -> list[Value]:
     layer, out = step.layer, step.output
     in_bytes = x.bytes is not None and layer.op not in _NO_BYTE_KERNEL
     data = x.bytes if x.bytes and in_bytes else x.centred

@@ -7,12 +7,12 @@ import numpy as np
 from npubench.models.graph import Graph, Node
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.sums import wide_enough
+from npubench.quant.core.values import Value, look_up
 from npubench.quant.targets.noe.kernels.products import scale_and_shift
-from npubench.quant.targets.noe.requantize import wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, look_up
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # 32768 / sqrt(x) at 193 points from 1 to 4, between which the vendor interpolates.
 _INVERSE_ROOTS = np.minimum(np.rint(32768 / np.sqrt(np.arange(64, 257) / 64)), 32767)
@@ -30,15 +30,15 @@ def hidden_format(size: int, settings: LayerSettings) -> QuantParams:
     """Covers the most standard deviations that one of `size` values can lie from their mean."""
     bits = settings.activation_bits
     reach = sqrt(size) * 2.0 ** (_narrowing(size) if bits == 8 else 0)
-    return QuantParams(
-        QuantParams.covering(-reach, reach, settings.activation_method, bits, signed=True).scale,
+    return QuantParams.from_reciprocal(
+        QuantParams.covering(-reach, reach, settings.activation_method, bits, signed=True).reciprocal,
         0,
         bits,
         signed=True,
     )
 
 
-def normalise(step: LayerPlan, x: Value) -> Value:
+def normalise(step: NoeLayerPlan, x: Value) -> Value:
     size = group_size(step.layer, step.graph)
     stored, rows = hidden_format(size, step.settings), x.raw().reshape([-1, size])
     total = rows.cast(wide_enough(size << stored.bits)).reduce("ReduceSum", [1])
@@ -53,7 +53,7 @@ def normalise(step: LayerPlan, x: Value) -> Value:
         gain = _inverse_root((squares * 2.0**-shift).floor(), groups).cast(np.float32)
         hidden = distance * (gain * 2.0 ** -(8 + shift // 2 + _narrowing(size)))
     else:
-        rescale = Rescale.fit(stored.scale / np.float32(127), stored.bits)
+        rescale = Rescale.fit(stored.reciprocal / np.float32(127), stored.bits)
         gain = (_inverse_root((squares / size).floor(), groups) * rescale.factor).round().clip(0, 65535)
         hidden = (distance.cast(np.float64) * 0.5).floor() * (gain * 2.0**-7)
     return scale_and_shift(step, hidden.round().clip(*stored.limits).reshape(x.shape), stored.magnitude)

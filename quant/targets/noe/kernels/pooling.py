@@ -7,13 +7,14 @@ import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
 from npubench.quant.core.expression import Expr
-from npubench.quant.targets.noe.kernels.convolve import convolve
-from npubench.quant.targets.noe.kernels.filters import Filter, Window
+from npubench.quant.core.sums import wide_enough
+from npubench.quant.core.values import Value, channels_last
+from npubench.quant.core.window import Window
+from npubench.quant.targets.noe.kernels.convolve import RescaledFilter, convolve
 from npubench.quant.targets.noe.kernels.movement import move
-from npubench.quant.targets.noe.requantize import requantize, wide_enough
+from npubench.quant.targets.noe.requantize import requantize
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, channels_last
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # Pooling has an 8-bit multiplier, however wide its activations are.
 _POOL_BITS = 8
@@ -35,18 +36,18 @@ def is_spatial_mean(node: Node, graph: Graph) -> bool:
     return small and axes in (list(range(1, len(shape) - 1)), list(range(2, len(shape))))
 
 
-def global_average(step: LayerPlan, x: Value) -> Value:
+def global_average(step: NoeLayerPlan, x: Value) -> Value:
     count = prod(x.shape) // prod(step.shape)
     return _summed(step, x, Rescale.fit(np.float32(1) / np.float32(count), _POOL_BITS))
 
 
-def reduction(step: LayerPlan, x: Value) -> Value:
+def reduction(step: NoeLayerPlan, x: Value) -> Value:
     count = prod(x.shape) // prod(step.shape) if step.layer.op == "ReduceMean" else 1
-    ratio = np.float32(1 / count) * (step.output.scale / x.format.scale)
+    ratio = np.float32(1 / count) * (step.output.reciprocal / x.format.reciprocal)
     return _summed(step, x, Rescale.fit(ratio, step.output.bits))
 
 
-def _summed(step: LayerPlan, x: Value, rescale: Rescale) -> Value:
+def _summed(step: NoeLayerPlan, x: Value, rescale: Rescale) -> Value:
     bound = prod(x.shape) // prod(step.shape) * x.format.magnitude
     axes = reduced_axes(step.layer, step.graph)
     if len(x.shape) != 4 or axes != [2, 3]:
@@ -61,7 +62,7 @@ def _summed(step: LayerPlan, x: Value, rescale: Rescale) -> Value:
     return requantize(total.reshape(step.shape), bound, rescale, step.output, step.shape)
 
 
-def max_pool(step: LayerPlan, x: Value) -> Value | list[Value]:
+def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
     kernel = tuple(step.layer.attributes["kernel_shape"])
     window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
     # ONNX Runtime refuses padding as wide as the kernel, which a dilated `ceil_mode` window can need.
@@ -83,14 +84,16 @@ def max_pool(step: LayerPlan, x: Value) -> Value | list[Value]:
     )
 
 
-def average_pool(step: LayerPlan, x: Value) -> Value:
+def average_pool(step: NoeLayerPlan, x: Value) -> Value:
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
     window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
     counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])
     ones = np.ones((channels, 1, *kernel), np.int8)
     if np.ptp(counts) == 0:
         rescale = Rescale.fit(np.full(channels, np.float32(1) / counts.max()), _POOL_BITS)
-        return convolve(step, x, Filter(ones, np.zeros(channels, np.int64), rescale, window), step.shape)
+        return convolve(
+            step, x, RescaledFilter(ones, np.zeros(channels, np.int64), window, rescale), step.shape
+        )
     # Float32 holds a sum of up to 256 16-bit values; taking the bytes apart is not worth it for borders.
     total = x.centred.apply("Conv", ones, **vars(window))
     bound = prod(kernel) * x.format.magnitude

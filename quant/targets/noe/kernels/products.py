@@ -3,18 +3,17 @@
 import numpy as np
 
 from npubench.quant.core.expression import Expr
+from npubench.quant.core.sums import accumulator_limits, wide_enough
+from npubench.quant.core.values import Value, byte_zero
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.kernels.filters import accumulator_limits
-from npubench.quant.targets.noe.requantize import wide_enough
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, byte_zero
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # The longest sum of products of two bytes that int32 holds.
 _LONGEST_INT32_SUM = (1 << 31) // 255**2
 
 
-def fully_connected(step: LayerPlan, x: Value) -> Value:
+def fully_connected(step: NoeLayerPlan, x: Value) -> Value:
     assert step.weights
     weight, bias, builder = step.weights.values, step.weights.bias, x.centred.builder
     zero = byte_zero(x.format)
@@ -30,24 +29,24 @@ def fully_connected(step: LayerPlan, x: Value) -> Value:
     )
 
 
-def matmul(step: LayerPlan, a: Value, b: Value) -> Value:
+def matmul(step: NoeLayerPlan, a: Value, b: Value) -> Value:
     bound = a.shape[-1] * a.format.magnitude * b.format.magnitude
     total = a.centred.cast(wide_enough(bound)).apply("MatMul", b.centred.cast(wide_enough(bound)))
-    target = step.output.scale * step.layer.attributes.get("factor", np.float32(1))
+    target = step.output.reciprocal * step.layer.attributes.get("factor", np.float32(1))
     return activate(
         step,
         total,
         bound,
-        Rescale.fit(target / (a.format.scale * b.format.scale), step.settings.fit_bits),
+        Rescale.fit(target / (a.format.reciprocal * b.format.reciprocal), step.settings.fit_bits),
         None,
     )
 
 
-def batch_norm(step: LayerPlan, x: Value) -> Value:
+def batch_norm(step: NoeLayerPlan, x: Value) -> Value:
     return scale_and_shift(step, x.centred, x.format.magnitude)
 
 
-def scale_and_shift(step: LayerPlan, x: Expr, magnitude: int) -> Value:
+def scale_and_shift(step: NoeLayerPlan, x: Expr, magnitude: int) -> Value:
     """x * weight + bias along the layer's channel axis, requantized."""
     assert step.weights
     rescale = step.weights.scales.rescale

@@ -8,9 +8,9 @@ from operator import add
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
-from npubench.quant.targets.noe.requantize import wide_enough
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, byte_offset, channels_last
+from npubench.quant.core.sums import wide_enough
+from npubench.quant.core.values import Value, byte_offset, channels_last
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _WEIGHT_UNIT = 1 << 13
 # From an output's index and the two sizes to a position in the input. The vendor ignores the node's `scales`.
@@ -45,7 +45,7 @@ def is_plain_resize(node: Node, graph: Graph) -> bool:
     )
 
 
-def resize(step: LayerPlan, x: Value) -> Value:
+def resize(step: NoeLayerPlan, x: Value) -> Value:
     options = step.layer.attributes
     if options.get("mode", "nearest") == "nearest":
         pick = _NEAREST[options.get("nearest_mode", "round_prefer_floor")]

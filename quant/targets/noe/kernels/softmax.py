@@ -5,25 +5,25 @@ from math import ceil, floor, log, log2, prod
 import numpy as np
 
 from npubench.quant.core.expression import Expr
+from npubench.quant.core.values import Value, look_up
 from npubench.quant.targets.noe.kernels.activations import interpolated, spread
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.targets.noe.values import Value, look_up
+from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _EXPONENTIAL_BITS = 20
 _LARGEST_EXPONENTIAL = (1 << _EXPONENTIAL_BITS) - 1
 _LOG2_E = np.float32(1.442695)
 
 
-def final_softmax(step: LayerPlan, x: Value) -> Value:
+def final_softmax(step: NoeLayerPlan, x: Value) -> Value:
     stored, axis = x.format, step.layer.attributes.get("axis", -1)
     widest = (1 << stored.bits) - 1
     drops = spread(0, widest, 1 << min(stored.bits, step.settings.lut_items_in_bits)) - widest
-    top = np.log(np.float32(_LARGEST_EXPONENTIAL)) - np.float32(stored.zero) / stored.scale
+    top = np.log(np.float32(_LARGEST_EXPONENTIAL)) - np.float32(stored.zero) / stored.reciprocal
     entries = np.rint(np.exp((stored.dequantize(drops) + top).astype(np.float64)).astype(np.float32))
     terms = _by_drop(step, x, interpolated(np.minimum(entries, _LARGEST_EXPONENTIAL), stored.bits))
     total = terms.reduce("ReduceSum", [axis]).apply("Max", 1)
-    rescale = Rescale.fit(step.output.scale, step.output.bits)
+    rescale = Rescale.fit(step.output.reciprocal, step.output.bits)
     if stored.bits == 8 and x.shape[axis] < 8 and prod(x.shape) // x.shape[axis] % 128 == 0:
         # The vendor's kernel for many short rows divides each term, with fewer bits.
         unit = 2.0 ** (31 - _EXPONENTIAL_BITS)
@@ -35,27 +35,22 @@ def final_softmax(step: LayerPlan, x: Value) -> Value:
     return Value.rounding(scaled, step.output, x.shape)
 
 
-def inner_softmax(step: LayerPlan, x: Value) -> Value:
+def inner_softmax(step: NoeLayerPlan, x: Value) -> Value:
     axis = step.layer.attributes.get("axis", -1)
     top = 31 - floor(log2(x.shape[axis]))
     drops = np.arange(1 - (1 << x.format.bits), 1)
-    exponents = np.floor(drops * Rescale.fit(_LOG2_E / x.format.scale, 13).factor)
+    exponents = np.floor(drops * Rescale.fit(_LOG2_E / x.format.reciprocal, 13).factor)
     terms = _by_drop(step, x, np.floor(np.exp2(top + exponents)))
     total = terms.reduce("ReduceSum", [axis]).clip(1, (1 << 31) - 1)
     nearest_power = (total.apply("Log") * (1 / log(2))).round()
-    gain = _in_place(nearest_power, np.exp2(step.output.bits - np.arange(32.0)), _without(x.shape, axis))
+    gain = look_up(nearest_power, np.exp2(step.output.bits - np.arange(32.0)), _without(x.shape, axis))
     return Value.rounding((terms * gain).floor(), step.output, x.shape)
 
 
-def _by_drop(step: LayerPlan, x: Value, table: np.ndarray) -> Expr:
+def _by_drop(step: NoeLayerPlan, x: Value, table: np.ndarray) -> Expr:
     """Look up each value's distance below its row's largest; the table ends at distance 0."""
     largest = x.centred.reduce("ReduceMax", [step.layer.attributes.get("axis", -1)])
-    return _in_place(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)
-
-
-def _in_place(index: Expr, table: np.ndarray, shape: tuple[int, ...]) -> Expr:
-    """Attention has four axes too, but putting its heads last would slow every sum after it."""
-    return look_up(index, table, (prod(shape),)).reshape(shape)
+    return look_up(x.centred - (largest - (len(table) - 1)), table.astype(np.float64), x.shape)
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -1,0 +1,26 @@
+"""IEEE float16 as the chips store it: its limits, and rounding to it."""
+
+import numpy as np
+
+from npubench.models.graph import Array
+
+FP16_MAX = 65504.0
+#: The smallest magnitude that rounds to infinity.
+FP16_OVERFLOW = 65520.0
+# At or below this, a value stands for minus infinity.
+_MASK_BELOW = -1e6
+
+
+def to_fp16(values: Array, saturate: bool = True) -> Array:
+    """Round to nearest even. With `saturate`, infinities become the largest numbers and NaN becomes 0."""
+    with np.errstate(over="ignore"):
+        half = values.astype(np.float16)
+    # Testing the bits is quicker than `isfinite` on float16.
+    if saturate and ((half.view(np.uint16) & 0x7FFF) >= 0x7C00).any():
+        return np.asarray(np.nan_to_num(half))
+    return half
+
+
+def is_fp16_mask(low: float, high: float) -> bool:
+    """Whether a range overflows only as an attention mask does, for which -65504 is as good."""
+    return low <= _MASK_BELOW and high < FP16_OVERFLOW

@@ -1,0 +1,87 @@
+"""Overrides in the vendor's terms: as settings for a plan, and as a cfg's selectors on export."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from npubench.errors import InputError
+from npubench.quant.core.layers import owner_of
+from npubench.quant.core.params import QuantScheme
+from npubench.quant.core.plan import Overrides, TensorOverride
+from npubench.quant.targets.noe.network import NoeLayerGraph, parse
+from npubench.quant.targets.noe.plan import NoePlan, make_plan
+from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+
+#: The settings behind each precision, cheapest first.
+PRECISIONS: dict[str, dict[str, Any]] = {
+    "int8": {},
+    "int16": {"activation_bits": 16, "weight_bits": 16, "bias_bits": 48, "lut_items_in_bits": 10},
+    **{kind: {"trigger_float_op": kind} for kind in ("float16", "bfloat16", "float32")},
+}
+_BASELINE = RECOMMENDED | {
+    "calibration_strategy_for_activation": "extrema",
+    "calibration_strategy_for_weight": "extrema",
+    "activation_bits": "8",
+    "weight_bits": "8",
+    "bias_bits": "32",
+}
+_FINE_WEIGHTS = {"weight_bits": "12", "multiplier_bits": "12", "unify_shifts_for_aiff": "False"}
+_BASELINES = {False: Settings.parse(_BASELINE), True: Settings.parse(_BASELINE | _FINE_WEIGHTS)}
+_UNSTATED = {"lut_items_in_bits": "8", "trigger_float_op": "disable"}
+
+
+def settings_for(network: NoeLayerGraph, overrides: Overrides) -> Settings:
+    """The baseline with `overrides`. A cfg picks inputs only by type, so they share a precision and no more."""
+    tensors, chosen = overrides.tensors, {}
+    shared: dict[str, Any] = {}
+    for name in filter(tensors.__contains__, network.graph.inputs):
+        shared |= _values(TensorOverride(tensors[name].precision))
+    if shared:
+        chosen = {(name, "Input"): shared for name in network.graph.inputs}
+    for layer, rule in zip(network.layers, network.rules, strict=True):
+        if layer.outputs[0] in tensors:
+            # A selector also picks the constant that the parser names after a Div.
+            own = _values(tensors[layer.outputs[0]])
+            chosen |= {(layer.name, rule.type): own, (f"{layer.name}/reciprocal", "Constant"): own}
+    return replace(_BASELINES[overrides.fine_weights], chosen=chosen)
+
+
+def _values(override: TensorOverride) -> dict[str, Any]:
+    precision = override.precision or "int8"
+    if precision not in PRECISIONS:
+        raise InputError(f"noe has no precision {precision}; use one of {', '.join(PRECISIONS)}.")
+    stated = {
+        "calibration_strategy_for_activation": override.calibration,
+        "quantize_method_for_activation": override.scheme and QuantScheme(override.scheme),
+        "weight_bits": override.weight_bits,
+        "quantize_method_for_weight": override.weight_scheme,
+    }
+    return PRECISIONS[precision] | {key: value for key, value in stated.items() if value}
+
+
+def with_selectors(
+    plan: NoePlan, chosen: dict[tuple[str, str], dict[str, Any]]
+) -> tuple[NoePlan, dict[str, str]]:
+    """The same plan from a cfg's text alone, and the user's name for each of its nodes.
+
+    Every node of a layer gets the same numbered prefix, since the vendor names a layer after any of them.
+    """
+    network, digits = plan.network, len(str(len(plan.network.layers)))
+    nodes, names, picked = [], {}, {}
+    for number, (layer, rule) in enumerate(zip(network.layers, network.rules, strict=True)):
+        prefix = f"L{number:0{digits}}_"
+        for part, node in enumerate(layer.source):
+            owner = owner_of(node.name)
+            name = f"{prefix}{part}_" + re.sub(r"\W+", "_", owner, flags=re.ASCII).strip("_")[-48:]
+            nodes.append(replace(node, name=name))
+            names[name] = owner
+        picked[f"{{{prefix}}}"] = chosen.get((layer.name, rule.type), {})
+    picked["[Input]"] = chosen.get((network.graph.inputs[0], "Input"), {})
+    lines: defaultdict[str, str] = defaultdict(str)
+    for selector, values in picked.items():
+        for key, value in values.items():
+            lines[key] += f" <{selector}:{value}{'_preferred' if key == 'trigger_float_op' else ''}>"
+    base = dict(plan.settings.text)
+    text = base | {key: f"{(_UNSTATED | base)[key]} &{line}" for key, line in lines.items()}
+    return make_plan(parse(replace(network.graph, nodes=nodes)), Settings.parse(text), plan.ranges), names

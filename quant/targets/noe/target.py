@@ -1,0 +1,89 @@
+"""The Cix NPU as a `QuantTarget`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from npubench.findings import Finding
+from npubench.models.data.dataset import Dataset
+from npubench.models.graph import Graph, Tensors
+from npubench.models.handover import strip_exporter_notes
+from npubench.models.serde import to_proto
+from npubench.quant.calibration.statistics import Detail, Statistics
+from npubench.quant.core.layers import LayerGraph
+from npubench.quant.core.plan import Overrides, QuantPlan, Range
+from npubench.quant.core.program import Program
+from npubench.quant.core.target import QuantTarget
+from npubench.quant.targets.noe.cfg import Cfg
+from npubench.quant.targets.noe.cfg_writer import write_cfg
+from npubench.quant.targets.noe.compiler import build_program
+from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.network import NoeLayerGraph, parse
+from npubench.quant.targets.noe.overrides import PRECISIONS, settings_for, with_selectors
+from npubench.quant.targets.noe.plan import NoePlan, make_plan
+from npubench.quant.targets.noe.ranges import choose_ranges, observe
+from npubench.quant.targets.noe.settings import Settings
+
+if TYPE_CHECKING:
+    from npubench.models.origin import Origin
+
+
+@dataclass
+class NoeQuantTarget(QuantTarget):
+    """cixbuild's parser and optimizer. `cfg` is the user's own, and `notes` are findings about the settings."""
+
+    settings: Settings
+    cfg: Cfg | None = None
+    notes: Sequence[Finding] = ()
+    saved_ranges: Path | None = None
+    precisions = tuple(PRECISIONS)
+
+    def fuse(self, graph: Graph) -> NoeLayerGraph:
+        return parse(graph)
+
+    def observe(
+        self, network: LayerGraph, samples: Dataset, threads: int, detail: Detail = Detail.EXTREMES
+    ) -> dict[str, Statistics]:
+        return observe(cast(NoeLayerGraph, network), self.settings, samples, threads, detail)
+
+    def choose_ranges(
+        self, network: LayerGraph, statistics: Mapping[str, Statistics], overrides: Overrides | None = None
+    ) -> dict[str, Range]:
+        return choose_ranges(*self._with_settings(network, overrides), statistics)
+
+    def plan(
+        self, network: LayerGraph, ranges: Mapping[str, Range], overrides: Overrides | None = None
+    ) -> NoePlan:
+        return make_plan(*self._with_settings(network, overrides), ranges)
+
+    def _with_settings(
+        self, network: LayerGraph, overrides: Overrides | None
+    ) -> tuple[NoeLayerGraph, Settings]:
+        own = cast(NoeLayerGraph, network)
+        return own, settings_for(own, overrides) if overrides else self.settings
+
+    def lower(self, plan: QuantPlan, taps: Sequence[str] = ()) -> Program:
+        return build_program(cast(NoePlan, plan), taps)
+
+    def findings(self, plan: QuantPlan) -> list[Finding]:
+        return [*self.notes, *plan_findings(cast(NoePlan, plan))]
+
+    def as_exported(self, plan: QuantPlan) -> tuple[NoePlan, dict[str, str]]:
+        own = cast(NoePlan, plan)
+        return (own, {}) if own.settings.chosen is None else with_selectors(own, own.settings.chosen)
+
+    def export(
+        self, plan: QuantPlan, samples: Sequence[Tensors], model: Path, origin: "Origin | None" = None
+    ) -> list[Path]:
+        exported = self.as_exported(plan)[0]
+        graph = exported.network.graph
+        proto = to_proto(graph.subgraph(graph.outputs))
+        strip_exporter_notes(proto)
+        if origin:
+            origin.store_in(proto)
+        model.write_bytes(proto.SerializeToString())
+        return [
+            model,
+            *write_cfg(model.with_suffix(".cfg"), model, graph, exported.settings, samples, self.cfg),
+        ]
