@@ -26,13 +26,15 @@ if TYPE_CHECKING:
     from npubench.quant.tuning.tuner import Tuner
 
 _OM = "model.om"
-# What pyACL does not tell: each tensor's type in the ONNX model, and the picture that AIPP expects.
+# What pyACL does not tell: each tensor's type in the ONNX model, and the image that AIPP expects.
 _PORTS = "ports.json"
 # The float graph, from which `inspect` lowers again with taps.
 _SOURCE = "source.onnx"
 
 
 class AscendBackend(Backend[AscendOptions]):
+    """An Ascend NPU in fp16."""
+
     name = "ascend"
     options_type = AscendOptions
     latency_kind = "simulator"
@@ -61,22 +63,22 @@ class AscendBackend(Backend[AscendOptions]):
         (folder / _SOURCE).write_bytes(to_proto(model.graph).SerializeToString())
         facts: Facts = {"precision_mode": self.options.precision_mode, "overflow_mode": self.options.overflow}
         artifact = Artifact(folder, (_OM,), facts, findings)
-        return artifact.with_estimate(lambda: self.cost_model(model.graph).estimate())
+        return artifact.with_estimate(lambda: self.cost_model(model).estimate())
 
     def export(self, job: ExportJob) -> Deployment:
         from npubench.backends.ascend.export import export_ascend
 
         return export_ascend(job, self.options)
 
-    def cost_model(self, graph: Graph) -> "CostModel":
+    def cost_model(self, model: Model) -> "CostModel":
         from npubench.backends.ascend.atc.precision import read_precision
-        from npubench.quant.cost.estimate import CostModel
+        from npubench.quant.cost.estimate import NpuCostModel
 
-        options = self.options
+        options, graph = self.options, model.graph
         plan = read_precision(options, graph).plan(graph)
         precisions = {name: "float16" if formats.reads_fp16 else "float32" for name, formats in plan.items()}
         device = device_for(options.soc_version, options.device_file)
-        return CostModel(
+        return NpuCostModel(
             graph, device, precisions, options.insert_op_conf is not None, options.enable_small_channel
         )
 
@@ -101,8 +103,10 @@ class AscendBackend(Backend[AscendOptions]):
 
     def load(self, artifact: Artifact) -> Session:
         from npubench.backends.ascend.session import AscendSession
+        from npubench.backends.ascend.simulated import SimulatedDevice
 
-        return AscendSession(artifact.folder / _OM, _read_gear(artifact), self.options, self.threads)
+        device = SimulatedDevice(self.options.soc_version, self.threads)
+        return AscendSession(device, artifact.folder / _OM, _read_gear(artifact), self.options)
 
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
         from npubench.backends.ascend.session import AscendInspector

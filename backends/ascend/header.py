@@ -8,9 +8,6 @@ import numpy as np
 from npubench.quant.targets.ascend.aipp import Aipp
 from npubench.quant.targets.ascend.soc import Overflow
 
-#: The extra input of a model with gears.
-GEAR_INPUT = "ascend_mbatch_shape_data"
-
 
 @dataclass(frozen=True)
 class Port:

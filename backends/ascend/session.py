@@ -7,10 +7,11 @@ from time import perf_counter
 import onnx
 
 from npubench.backends.ascend.atc.precision import read_precision
-from npubench.backends.ascend.client import Device, DeviceModel, upload
+from npubench.backends.ascend.client import AclDevice, DeviceModel
 from npubench.backends.ascend.header import Gear, Port
 from npubench.backends.ascend.options import AscendOptions
 from npubench.backends.ascend.ports import from_buffer, to_buffer
+from npubench.backends.ascend.simulated import SimulatedDevice
 from npubench.backends.base import Inspection, Inspector, Session
 from npubench.models.graph import Array, Tensors
 from npubench.models.serde import from_proto, infer_specs
@@ -21,15 +22,15 @@ from npubench.quant.targets.ascend.rounding import count_overflows
 class _Inputs:
     """Turns feeds into what the model's input buffers hold."""
 
-    def __init__(self, device: Device, ports: Sequence[Port], options: AscendOptions) -> None:
+    def __init__(self, device: AclDevice, ports: Sequence[Port], options: AscendOptions) -> None:
         self._ports, self._overflow = ports, options.overflow
         self.pipelines = {}
         for port in ports:
             if port.aipp:
-                # Only pictures need OpenCV.
-                from npubench.backends.ascend.preprocessing import PicturePipeline
+                # Only images need OpenCV.
+                from npubench.backends.ascend.preprocessing import DvppPipeline
 
-                self.pipelines[port.name] = PicturePipeline(device, port.name, port.aipp, options)
+                self.pipelines[port.name] = DvppPipeline(device, port.name, port.aipp, options)
 
     def prepare(self, feeds: Mapping[str, Array]) -> tuple[list[Array], dict[str, float]]:
         stored, stage_ms = [], dict[str, float]()
@@ -44,9 +45,10 @@ class _Inputs:
 
 
 class AscendSession(Session):
-    def __init__(self, om: Path, gear: Gear, options: AscendOptions, threads: int) -> None:
-        self._ports = gear.outputs
-        self._device = Device(options.soc_version, threads)
+    """An `.om` on a device, which the session closes."""
+
+    def __init__(self, device: AclDevice, om: Path, gear: Gear, options: AscendOptions) -> None:
+        self._device, self._ports = device, gear.outputs
         with self._device.active():
             self._model = DeviceModel(self._device, om)
             self._inputs = _Inputs(self._device, gear.inputs, options)
@@ -57,8 +59,7 @@ class AscendSession(Session):
         with self._device.active():
             stored, self._stage_ms = self._inputs.prepare(feeds)
             start = perf_counter()
-            for binding, values in zip(self._model.inputs, stored, strict=True):
-                upload(binding.address, binding.size, values)
+            self._model.feed(stored)
             self._model.execute()
             results = self._model.results()
         if self.decodes:
@@ -75,13 +76,15 @@ class AscendSession(Session):
 
 
 class AscendInspector(Inspector):
+    """The float graph lowered again with taps, behind the session's own preprocessing."""
+
     def __init__(
         self, source: Path, gear: Gear, options: AscendOptions, taps: Sequence[str], threads: int
     ) -> None:
         graph = infer_specs(from_proto(onnx.load(source)))
         self._simulation = Simulation(graph, read_precision(options, graph), taps, threads=threads)
         self._gear, self._overflow = gear, options.overflow
-        self._device = Device(options.soc_version, threads)
+        self._device = SimulatedDevice(options.soc_version, threads)
         with self._device.active():
             self._inputs = _Inputs(self._device, gear.inputs, options)
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from npubench.backends.base import Session
 from npubench.backends.ncnn.binding import Binding, BlobPort, read_layers
+from npubench.backends.ncnn.client import check
 from npubench.backends.ncnn.inspector import BlobInspector
 from npubench.backends.ncnn.options import NcnnArmOptions, NcnnOptions
-from npubench.backends.ncnn.session import Engine, check, extract, to_mat
+from npubench.backends.ncnn.session import Engine, extract, to_mat
 from npubench.backends.ncnn.weights import load_weights
 from npubench.models.graph import Array, Tensors
 from npubench.quant.cost.ncnn.device import board_cpu

@@ -1,34 +1,34 @@
-"""One model on `libnoe`, opened as a program on the board would open it."""
+"""One model on `libnoe`, as a program on the board opens it. It needs only numpy and that module."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npubench.backends.noe.constants import (
-    NUMPY_TYPES,
-    noe_create_job_cfg_t,
-    noe_tensor_type_t,
-    tensor_desc_t,
-)
-from npubench.backends.noe.libnoe import NPU
-from npubench.models.graph import Array
+from npubench.backends.noe.constants import NUMPY_TYPES, tensor_desc_t
 
-_INPUT, _OUTPUT = noe_tensor_type_t
+if TYPE_CHECKING:
+    from npubench.models.graph import Array
 
 
-class Client:
-    """A context, a graph and one job. Any status but success raises RuntimeError."""
+class NoeClient:
+    """A context, a graph and one job on `npu`, a `libnoe.NPU`. Any status but success raises RuntimeError."""
 
-    def __init__(self, model_path: str | os.PathLike[str], threads: int | None = None) -> None:
-        self.npu = NPU(threads)
-        self._check(self.npu.noe_init_context())
-        status, self.graph_id = self.npu.noe_load_graph(model_path)
+    def __init__(self, libnoe: ModuleType, npu: Any, model_path: str | os.PathLike[str]) -> None:
+        self.npu, sides = npu, libnoe.noe_tensor_type_t
+        self._output = sides.NOE_TENSOR_TYPE_OUTPUT
+        self._check(npu.noe_init_context())
+        status, self.graph_id = npu.noe_load_graph(os.fspath(model_path))
         if status:
-            self.npu.noe_deinit_context()
+            npu.noe_deinit_context()
         self._check(status)
-        self.in_tensor_desc, self.out_tensor_desc = self._descriptors(_INPUT), self._descriptors(_OUTPUT)
-        status, self.job_id = self.npu.noe_create_job(self.graph_id, noe_create_job_cfg_t())
+        self.in_tensor_desc = self._descriptors(sides.NOE_TENSOR_TYPE_INPUT)
+        self.out_tensor_desc = self._descriptors(self._output)
+        status, self.job_id = npu.noe_create_job(self.graph_id, libnoe.noe_create_job_cfg_t())
         self._check(status)
 
     def load_inputs(self, buffers: Sequence[Array]) -> None:
@@ -42,7 +42,7 @@ class Client:
         """Flat and read-only, in each buffer's own type."""
         buffers = []
         for descriptor in self.out_tensor_desc:
-            status, data = self.npu.noe_get_tensor(self.job_id, _OUTPUT, descriptor.id)
+            status, data = self.npu.noe_get_tensor(self.job_id, self._output, descriptor.id)
             self._check(status)
             buffers.append(np.frombuffer(data, NUMPY_TYPES[descriptor.data_type]))
         return buffers
@@ -60,3 +60,9 @@ class Client:
     def _check(self, status: int) -> None:
         if status:
             raise RuntimeError(self.npu.noe_get_error_message(status))
+
+
+def Client(path: str | os.PathLike[str], threads: int) -> NoeClient:
+    from npubench.backends.noe import libnoe
+
+    return NoeClient(libnoe, libnoe.NPU(threads), path)

@@ -7,7 +7,8 @@ from math import inf
 
 import numpy as np
 
-from npubench.backends.noe.client import Client
+from npubench.backends.noe import libnoe
+from npubench.backends.noe.client import NoeClient
 from npubench.backends.noe.constants import NUMPY_TYPES, tensor_desc_t
 from npubench.models.graph import Array
 from npubench.quant.core.params import QuantParams
@@ -15,11 +16,11 @@ from npubench.quant.core.params import QuantParams
 __all__ = ["EngineInfer"]
 
 
-class EngineInfer(Client):
-    """The durations and rates are the simulator's, for the inference call alone."""
+class EngineInfer(NoeClient):
+    """The vendor's helper class. The durations and rates are the simulator's, for the inference alone."""
 
     def __init__(self, model_path: str | os.PathLike[str]) -> None:
-        super().__init__(model_path)
+        super().__init__(libnoe, libnoe.NPU(), model_path)
         self.input_type = [NUMPY_TYPES[descriptor.data_type] for descriptor in self.in_tensor_desc]
         self.output_type = [NUMPY_TYPES[descriptor.data_type] for descriptor in self.out_tensor_desc]
         self._runs, self._latest, self._total, self._shortest = 0, 0.0, 0.0, inf

@@ -1,4 +1,6 @@
-"""The clock around a session."""
+"""The clock around a session. It needs only numpy."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,11 +9,13 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npubench.backends.base import Session
-from npubench.models.graph import Array, Tensors
+if TYPE_CHECKING:
+    from npubench.backends.base import Session
+    from npubench.models.graph import Array, Tensors
 
 # Long enough to refill the caches, and for the last backend's threads to stop spinning.
 _WARM_UP_SECONDS = 0.015
@@ -23,7 +27,9 @@ _MOST_RUNS_IN_A_TURN = 20_000
 
 @dataclass(frozen=True)
 class Turn:
-    """`instability` is the largest change in an output since the first run, as a share of its peak.
+    """The timed runs of one turn.
+
+    `instability` is the largest change in an output since the first run, as a share of its peak.
     `waited_ms` is how long the process's threads stood in line for a core during the runs.
     """
 
@@ -34,6 +40,7 @@ class Turn:
 
 
 def timed_run(session: Session, feeds: Mapping[str, Array]) -> tuple[Tensors, Turn]:
+    """One inference's outputs, and its time as a turn."""
     start = perf_counter()
     outputs = session.run(feeds)
     run_ms = (perf_counter() - start) * 1e3

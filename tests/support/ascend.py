@@ -7,10 +7,13 @@ from PIL import Image
 
 from npubench.backends.ascend import acl
 from npubench.backends.ascend.atc.tool import convert
-from npubench.backends.ascend.client import checked, download, upload
+from npubench.backends.ascend.client import AclCalls
 from npubench.models.builder import GraphBuilder
 
 from support.graphs import save
+
+_CALLS = AclCalls(acl)
+checked, download, upload = _CALLS.checked, _CALLS.download, _CALLS.upload
 
 RGB_AIPP = "aipp_op { aipp_mode: static input_format: RGB888_U8 }"
 

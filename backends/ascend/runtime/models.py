@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npubench.backends.ascend.header import GEAR_INPUT, Gear, Header, Port
+from npubench.backends.ascend.constants import GEAR_INPUT
+from npubench.backends.ascend.header import Gear, Header, Port
 from npubench.backends.ascend.runtime.datasets import DataBuffer, Dataset
 from npubench.backends.ascend.runtime.handles import Resource
 from npubench.backends.ascend.runtime.hazards import Uses

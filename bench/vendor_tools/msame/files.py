@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npubench.backends.ascend.client import Binding
+from npubench.backends.ascend.client import DeviceBuffer
 from npubench.bench.output_folder import hold_folder, new_folder
 from npubench.errors import InputError
 from npubench.models.graph import Array
@@ -15,7 +15,7 @@ from npubench.models.graph import Array
 _SUFFIXES = (".bin", ".npy")
 
 
-def find_samples(text: str, inputs: Sequence[Binding]) -> tuple[list[tuple[Path, ...]], bool]:
+def find_samples(text: str, inputs: Sequence[DeviceBuffer]) -> tuple[list[tuple[Path, ...]], bool]:
     """Each sample's files, and whether they came from folders. Folders are paired in name order."""
     paths = [Path(part.strip()).expanduser() for part in text.split(",") if part.strip()]
     if not paths:
@@ -49,7 +49,7 @@ def _listing(folder: Path) -> list[Path]:
     return files
 
 
-def read_input(path: Path, binding: Binding, shape: tuple[int, ...], size: int) -> Array:
+def read_input(path: Path, binding: DeviceBuffer, shape: tuple[int, ...], size: int) -> Array:
     wanted = f"{binding.name} takes {size} bytes: {binding.dtype} {list(shape)}"
     is_array = path.suffix.lower() == ".npy"
     try:

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from npubench.backends.ascend.client import AclCallError, Binding, Device, DeviceModel, upload
+from npubench.backends.ascend.client import AclCallError, DeviceBuffer, DeviceModel
+from npubench.backends.ascend.simulated import SimulatedDevice
 from npubench.bench.vendor_tools.msame.files import claim_folder, find_samples, read_input, write_output
 from npubench.errors import InputError
 from npubench.models.graph import Array
@@ -45,7 +46,7 @@ class Settings:
 
 
 def run_msame(settings: Settings, echo: Echo) -> None:
-    with closing(Device(None, device=settings.device)) as device, device.active():
+    with closing(SimulatedDevice(None, index=settings.device)) as device, device.active():
         try:
             model = DeviceModel(device, settings.model, settings.output_sizes)
         except AclCallError as error:
@@ -101,8 +102,7 @@ class _Run:
         model = self._model
         feeds = [self._feed(binding, paths[i] if paths else None) for i, binding in enumerate(model.inputs)]
         with self._timed(_UPLOAD):
-            for binding, values in zip(model.inputs, feeds, strict=True):
-                upload(binding.address, binding.size, values)
+            model.feed(feeds)
         for _ in range(warm_ups):
             model.execute()
         for _ in range(self._settings.loop):
@@ -112,7 +112,7 @@ class _Run:
         with self._timed(_DOWNLOAD):
             return model.results()
 
-    def _feed(self, binding: Binding, path: Path | None) -> Array:
+    def _feed(self, binding: DeviceBuffer, path: Path | None) -> Array:
         shape = binding.shape_in(self._gear)
         size = binding.size * prod(shape) // max(prod(binding.shape_in(self._largest)), 1)
         if path:

@@ -7,9 +7,8 @@ from PIL import Image
 
 from npubench.backends.ascend import acl
 from npubench.backends.ascend.acl import media
-from npubench.backends.ascend.client import checked, download, upload
 
-from support.ascend import encoded, malloc, misuse, smooth_picture, start
+from support.ascend import checked, download, encoded, malloc, misuse, smooth_picture, start, upload
 
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 64), np.uint8)
 

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from npubench.backends.ascend import acl
-from npubench.backends.ascend.client import checked
 
-from support.ascend import Doubler, malloc, misuse, start
+from support.ascend import Doubler, checked, malloc, misuse, start
 
 
 def on_another_thread(function):

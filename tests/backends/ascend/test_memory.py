@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from npubench.backends.ascend import acl
-from npubench.backends.ascend.client import checked
 
-from support.ascend import malloc, misuse, start
+from support.ascend import checked, malloc, misuse, start
 
 pytestmark = pytest.mark.usefixtures("started")
 

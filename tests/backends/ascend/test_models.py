@@ -4,10 +4,20 @@ import numpy as np
 import pytest
 
 from npubench.backends.ascend import acl
-from npubench.backends.ascend.client import checked, download, upload
 from npubench.models.builder import GraphBuilder
 
-from support.ascend import Doubler, build_om, dataset, malloc, misuse, scaling, start
+from support.ascend import (
+    Doubler,
+    build_om,
+    checked,
+    dataset,
+    download,
+    malloc,
+    misuse,
+    scaling,
+    start,
+    upload,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from npubench.backends.ascend import acl
-from npubench.backends.ascend.client import checked
 
-from support.ascend import Doubler, build_om, misuse, scaling, start
+from support.ascend import Doubler, build_om, checked, misuse, scaling, start
 
 
 @pytest.fixture
