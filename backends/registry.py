@@ -78,6 +78,12 @@ class BuildFileReader(Protocol):
     def path_findings(self, path: Path, used: list[Path]) -> list[Finding]:
         """What to know of where those of its files that are `used` were found."""
 
+    def portable_copy(self, path: Path) -> bytes | None:
+        """The file as another machine needs it, with the files that it names at the same distances.
+
+        None if it serves as it is.
+        """
+
 
 def build_file_reader(path: Path) -> BuildFileReader | None:
     """The reader of a TARGET that is a vendor's build file."""
@@ -90,5 +96,5 @@ def build_files(options: Mapping[str, Mapping[str, Any]]) -> dict[Path, BuildFil
     return {
         Path(str(options[backend][key])): resolve_name(reader)
         for backend, key, reader in _BUILD_FILES.values()
-        if key in options.get(backend, {})
+        if options.get(backend, {}).get(key)
     }

@@ -1,5 +1,7 @@
 """A cixbuild `.cfg` as a TARGET."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -68,3 +70,11 @@ def _calibration(cfg: Cfg) -> dict[str, Any]:
     path = cfg.file(cfg.optimizer["calibration_data"])
     source = {"path": path, "bind": "order", "as_stored": True, "layout": "model"}
     return {"calib": source | _DATASETS[dataset.lower()]}
+
+
+def portable_copy(path: Path) -> bytes | None:
+    """The cfg with `opt_config` starting from its own folder: another machine lacks our working folder."""
+    if not (layers := read_cfg(path).opt_config):
+        return None
+    route = os.fsencode(os.path.relpath(layers, path.parent))
+    return re.sub(rb"(?im)^([ \t]*opt_config[ \t]*[=:]).*", lambda x: x[1] + route, path.read_bytes())

@@ -1,6 +1,5 @@
 """Opening and checking every workload of a suite before any of it runs."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npubench.backends.registry import parse_options
+from npubench.backends.registry import build_files, parse_options
 from npubench.bench.environment import describe_environment
 from npubench.bench.harness.cache import cache_key
 from npubench.bench.harness.rows import describe_workload
@@ -23,7 +22,6 @@ from npubench.bench.workload.prepared import Labels
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
-from npubench.quant.targets.noe.cfg import read_cfg
 
 
 def plan_cells(
@@ -60,20 +58,17 @@ def plan_cells(
                 ),
                 job=job,
                 files=frozenset(files | pack(Job(parcel, labels, settled, option_files), job)),
-                stand_ins=_portable_cfg(settled, job.with_suffix(".cfg")),
+                stand_ins=dict(_stand_ins(settled, job)),
             )
 
 
-def _portable_cfg(variant: Variant, copy: Path) -> dict[Path, Path]:
-    """A worker has neither our root nor our working folder, so `opt_config` must start from the cfg."""
-    cfg = variant.options.get("noe", {}).get("cfg")
-    if not (cfg and (layers := read_cfg(cfg).opt_config)):
-        return {}
-    route = os.fsencode(os.path.relpath(layers, cfg.parent))
-    copy.write_bytes(
-        re.sub(rb"(?im)^([ \t]*opt_config[ \t]*[=:]).*", lambda x: x[1] + route, cfg.read_bytes())
-    )
-    return {cfg: copy}
+def _stand_ins(variant: Variant, job: Path) -> Iterator[tuple[Path, Path]]:
+    """Each build file that would not work on another machine as it is, with a copy that does."""
+    for path, reader in build_files(variant.options).items():
+        if contents := reader.portable_copy(path):
+            copy = job.with_suffix(f".job{path.suffix}.copy")
+            copy.write_bytes(contents)
+            yield path, copy
 
 
 def _save(labels: Labels, path: Path) -> Path:
