@@ -14,6 +14,7 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.model import Model
+from npubench.quant.comparison.quantization import Quantization
 
 if TYPE_CHECKING:
     from npubench.quant.analysis.quantized import QuantAnalysis
@@ -50,15 +51,6 @@ class EstimatedLatency:
 
 
 @dataclass(frozen=True)
-class BufferFormat:
-    """How an input's or output's buffer holds values: real = (stored + zero) / scale, in numpy's `dtype`."""
-
-    scale: float
-    zero: int
-    dtype: str
-
-
-@dataclass(frozen=True)
 class Artifact:
     """A compiled model. The cache moves the folder, so the files in it refer to each other by name only.
 
@@ -71,7 +63,7 @@ class Artifact:
     facts: Facts = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     estimate: EstimatedLatency | None = None
-    io_formats: dict[str, BufferFormat] = field(default_factory=dict)
+    io_formats: dict[str, Quantization] = field(default_factory=dict)
 
     def with_estimate(self, estimate: Callable[[], "Estimate"]) -> Self:
         """The artifact with its estimate, or with a finding that says why it has none."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from npubench.backends.ascend.header import Port
 from npubench.models.graph import Array
-from npubench.quant.targets.ascend.rounding import to_fp16
+from npubench.quant.core.float16 import to_fp16
 from npubench.quant.targets.ascend.soc import Overflow
 
 

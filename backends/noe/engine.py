@@ -65,8 +65,8 @@ class EngineInfer(NoeClient):
 
 def _format(descriptor: tensor_desc_t) -> QuantParams:
     dtype = np.dtype(NUMPY_TYPES[descriptor.data_type])
-    return QuantParams(
-        np.float32(descriptor.scale), descriptor.zero_point, 8 * dtype.itemsize, dtype.kind == "i"
+    return QuantParams.from_reciprocal(
+        descriptor.scale, descriptor.zero_point, 8 * dtype.itemsize, dtype.kind == "i"
     )
 
 

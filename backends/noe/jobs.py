@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from npubench.models.graph import Tensors
-from npubench.quant.targets.noe.program import QuantizedPort, Simulator
+from npubench.quant.core.program import QuantizedPort, Simulator
 
 
 def _zeroed(ports: tuple[QuantizedPort, ...]) -> Tensors:

@@ -26,7 +26,7 @@ from npubench.backends.noe.constants import (
 )
 from npubench.backends.noe.jobs import Job
 from npubench.errors import InputError
-from npubench.quant.targets.noe.program import QuantizedPort, Simulator
+from npubench.quant.core.program import QuantizedPort, Simulator
 
 # A time-out is chosen for the chip, and would stop a sound program on the much slower simulator.
 _SLOWDOWN = 100
@@ -194,7 +194,7 @@ class NPU:
     def noe_get_tensor_descriptor(self, graph_id: int, tensor_type: int, index: int) -> tensor_desc_t:
         """Has no status to give, so it raises RuntimeError."""
         port = _port(self._simulator(graph_id), tensor_type, index)
-        return tensor_desc_t(index, _size(port), port.scale, port.zero, DATA_TYPES[port.buffer_dtype])
+        return tensor_desc_t(index, _size(port), port.reciprocal, port.zero, DATA_TYPES[port.buffer_dtype])
 
     @_paired(0)
     def noe_create_job(self, graph_id: int, config: noe_create_job_cfg_t) -> int:

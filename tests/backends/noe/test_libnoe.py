@@ -10,7 +10,7 @@ import pytest
 from npubench.backends.noe import libnoe
 from npubench.backends.noe.engine import EngineInfer
 from npubench.bench.quantize import quantize
-from npubench.quant.targets.noe.program import Simulator
+from npubench.quant.core.program import Simulator
 
 from support.noe import GOLDEN
 
