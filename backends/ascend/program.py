@@ -11,7 +11,7 @@ from npubench.models.graph import Array
 from npubench.quant.targets.ascend.execution import load_lowered
 
 
-class Program:
+class OmExecutor:
     """Gears are prepared when first used, except the largest."""
 
     def __init__(self, file: OmFile, threads: int | None) -> None:

@@ -49,10 +49,10 @@ class NcnnInspector(BlobInspector):
         with self._session.start(feeds) as extractor:
             extractor.set_light_mode(False)
             outputs, overflows = self._session.finish(extractor), {}
-            spoilt: set[str] = set()
+            non_finite: set[str] = set()
             for layer in self._watched:
                 count = sum(np.count_nonzero(~np.isfinite(extract(extractor, top))) for top in layer.tops)
-                if count and layer.bottoms and spoilt.isdisjoint(layer.bottoms):
+                if count and layer.bottoms and non_finite.isdisjoint(layer.bottoms):
                     overflows[layer.name] = int(count)
-                spoilt.update(layer.tops if count else ())
+                non_finite.update(layer.tops if count else ())
             return outputs, {blob: extract(extractor, blob) for blob in blobs}, overflows

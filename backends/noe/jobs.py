@@ -12,7 +12,7 @@ def _zeroed(ports: tuple[QuantizedPort, ...]) -> Tensors:
     return {port.name: np.zeros(port.shape, port.buffer_dtype) for port in ports}
 
 
-class Job:
+class NpuJob:
     """Buffers start as zero bytes, and keep their contents from one inference to the next."""
 
     def __init__(self, simulator: Simulator, graph_id: int, created_at: str) -> None:

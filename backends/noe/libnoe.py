@@ -24,7 +24,7 @@ from npubench.backends.noe.constants import (
     noe_tensor_type_t,
     tensor_desc_t,
 )
-from npubench.backends.noe.jobs import Job
+from npubench.backends.noe.jobs import NpuJob
 from npubench.errors import InputError
 from npubench.quant.core.program import QuantizedPort, Simulator
 
@@ -64,7 +64,7 @@ class _Context:
     clusters: int = 1
     cores: int = 3
     graphs: dict[int, tuple[Simulator, str]] = field(default_factory=dict)
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, NpuJob] = field(default_factory=dict)
     graph_numbers: "count[int]" = field(default_factory=lambda: count(1))
     job_numbers: "count[int]" = field(default_factory=lambda: count(1))
 
@@ -204,7 +204,7 @@ class NPU:
                 "noe_create_job needs a noe_create_job_cfg_t(); the board's runtime crashes without one"
             )
         job_id = graph_id + next(self._context.job_numbers)
-        self._context.jobs[job_id] = Job(simulator, graph_id, _caller())
+        self._context.jobs[job_id] = NpuJob(simulator, graph_id, _caller())
         return job_id
 
     @_status
@@ -286,12 +286,12 @@ class NPU:
             raise _Refusal("INVALID_GRAPH_ID", f"no graph {graph_id} is loaded")
         return self._context.graphs[graph_id][0]
 
-    def _job(self, job_id: int) -> Job:
+    def _job(self, job_id: int) -> NpuJob:
         if job_id not in self._context.jobs:
             raise _Refusal("INVALID_JOB_ID", f"there is no job {job_id}")
         return self._context.jobs[job_id]
 
-    def _idle_job(self, job_id: int) -> Job:
+    def _idle_job(self, job_id: int) -> NpuJob:
         job = self._job(job_id)
         job.finishes_within(None)
         return job
@@ -304,7 +304,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise _Refusal("OPEN_FILE_FAIL", f"{os.fspath(path)}: {error.strerror}") from error
 
 
-def _fill(job: Job, index: int, data: bytes | None) -> None:
+def _fill(job: NpuJob, index: int, data: bytes | None) -> None:
     port = _port(job.simulator, noe_tensor_type_t.NOE_TENSOR_TYPE_INPUT, index)
     if data is None:
         raise _Refusal("NULL_PTR", "the data is None")

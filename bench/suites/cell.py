@@ -15,7 +15,7 @@ from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress
 from npubench.bench.run_files import RESULT_FILE
 from npubench.bench.settings import RunSettings
-from npubench.bench.suites.matrix import Variant
+from npubench.bench.suites.matrix import SuiteVariant
 from npubench.bench.suites.parcel import unpack
 from npubench.errors import BackendError
 from npubench.locks import lock_folder
@@ -28,12 +28,12 @@ _HOST_LOCK = Path("/tmp/npubench-timing.lock")
 
 
 @dataclass(frozen=True)
-class Job:
+class CellJob:
     """What a machine needs to run a cell. `workload` is a parcel, and `labels` an npy."""
 
     workload: Path
     labels: Path | None
-    variant: Variant
+    variant: SuiteVariant
     option_files: list[Path]
 
 
@@ -48,12 +48,12 @@ class CellResult(Record):
 
 @dataclass(frozen=True)
 class Cell:
-    """`key` covers all that decides the result. `job` is the parcel of a `Job`, and `files` all it needs."""
+    """`key` covers all that decides the result. `job` is the parcel of a `CellJob`, and `files` all it needs."""
 
     workload: Workload
     #: The same, for a result in which no backend calibrated.
     uncalibrated: Workload
-    variant: Variant
+    variant: SuiteVariant
     folder: Path
     key: str
     job: Path
@@ -73,7 +73,7 @@ def run_job(parcel: Path, root: Path, folder: Path | None, progress: Progress) -
     with ExitStack() as held:
         _wait_until_alone(held, progress)
         folder = folder and held.enter_context(cell_files(folder))
-        job: Job = unpack(parcel, root)
+        job: CellJob = unpack(parcel, root)
         settings, environment = RunSettings.checked(**job.variant.settings), describe_environment()
         with Harness(settings, progress) as harness:
             workload = unpack(job.workload, root)
@@ -97,7 +97,7 @@ def cell_files(folder: Path) -> Iterator[Path]:
         yield scratch
 
 
-def _failures(workload: str, variant: Variant, message: str) -> list[Run]:
+def _failures(workload: str, variant: SuiteVariant, message: str) -> list[Run]:
     return [
         Run(workload=workload, backend=backend, variant=variant.label, status="failed", message=message)
         for backend in variant.settings["backends"]

@@ -26,7 +26,7 @@ class Suite(BaseModel, extra="forbid"):
 
 
 @dataclass(frozen=True)
-class Variant:
+class SuiteVariant:
     """The backends that share a choice of the settings that vary. `settings` are those of `RunSettings`."""
 
     label: str | None
@@ -64,11 +64,13 @@ def read_suite(target: str | Path | None) -> Suite | None:
         raise InputError(f"In {target}: `{key}`: {problem.reason}.") from None
 
 
-def variants(suite: Suite, path: Path, given: Mapping[str, Any], options: BackendOptions) -> list[Variant]:
+def variants(
+    suite: Suite, path: Path, given: Mapping[str, Any], options: BackendOptions
+) -> list[SuiteVariant]:
     """Checked variants. `given` and `options` come from the command, and replace the suite's values."""
     axes = list(_axes(suite.settings, path))
     replaced = merge_options(options)
-    found: dict[str, Variant] = {}
+    found: dict[str, SuiteVariant] = {}
     for backend in given.get("backends") or select_backends(suite.backends):
         overridden = replaced.get(backend, {})
         own = [
@@ -85,7 +87,9 @@ def variants(suite: Suite, path: Path, given: Mapping[str, Any], options: Backen
             for choice in choices:
                 if choice.name is not None:
                     stated.setdefault(choice.name, {})[choice.key] = choice.value
-            variant = found.setdefault(label, Variant(label or None, {**settings, **given, "backends": []}))
+            variant = found.setdefault(
+                label, SuiteVariant(label or None, {**settings, **given, "backends": []})
+            )
             variant.settings["backends"].append(backend)
             variant.options[backend] = merge_options(stated, options).get(backend, {})
     _check_size(len(found) * len(suite.workloads))

@@ -14,8 +14,8 @@ from npubench.bench.harness.cache import cache_key
 from npubench.bench.harness.rows import describe_workload
 from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, merge_options
-from npubench.bench.suites.cell import Cell, Job
-from npubench.bench.suites.matrix import Variant
+from npubench.bench.suites.cell import Cell, CellJob
+from npubench.bench.suites.matrix import SuiteVariant
 from npubench.bench.suites.parcel import pack
 from npubench.bench.workload import prepare
 from npubench.bench.workload.prepared import Labels
@@ -25,7 +25,7 @@ from npubench.files import digest_file
 
 
 def plan_cells(
-    workloads: Iterable[Workload], variants: Sequence[Variant], scratch: Path, progress: Progress
+    workloads: Iterable[Workload], variants: Sequence[SuiteVariant], scratch: Path, progress: Progress
 ) -> Iterator[Cell]:
     """Prepared workloads wait in `scratch`, so that only one is in memory."""
     versions = describe_environment()["versions"]
@@ -57,12 +57,12 @@ def plan_cells(
                     versions, contents, repr(settled), list(map(digest_file, option_files)), str(folder)
                 ),
                 job=job,
-                files=frozenset(files | pack(Job(parcel, labels, settled, option_files), job)),
+                files=frozenset(files | pack(CellJob(parcel, labels, settled, option_files), job)),
                 stand_ins=dict(_stand_ins(settled, job)),
             )
 
 
-def _stand_ins(variant: Variant, job: Path) -> Iterator[tuple[Path, Path]]:
+def _stand_ins(variant: SuiteVariant, job: Path) -> Iterator[tuple[Path, Path]]:
     """Each build file that would not work on another machine as it is, with a copy that does."""
     for path, reader in build_files(variant.options).items():
         if contents := reader.portable_copy(path):
@@ -82,7 +82,7 @@ def _save(labels: Labels, path: Path) -> Path:
     return path
 
 
-def _settle(variant: Variant, own: BackendOptions) -> tuple[Variant, list[Path]]:
+def _settle(variant: SuiteVariant, own: BackendOptions) -> tuple[SuiteVariant, list[Path]]:
     """The variant over the workload's `own` options, with each file as a `Path`, and the files they read."""
     merged = merge_options(own, variant.options)
     options = {backend: merged.get(backend, {}) for backend in variant.settings["backends"]}

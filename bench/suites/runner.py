@@ -12,7 +12,7 @@ from npubench.bench.progress import Progress
 from npubench.bench.settings import RunSettings
 from npubench.bench.suites.cell import Cell, CellResult, run_job
 from npubench.bench.suites.journal import Journal
-from npubench.bench.suites.matrix import Variant
+from npubench.bench.suites.matrix import SuiteVariant
 from npubench.bench.suites.parcel import HERE
 from npubench.bench.suites.planning import plan_cells
 from npubench.bench.workload.schema import Workload
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def run_cells(
     workloads: Iterable[Workload],
-    variants: Sequence[Variant],
+    variants: Sequence[SuiteVariant],
     journal: Journal,
     scheduler: str | None,
     restart: bool,
@@ -53,7 +53,7 @@ def run_cells(
     return _join(cells, done, created, environment, journal.folder)
 
 
-def _connect(address: str, variants: Sequence[Variant], progress: Progress) -> "Cluster":
+def _connect(address: str, variants: Sequence[SuiteVariant], progress: Progress) -> "Cluster":
     try:
         from npubench.bench.suites.cluster import Cluster
     except ModuleNotFoundError as error:

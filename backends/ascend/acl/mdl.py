@@ -8,12 +8,12 @@ from npubench.backends.ascend.constants import DATA_TYPES, GEAR_INPUT
 from npubench.backends.ascend.header import Port
 from npubench.backends.ascend.runtime import models
 from npubench.backends.ascend.runtime.calls import bare, not_simulated, status, with_status
-from npubench.backends.ascend.runtime.datasets import DataBuffer, Dataset
+from npubench.backends.ascend.runtime.datasets import AclDataset, DataBuffer
 from npubench.backends.ascend.runtime.hazards import Use
 from npubench.backends.ascend.runtime.models import Inference, Interface, LoadedModel, ModelDesc
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
-from npubench.backends.ascend.runtime.streams import Stream
+from npubench.backends.ascend.runtime.streams import AclStream
 
 __getattr__ = not_simulated("acl.mdl")
 
@@ -204,31 +204,31 @@ def set_dynamic_hw_size(
 
 @bare()
 def create_dataset(runtime: Runtime) -> int:
-    return runtime.handles.add(Dataset())
+    return runtime.handles.add(AclDataset())
 
 
 @status
 def destroy_dataset(runtime: Runtime, dataset: int) -> None:
-    runtime.handles.remove(dataset, Dataset)
+    runtime.handles.remove(dataset, AclDataset)
 
 
 @with_status()
 def add_dataset_buffer(runtime: Runtime, dataset: int, buffer: int) -> int:
-    runtime.handles.get(dataset, Dataset).buffers.append(runtime.handles.get(buffer, DataBuffer).handle)
+    runtime.handles.get(dataset, AclDataset).buffers.append(runtime.handles.get(buffer, DataBuffer).handle)
     return dataset
 
 
 @bare()
 def get_dataset_num_buffers(runtime: Runtime, dataset: int) -> int:
-    return len(runtime.handles.get(dataset, Dataset).buffers)
+    return len(runtime.handles.get(dataset, AclDataset).buffers)
 
 
 @bare()
 def get_dataset_buffer(runtime: Runtime, dataset: int, index: int) -> int:
-    return _at(runtime.handles.get(dataset, Dataset).buffers, index)
+    return _at(runtime.handles.get(dataset, AclDataset).buffers, index)
 
 
-def _check_model_is_free(runtime: Runtime, model: LoadedModel, stream: Stream | None) -> None:
+def _check_model_is_free(runtime: Runtime, model: LoadedModel, stream: AclStream | None) -> None:
     if pending := model.uses.conflict(0, 1, True, stream):
         runtime.warn(
             "model-on-two-streams",
@@ -240,7 +240,7 @@ def _check_model_is_free(runtime: Runtime, model: LoadedModel, stream: Stream | 
 def _set_gear(runtime: Runtime, model_id: int, handle: int, index: int, key: tuple[int, ...]) -> None:
     interface, dataset = (
         runtime.models.get(model_id, LoadedModel).interface,
-        runtime.handles.get(handle, Dataset),
+        runtime.handles.get(handle, AclDataset),
     )
     if not interface.largest.key:
         message = "the model has no gears. Convert it with --dynamic_batch_size or --dynamic_image_size."

@@ -11,7 +11,7 @@ from npubench.backends.ascend.runtime.calls import not_simulated, several_with_s
 from npubench.backends.ascend.runtime.memory import Region
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
-from npubench.backends.ascend.runtime.streams import Context, Event, Mark, Stream, observe
+from npubench.backends.ascend.runtime.streams import AclStream, Context, Event, Mark, observe
 
 __getattr__ = not_simulated("acl.rt")
 
@@ -87,8 +87,8 @@ def destroy_context(runtime: Runtime, handle: int) -> None:
 @with_status()
 def create_stream(runtime: Runtime) -> int:
     context, most = runtime.context(), runtime.likely_soc.most_streams
-    _check_room(runtime.handles.all(Stream), context, most, Status.RT_NO_STREAM_RESOURCE)
-    return runtime.handles.add(Stream(context))
+    _check_room(runtime.handles.all(AclStream), context, most, Status.RT_NO_STREAM_RESOURCE)
+    return runtime.handles.add(AclStream(context))
 
 
 @status
@@ -98,16 +98,16 @@ def synchronize_stream(runtime: Runtime, stream: int) -> None:
 
 @status
 def destroy_stream(runtime: Runtime, handle: int) -> None:
-    stream = runtime.handles.get(handle, Stream)
+    stream = runtime.handles.get(handle, AclStream)
     if not stream.context.alive:
-        runtime.handles.remove(handle, Stream)
+        runtime.handles.remove(handle, AclStream)
         message = "its context is already gone. Destroy streams first, then contexts, then reset the device."
         raise AclError(Status.RT_CONTEXT_NULL, "release-order", message)
     runtime.stream(handle)
     try:
         stream.synchronize()
     finally:
-        runtime.handles.remove(handle, Stream).close()
+        runtime.handles.remove(handle, AclStream).close()
 
 
 @with_status()
@@ -292,7 +292,7 @@ def _copy_regions(
     return to, of
 
 
-def _event_and_stream(runtime: Runtime, event: int, stream: int) -> tuple[Event, Stream]:
+def _event_and_stream(runtime: Runtime, event: int, stream: int) -> tuple[Event, AclStream]:
     found, queue = runtime.handles.get(event, Event), runtime.stream(stream)
     if found.context is not queue.context:
         message = f"the event from {found.site} belongs to another context than the stream."
@@ -300,6 +300,8 @@ def _event_and_stream(runtime: Runtime, event: int, stream: int) -> tuple[Event,
     return found, queue
 
 
-def _check_room(existing: list[Stream] | list[Event], context: Context, most: int, failure: Status) -> None:
+def _check_room(
+    existing: list[AclStream] | list[Event], context: Context, most: int, failure: Status
+) -> None:
     if sum(x.context.alive and x.context.device == context.device for x in existing) >= most:
         raise AclError(failure, "too-many", f"a device has at most {most} {existing[0].noun}s.")

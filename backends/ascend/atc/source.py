@@ -18,7 +18,7 @@ from npubench.models.onnx_file import declared_inputs, read_onnx
 from npubench.models.serde import STANDARD_DOMAINS
 
 
-class Source:
+class OnnxSource:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():

@@ -10,7 +10,7 @@ from npubench.backends.ascend.atc.compiler import compile_om
 from npubench.backends.ascend.atc.errors import AtcError
 from npubench.backends.ascend.atc.interface import check_is_input
 from npubench.backends.ascend.atc.shapes import parse_gears, parse_input_shape, shapes_in_gear
-from npubench.backends.ascend.atc.source import Source
+from npubench.backends.ascend.atc.source import OnnxSource
 from npubench.backends.ascend.om import OM
 from npubench.backends.ascend.options import V2_MODES, AscendOptions
 from npubench.backends.container import ForeignFileError
@@ -41,7 +41,9 @@ def convert(flags: Mapping[str, str]) -> tuple[Path, list[Finding]]:
         raise AtcError("E19000", f"--output={flags['output']} is a folder. Add the model's name to it.")
     try:
         OM.check_replaceable(path)
-        return path, _convert(Source(Path(flags["model"]).expanduser()), flags, options, given, gears, path)
+        return path, _convert(
+            OnnxSource(Path(flags["model"]).expanduser()), flags, options, given, gears, path
+        )
     except ForeignFileError as error:
         raise AtcError("E19000", str(error)) from error
     except OSError as error:
@@ -49,7 +51,7 @@ def convert(flags: Mapping[str, str]) -> tuple[Path, list[Finding]]:
 
 
 def _convert(
-    source: Source,
+    source: OnnxSource,
     flags: Mapping[str, str],
     options: AscendOptions,
     given: Mapping[str, Shape],
@@ -78,7 +80,7 @@ def _convert(
     return list(compile_om(models(), options, path, half_inputs).findings)
 
 
-def _with_output_types(options: AscendOptions, source: Source, outputs: list[str]) -> AscendOptions:
+def _with_output_types(options: AscendOptions, source: OnnxSource, outputs: list[str]) -> AscendOptions:
     """Loading lifts fp16 to fp32 and folds nodes away, so settle the outputs' types from the file."""
     types = [f"{name}:FP16" for name in source.half_outputs if not outputs or name in outputs]
     for item in options.output_type.split(";"):

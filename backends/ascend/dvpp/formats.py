@@ -9,7 +9,7 @@ YUV400, NV12, NV21, RGB888, BGR888 = 0, 1, 2, 12, 13
 
 
 @dataclass(frozen=True)
-class Format:
+class PixelFormat:
     """`order` spells a semi-planar format's chroma pair, or a packed format's repeating group. `step` is how
     many pixels down and across share one chroma sample."""
 
@@ -47,18 +47,18 @@ class Format:
 
 
 FORMATS = {
-    YUV400: Format("YUV400", "grey", ""),
-    NV12: Format("NV12", "semi-planar", "UV", (2, 2)),
-    NV21: Format("NV21", "semi-planar", "VU", (2, 2)),
-    3: Format("YUV422SP", "semi-planar", "UV", (1, 2)),
-    4: Format("YVU422SP", "semi-planar", "VU", (1, 2)),
-    5: Format("YUV444SP", "semi-planar", "UV"),
-    6: Format("YVU444SP", "semi-planar", "VU"),
-    **{7 + i: Format(x, "packed", x, (1, 2)) for i, x in enumerate(("YUYV", "UYVY", "YVYU", "VYUY"))},
-    11: Format("YUV444", "packed", "YUV"),
-    RGB888: Format("RGB888", "packed", "RGB"),
-    BGR888: Format("BGR888", "packed", "BGR"),
-    **{14 + i: Format(x, "packed", x) for i, x in enumerate(("ARGB", "ABGR", "RGBA", "BGRA"))},
+    YUV400: PixelFormat("YUV400", "grey", ""),
+    NV12: PixelFormat("NV12", "semi-planar", "UV", (2, 2)),
+    NV21: PixelFormat("NV21", "semi-planar", "VU", (2, 2)),
+    3: PixelFormat("YUV422SP", "semi-planar", "UV", (1, 2)),
+    4: PixelFormat("YVU422SP", "semi-planar", "VU", (1, 2)),
+    5: PixelFormat("YUV444SP", "semi-planar", "UV"),
+    6: PixelFormat("YVU444SP", "semi-planar", "VU"),
+    **{7 + i: PixelFormat(x, "packed", x, (1, 2)) for i, x in enumerate(("YUYV", "UYVY", "YVYU", "VYUY"))},
+    11: PixelFormat("YUV444", "packed", "YUV"),
+    RGB888: PixelFormat("RGB888", "packed", "RGB"),
+    BGR888: PixelFormat("BGR888", "packed", "BGR"),
+    **{14 + i: PixelFormat(x, "packed", x) for i, x in enumerate(("ARGB", "ABGR", "RGBA", "BGRA"))},
 }
 
 

@@ -11,7 +11,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from npubench.backends.ascend.dvpp.descriptors import PicDesc
 from npubench.backends.ascend.dvpp.formats import FORMATS, align_up
-from npubench.backends.ascend.dvpp.pictures import Picture, dvpp_region, format_of, picture_of, require
+from npubench.backends.ascend.dvpp.pictures import DvppImage, dvpp_region, format_of, image_of, require
 from npubench.backends.ascend.dvpp.vpc import resize
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
@@ -85,7 +85,7 @@ class Decoding:
         self._runtime, self._source, self._desc, self._given = runtime, source, target, replace(target)
         output = dvpp_region(runtime, target.data, target.size, "the output", writes=True)
         self.regions = [source, output]
-        self._prepared: tuple[Jpeg, Picture] | None = None
+        self._prepared: tuple[Jpeg, DvppImage] | None = None
         # Data that a queued copy has yet to deliver can only be read when the task runs.
         if not source.uses.conflict(address, address + size, False, None):
             self._prepared = self._prepare()
@@ -97,11 +97,11 @@ class Decoding:
         store(jpeg.planes(), picture.planes)
         self._desc.ret_code = 0
 
-    def _prepare(self) -> tuple[Jpeg, Picture]:
+    def _prepare(self) -> tuple[Jpeg, DvppImage]:
         jpeg = Jpeg(self._source.data.tobytes())
         layout = jpeg.layout(self._runtime.soc, self._given.format)
         layout.data, layout.size = self._given.data, self._given.size
-        picture = picture_of(self._runtime, layout, "the output", writes=True)
+        picture = image_of(self._runtime, layout, "the output", writes=True)
         for name in ("width", "height", "width_stride", "height_stride"):
             setattr(self._desc, name, getattr(layout, name))
         return jpeg, picture
@@ -139,7 +139,7 @@ class Encoding:
             "JPEGE needs a width stride that is a multiple of 16, and a height stride that is the height or "
             "the height rounded up to 16.",
         )
-        self._picture, self._level = picture_of(runtime, source, "the input", writes=False), level or 100
+        self._picture, self._level = image_of(runtime, source, "the input", writes=False), level or 100
         self._length = runtime.memory.region(length_address, 4, "the size pointer", writes=True)
         capacity = int(self._length.data.view(np.int32)[0])
         self._output = dvpp_region(runtime, address, capacity, "the output", writes=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from npubench.backends.ascend.dvpp.descriptors import PicDesc, Roi
-from npubench.backends.ascend.dvpp.formats import FORMATS, Format
+from npubench.backends.ascend.dvpp.formats import FORMATS, PixelFormat
 from npubench.backends.ascend.runtime.memory import Region
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
@@ -13,8 +13,8 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Picture:
-    format: Format
+class DvppImage:
+    format: PixelFormat
     width: int
     height: int
     region: Region
@@ -37,7 +37,7 @@ def require(holds: bool, message: str) -> None:
         raise AclError(Status.INVALID_PARAM, "dvpp-rule", message)
 
 
-def format_of(number: int) -> Format:
+def format_of(number: int) -> PixelFormat:
     require(number in FORMATS, f"{number!r} is not a pixel format.")
     return FORMATS[number]
 
@@ -53,7 +53,7 @@ def dvpp_region(runtime: Runtime, address: int, size: int, what: str, writes: bo
     return region
 
 
-def picture_of(runtime: Runtime, desc: PicDesc, what: str, writes: bool) -> Picture:
+def image_of(runtime: Runtime, desc: PicDesc, what: str, writes: bool) -> DvppImage:
     form = format_of(desc.format)
     strides = (desc.width_stride, desc.height_stride)
     require(
@@ -72,4 +72,4 @@ def picture_of(runtime: Runtime, desc: PicDesc, what: str, writes: bool) -> Pict
         f"{needed} bytes.",
     )
     region = dvpp_region(runtime, desc.data, needed, what, writes)
-    return Picture(form, desc.width, desc.height, region, form.planes(region.data, *strides))
+    return DvppImage(form, desc.width, desc.height, region, form.planes(region.data, *strides))

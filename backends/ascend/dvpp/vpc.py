@@ -7,7 +7,7 @@ import numpy as np
 
 from npubench.backends.ascend.dvpp.descriptors import PicDesc, Roi
 from npubench.backends.ascend.dvpp.formats import FORMATS, NV12, NV21
-from npubench.backends.ascend.dvpp.pictures import Picture, picture_of, require
+from npubench.backends.ascend.dvpp.pictures import DvppImage, image_of, require
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.models.graph import Array
 
@@ -95,7 +95,7 @@ def yuv_to_rgb(planes: Sequence[Array]) -> list[Array]:
     return list(cv2.split(cv2.cvtColor(np.dstack([y, v, u]), cv2.COLOR_YCrCb2RGB)))
 
 
-def _checked(runtime: Runtime, desc: PicDesc, what: str, largest: tuple[int, int], writes: bool) -> Picture:
+def _checked(runtime: Runtime, desc: PicDesc, what: str, largest: tuple[int, int], writes: bool) -> DvppImage:
     rules, size = runtime.soc.dvpp, f"{desc.width}x{desc.height}"
     require(
         _SMALLEST[0] <= desc.width <= largest[0] and _SMALLEST[1] <= desc.height <= largest[1],
@@ -108,7 +108,7 @@ def _checked(runtime: Runtime, desc: PicDesc, what: str, largest: tuple[int, int
         f"{rules.vpc_width_alignment} from {rules.vpc_smallest_stride} to {_LARGEST_STRIDE}.",
     )
     require(desc.height_stride <= _LARGEST_STRIDE, f"{what} has a height stride above {_LARGEST_STRIDE}.")
-    picture = picture_of(runtime, desc, what, writes)
+    picture = image_of(runtime, desc, what, writes)
     down, across = picture.format.step
     if writes or rules.even_sizes:
         is_even = desc.width % across == 0 and desc.height % down == 0
@@ -116,7 +116,7 @@ def _checked(runtime: Runtime, desc: PicDesc, what: str, largest: tuple[int, int
     return picture
 
 
-def _checked_roi(roi: Roi | None, picture: Picture, what: str) -> Roi:
+def _checked_roi(roi: Roi | None, picture: DvppImage, what: str) -> Roi:
     if roi is None:
         return picture.whole
     named = f"the {what} region (left {roi.left}, right {roi.right}, top {roi.top}, bottom {roi.bottom})"

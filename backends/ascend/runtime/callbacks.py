@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from npubench.backends.ascend.runtime.diagnostics import Call
 from npubench.backends.ascend.runtime.status import AclError, Status
-from npubench.backends.ascend.runtime.streams import Clock, Stream, observe
+from npubench.backends.ascend.runtime.streams import AclStream, Clock, observe
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 5
@@ -19,14 +19,14 @@ _STOP_SECONDS = 5
 @dataclass
 class _Callback:
     function: Callable[[], object]
-    stream: Stream
+    stream: AclStream
     blocks: bool
     clock: Clock
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class _Running(threading.local):
-    stream: Stream | None = None
+    stream: AclStream | None = None
     told_to_stop = False
 
 
@@ -44,11 +44,11 @@ class Callbacks:
         self._lock = threading.RLock()
 
     @property
-    def held_stream(self) -> Stream | None:
+    def held_stream(self) -> AclStream | None:
         """The stream that waits for the callback which this thread is running."""
         return self._running.stream
 
-    def launch(self, function: Callable[[], object], blocks: bool, stream: Stream, call: Call) -> None:
+    def launch(self, function: Callable[[], object], blocks: bool, stream: AclStream, call: Call) -> None:
         thread = stream.subscriber
         if thread is None:
             message = "no thread is subscribed to this stream. Call acl.rt.subscribe_report first."

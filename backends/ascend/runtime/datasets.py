@@ -13,7 +13,7 @@ class DataBuffer(Resource):
 
 
 @dataclass(eq=False)
-class Dataset(Resource):
+class AclDataset(Resource):
     """`gear` is the key that a `set_dynamic_...` call chose."""
 
     noun = "dataset"

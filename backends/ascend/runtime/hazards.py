@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from npubench.backends.ascend.runtime.diagnostics import Call
-from npubench.backends.ascend.runtime.streams import Stream
+from npubench.backends.ascend.runtime.streams import AclStream
 
 
 class Use(NamedTuple):
-    stream: Stream
+    stream: AclStream
     start: int
     end: int
     writes: bool
@@ -23,7 +23,7 @@ class Uses:
         self._latest[use] = (task, call)
 
     def conflict(
-        self, start: int, end: int, writes: bool, ordered_by: Stream | None
+        self, start: int, end: int, writes: bool, ordered_by: AclStream | None
     ) -> tuple[Use, Call] | None:
         """A use that may overlap this one in time and place, where either of them writes."""
         for use, (task, call) in list(self._latest.items()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from npubench.backends.ascend.constants import GEAR_INPUT
 from npubench.backends.ascend.header import Gear, Header, Port
-from npubench.backends.ascend.runtime.datasets import DataBuffer, Dataset
+from npubench.backends.ascend.runtime.datasets import AclDataset, DataBuffer
 from npubench.backends.ascend.runtime.handles import Resource
 from npubench.backends.ascend.runtime.hazards import Uses
 from npubench.backends.ascend.runtime.memory import Region
@@ -18,7 +18,7 @@ from npubench.errors import InputError
 from npubench.models.graph import Array
 
 if TYPE_CHECKING:
-    from npubench.backends.ascend.program import Program
+    from npubench.backends.ascend.program import OmExecutor
 
 # The real runtime lets a buffer be this much smaller than the model's tensor.
 _SIZE_TOLERANCE = 64
@@ -54,7 +54,7 @@ class LoadedModel(Resource):
     noun = "model"
     invalid = Status.GE_EXEC_MODEL_ID_INVALID
     context: Context
-    program: "Program"
+    program: "OmExecutor"
     interface: Interface
     uses: Uses = field(default_factory=Uses)
 
@@ -68,7 +68,7 @@ class ModelDesc(Resource):
 def load(runtime: Runtime, data: bytes, origin: str) -> int:
     # A program that loads no model does not pay for ONNX Runtime.
     from npubench.backends.ascend.om import OmFile
-    from npubench.backends.ascend.program import Program
+    from npubench.backends.ascend.program import OmExecutor
 
     context = runtime.context()
     try:
@@ -77,7 +77,7 @@ def load(runtime: Runtime, data: bytes, origin: str) -> int:
         raise AclError(Status.GE_EXEC_MODEL_DATA_SIZE_INVALID, "bad-model", str(error)) from error
     runtime.accept_model_for(file.header.soc)
     interface = Interface(file.header, [port.shape for port in file.header.gears[-1].outputs])
-    return runtime.models.add(LoadedModel(context, Program(file, runtime.threads), interface))
+    return runtime.models.add(LoadedModel(context, OmExecutor(file, runtime.threads), interface))
 
 
 class Inference:
@@ -92,7 +92,7 @@ class Inference:
                 f"{self.model.context.site}, but this thread is using the one from {context.site}."
             )
             raise AclError(Status.RT_MODEL_CONTEXT, "wrong-context", message)
-        given, wanted = runtime.handles.get(inputs, Dataset), runtime.handles.get(outputs, Dataset)
+        given, wanted = runtime.handles.get(inputs, AclDataset), runtime.handles.get(outputs, AclDataset)
         self._gear = gear = self.model.interface.gear(given.gear)
         _check_count(given, self.model.interface.inputs, "input")
         _check_count(wanted, gear.outputs, "output")
@@ -142,7 +142,7 @@ class Inference:
         return region
 
 
-def _check_count(dataset: Dataset, ports: tuple[Port, ...], side: str) -> None:
+def _check_count(dataset: AclDataset, ports: tuple[Port, ...], side: str) -> None:
     if len(dataset.buffers) != len(ports):
         names = ", ".join(port.name for port in ports)
         message = (

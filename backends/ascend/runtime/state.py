@@ -11,7 +11,7 @@ from npubench.backends.ascend.runtime.handles import Handles, Resource
 from npubench.backends.ascend.runtime.hazards import Use
 from npubench.backends.ascend.runtime.memory import FREES, Memory, Pool, Region
 from npubench.backends.ascend.runtime.status import AclError, Status
-from npubench.backends.ascend.runtime.streams import Clock, Context, Stream
+from npubench.backends.ascend.runtime.streams import AclStream, Clock, Context
 from npubench.quant.targets.ascend.soc import DEFAULT_SOC, Soc, find_soc
 
 DEFAULT_DEVICES = 4
@@ -142,8 +142,8 @@ class Runtime:
         self.handles.remove(context.handle, Context)
         context.alive = False
 
-    def streams_of(self, context: Context) -> list[Stream]:
-        return [context.default_stream, *(x for x in self.handles.all(Stream) if x.context is context)]
+    def streams_of(self, context: Context) -> list[AclStream]:
+        return [context.default_stream, *(x for x in self.handles.all(AclStream) if x.context is context)]
 
     def context(self) -> Context:
         """The calling thread's."""
@@ -160,10 +160,10 @@ class Runtime:
             raise AclError(Status.RT_CONTEXT_NULL, "no-context", message)
         return context
 
-    def stream(self, handle: int | None) -> Stream:
+    def stream(self, handle: int | None) -> AclStream:
         """A stream of the calling thread's context; null is its default stream."""
         context = self.context()
-        stream = self.handles.get(handle, Stream) if handle else context.default_stream
+        stream = self.handles.get(handle, AclStream) if handle else context.default_stream
         if stream.context is not context:
             message = (
                 f"the stream from {stream.site} belongs to the context from {stream.context.site}, but this "
@@ -188,7 +188,7 @@ class Runtime:
             self.check_release(block.context, "memory")
         self.memory.free(pool, address)
 
-    def check_order(self, regions: Sequence[Region], stream: Stream | None = None) -> None:
+    def check_order(self, regions: Sequence[Region], stream: AclStream | None = None) -> None:
         """Warn if a queued task may use these regions while `stream`, or else the calling thread, does."""
         ordered_by = stream or self.callbacks.held_stream
         for region in regions:
@@ -204,7 +204,7 @@ class Runtime:
                     f"{'writing' if use.writes else 'reading'}. Synchronise that stream first.",
                 )
 
-    def launch(self, stream: Stream, task: Callable[[], object], regions: Sequence[Region] = ()) -> Clock:
+    def launch(self, stream: AclStream, task: Callable[[], object], regions: Sequence[Region] = ()) -> Clock:
         self.check_order(regions, stream)
         call = self.diagnostics.thread.call
         clock = stream.submit(task, call)

@@ -10,7 +10,7 @@ from npubench.backends.ascend.runtime.handles import Resource
 from npubench.backends.ascend.runtime.status import AclError, Status
 
 #: For each stream, how many of its tasks are certain to have finished at some point of the program.
-Clock = dict["Stream", int]
+Clock = dict["AclStream", int]
 
 
 @dataclass(eq=False)
@@ -19,14 +19,14 @@ class Context(Resource):
     invalid = Status.RT_CONTEXT_NULL
     device: int
     alive: bool = True
-    default_stream: "Stream" = field(init=False)
+    default_stream: "AclStream" = field(init=False)
 
     def __post_init__(self) -> None:
-        self.default_stream = Stream(self, implicit=True)
+        self.default_stream = AclStream(self, implicit=True)
 
 
 @dataclass(eq=False)
-class Stream(Resource):
+class AclStream(Resource):
     """Tasks run in order on a thread of the stream's own.
 
     `clock` is what must finish before the next task starts. `observed` is how many tasks the program has

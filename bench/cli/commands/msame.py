@@ -55,6 +55,6 @@ def command(**flags: Any) -> None:
     for name in _NOT_SIMULATED:
         if flags.pop(name):
             raise click.UsageError(f"--{name} is not simulated. Leave it out.")
-    from npubench.bench.vendor_tools.msame.tool import Settings, run_msame
+    from npubench.bench.vendor_tools.msame.tool import MsameSettings, run_msame
 
-    run_msame(Settings(**flags), lambda text: click.echo(visible(text)))
+    run_msame(MsameSettings(**flags), lambda text: click.echo(visible(text)))

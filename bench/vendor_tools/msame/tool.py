@@ -27,7 +27,7 @@ Echo = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class MsameSettings:
     model: Path
     inputs: str
     output: Path | None
@@ -45,7 +45,7 @@ class Settings:
     debug: bool
 
 
-def run_msame(settings: Settings, echo: Echo) -> None:
+def run_msame(settings: MsameSettings, echo: Echo) -> None:
     with closing(SimulatedDevice(None, index=settings.device)) as device, device.active():
         try:
             model = DeviceModel(device, settings.model, settings.output_sizes)
@@ -58,7 +58,7 @@ def run_msame(settings: Settings, echo: Echo) -> None:
 
 
 class _Run:
-    def __init__(self, settings: Settings, model: DeviceModel, echo: Echo) -> None:
+    def __init__(self, settings: MsameSettings, model: DeviceModel, echo: Echo) -> None:
         self._settings, self._model, self._echo = settings, model, echo
         self._times: dict[str, list[float]] = {_COMPUTE: [], _UPLOAD: [], _DOWNLOAD: []}
         gears = model.gears()
