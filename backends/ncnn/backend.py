@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ncnn
 
 from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
-from npubench.backends.ncnn.binding import PARAM, WEIGHTS, Binding
-from npubench.backends.ncnn.limits import check_limits
+from npubench.backends.ncnn.binding import MOST_AXES, PARAM, REWRITTEN, WEIGHTS, Binding
 from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, BoardOptions, NcnnGpuOptions, NcnnOptions
 from npubench.backends.ncnn.pnnx import find_pnnx
 from npubench.backends.ncnn.session import Engine, NcnnSession
-from npubench.errors import InputError, UnavailableError
+from npubench.errors import InputError, UnavailableError, UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.data.dataset import Dataset
+from npubench.models.graph import CONTROL_FLOW, Graph, Node
 from npubench.models.model import Model
 from npubench.quant.cost.ncnn.device import board_device
 
@@ -30,6 +30,7 @@ KERNEL_FAULT = "arm-kernel-fault"
 _ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback", "no-estimate", KERNEL_FAULT)
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
+_END_EARLIER = "End the model before it, with `outputs` in a workload file, and do that step in your program."
 
 
 class NcnnBackend(Backend[NcnnOptionsT]):
@@ -56,7 +57,7 @@ class NcnnBackend(Backend[NcnnOptionsT]):
         from npubench.backends.ncnn.own_model import adopt
         from npubench.backends.ncnn.parity import random_feeds
 
-        check_limits(model.graph)
+        _check_limits(model.graph)
         # Noise can leave a detector's output empty, and one sample can leave a branch idle.
         probes = [random_feeds(model.graph), *(sample.feeds for sample in islice(calibration, 1))]
         if self.options.param:
@@ -135,9 +136,26 @@ class NcnnBackend(Backend[NcnnOptionsT]):
         return NcnnInspector(artifact.folder, self._engine(), taps, self.hides_overflow)
 
     def export(self, job: ExportJob) -> Deployment:
-        from npubench.backends.ncnn.export import export_ncnn
-
-        return export_ncnn(job, self.options, vulkan=self._engine().gpu is not None)
+        """The artifact's own .param and .bin, with all that a program needs to run them as they were measured."""
+        artifact, binding = job.artifact, Binding.load(job.artifact.folder)
+        names = {}
+        for key, file, ending in (
+            ("param", PARAM, "ncnn.param"),
+            ("bin", WEIGHTS, "ncnn.bin"),
+            ("rewritten_onnx", REWRITTEN, REWRITTEN),
+        ):
+            if (artifact.folder / file).exists():
+                names[key] = shutil.copyfile(artifact.folder / file, job.folder / f"{job.stem}.{ending}").name
+        flags = self.options.net_flags() | {"vulkan_compute": self._engine().gpu is not None}
+        facts: Facts = {
+            **names,
+            "inputs": [port.model_dump(mode="json") for port in binding.inputs],
+            "outputs": [port.model_dump(mode="json") for port in binding.outputs],
+            "options": {f"use_{flag}": value for flag, value in flags.items()},
+        }
+        # These are about the user's own pnnx run, and about this host.
+        settled = ("rewritten-for-pnnx", "flag-ignored")
+        return Deployment((), facts, tuple(each for each in artifact.findings if each.code not in settled))
 
     def _engine(self) -> Engine:
         return Engine(self.options, self.threads)
@@ -196,3 +214,37 @@ class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
             )
             raise InputError(f"There is no Vulkan device {self.options.device}. Choose from {devices}.")
         return self.options.device
+
+
+def _check_limits(graph: Graph) -> None:
+    """Refuse what no ncnn model can do, before converting."""
+    for node in graph.nodes:
+        where = f"Node {node.name!r} ({node.op})"
+        if node.op in CONTROL_FLOW:
+            raise UnsupportedError(
+                f"{where} has a subgraph, and ncnn has no control flow.{_pins(graph, node)}"
+            )
+        for name in (name for name in node.outputs if name in graph.outputs):
+            if name not in graph.specs:
+                raise UnsupportedError(
+                    f"{where} gives the output {name!r} a shape that depends on the data. {_END_EARLIER}"
+                )
+            if (kind := graph.specs[name].dtype) != "float32":
+                raise UnsupportedError(
+                    f"{where} gives the output {name!r} as {kind}; ncnn gives only float32. {_END_EARLIER}"
+                )
+    for name in (*graph.inputs, *graph.outputs):
+        spec = graph.specs[name]
+        if len(spec.shape) > MOST_AXES or not spec.size:
+            raise UnsupportedError(
+                f"{name!r} has the shape {spec.shape}; ncnn takes at most {MOST_AXES} axes, none empty."
+            )
+
+
+def _pins(graph: Graph, node: Node) -> str:
+    """The advice for an If that only settings decide, such as a sample rate."""
+    read = {node.input(0), *(x for each in graph.subgraph(node.inputs[:1]).nodes for x in each.reads)}
+    deciding = [spec for spec in graph.input_specs if spec.name in read]
+    if node.op != "If" or not deciding or any(spec.size > 1 for spec in deciding):
+        return ""
+    return f" Choose its branch with {' '.join(f'--pin {spec.name}=VALUE' for spec in deciding)}."

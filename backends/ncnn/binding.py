@@ -12,6 +12,8 @@ PARAM = "model.ncnn.param"
 WEIGHTS = "model.ncnn.bin"
 #: The graph that the conversion must equal, under plain names. It is not deployed.
 SOURCE = "model.onnx"
+#: The graph that pnnx read, under the model's own names, if it differs from the model's.
+REWRITTEN = "rewritten.onnx"
 _BINDING = "binding.json"
 #: A blob has one to four axes of its own, and a batch.
 MOST_AXES = 5

@@ -1,4 +1,4 @@
-"""Rewrites of the nodes that only move values."""
+"""Rewrites of the nodes that only move values, or that work along the axis which pnnx took for the batch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,14 @@ _MOST_PICKED = 64
 _TRIAL_ROWS = 8
 # The orders that pnnx gives a layer of their own, each with the axes of its square block.
 _PIXEL_SHUFFLES = {(0, 1, 4, 2, 5, 3): (2, 3), (0, 1, 3, 5, 2, 4): (3, 5)}
+#: Each operator's default `axis`.
+ALONG_ONE_AXIS = {"Concat": 0, "Gather": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
+#: The position of each operator's input of axes.
+ALONG_SOME_AXES = {
+    "CumSum": 1,
+    "Slice": 3,
+    **{f"Reduce{kind}": 1 for kind in ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")},
+}
 
 
 def tile(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
@@ -184,3 +192,38 @@ def identity(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     if node.inputs[0] not in (*graph.inputs, *graph.outputs):
         return None
     return builder.add("Neg", builder.add("Neg", node.inputs[0]))
+
+
+def first_axis(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
+    """A node that works along the first axis gets tensors in which pnnx sees no batch.
+
+    ncnn runs each layer on one item of the batch at a time, and only its Reshape moves values between items.
+    """
+    data = node.inputs if node.op == "Concat" else node.inputs[:1]
+    before, after = graph.specs[data[0]].shape, graph.specs[node.outputs[0]].shape
+    if node.op in ALONG_ONE_AXIS:
+        axes = node.attributes.get("axis", ALONG_ONE_AXIS[node.op])
+    elif node.op in ALONG_SOME_AXES:
+        axes = graph.constants.get(node.input(ALONG_SOME_AXES[node.op]), node.attributes.get("axes", 0))
+    else:
+        axes = [] if before[:1] == after[:1] else 0
+    if (
+        not 1 < len(before) < MOST_AXES
+        or graph.constants.keys() >= set(data)
+        or np.mod(axes, len(before)).all()
+    ):
+        return None
+    hidden = [x if x in graph.constants else hide_batch(builder, x, graph.specs[x].shape) for x in data]
+    results = builder.copy(node, [*hidden, *node.inputs[len(data) :]])
+    return [hide_batch(builder, x, graph.specs[y].shape) for x, y in zip(results, node.outputs, strict=True)]
+
+
+def steps(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
+    """The steps of a recurrent layer may be the batch of the layers before it."""
+    x = hide_batch(builder, node.inputs[0], graph.specs[node.inputs[0]].shape)
+    return builder.copy(node, [x, *node.inputs[1:]])
+
+
+def hide_batch(builder: GraphBuilder, x: str, shape: Sequence[int]) -> str:
+    """`x` again. pnnx loses the batch in a flat tensor, and would fuse Reshapes with nothing between them."""
+    return builder.reshape(builder.add("Neg", builder.add("Neg", builder.reshape(x, [-1]))), shape)

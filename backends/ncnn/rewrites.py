@@ -5,13 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from npubench.backends.ncnn import (
-    arithmetic_rules,
-    batch_rules,
-    movement_rules,
-    recurrent_rules,
-    window_rules,
-)
+from npubench.backends.ncnn import arithmetic_rules, movement_rules, recurrent_rules, window_rules
 from npubench.errors import UnsupportedError
 from npubench.findings import Finding, name_some
 from npubench.models.builder import GraphBuilder
@@ -140,7 +134,9 @@ _RULES: dict[str, Rule] = {
 }
 _THOROUGH_RULES: dict[str, Rule] = {
     "Pow": arithmetic_rules.power,
-    "Expand": batch_rules.first_axis,
-    **dict.fromkeys([*batch_rules.ALONG_ONE_AXIS, *batch_rules.ALONG_SOME_AXES], batch_rules.first_axis),
-    **dict.fromkeys(_RECURRENT, batch_rules.steps),
+    "Expand": movement_rules.first_axis,
+    **dict.fromkeys(
+        [*movement_rules.ALONG_ONE_AXIS, *movement_rules.ALONG_SOME_AXES], movement_rules.first_axis
+    ),
+    **dict.fromkeys(_RECURRENT, movement_rules.steps),
 }

@@ -3,14 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from npubench.backends.ncnn.binding import SOURCE
+from npubench.backends.ncnn.binding import REWRITTEN, SOURCE
 from npubench.models.graph import Graph
 from npubench.models.handover import write_onnx
 from npubench.models.serde import to_proto
 from npubench.models.tidying import name_nodes
-
-#: The graph that pnnx read, under the model's own names, if it differs from the model's.
-REWRITTEN = "rewritten.onnx"
 
 
 def write_rewritten(graph: Graph, folder: Path) -> None:

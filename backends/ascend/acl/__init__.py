@@ -11,7 +11,7 @@ from npubench.backends.ascend.acl import rt as rt
 from npubench.backends.ascend.acl import util as util
 from npubench.backends.ascend.constants import DATA_TYPES
 from npubench.backends.ascend.runtime.calls import bare, not_simulated, status
-from npubench.backends.ascend.runtime.datasets import DataBuffer
+from npubench.backends.ascend.runtime.handles import DataBuffer
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status
 

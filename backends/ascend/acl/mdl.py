@@ -8,7 +8,7 @@ from npubench.backends.ascend.constants import DATA_TYPES, GEAR_INPUT
 from npubench.backends.ascend.header import Port
 from npubench.backends.ascend.runtime import models
 from npubench.backends.ascend.runtime.calls import bare, not_simulated, status, with_status
-from npubench.backends.ascend.runtime.datasets import AclDataset, DataBuffer
+from npubench.backends.ascend.runtime.handles import AclDataset, DataBuffer
 from npubench.backends.ascend.runtime.hazards import Use
 from npubench.backends.ascend.runtime.models import Inference, Interface, LoadedModel, ModelDesc
 from npubench.backends.ascend.runtime.state import Runtime

@@ -12,8 +12,8 @@ from npubench.backends.ascend.dvpp.descriptors import (
     PicDesc,
     ResizeConfig,
     Roi,
+    require,
 )
-from npubench.backends.ascend.dvpp.pictures import require
 from npubench.backends.ascend.runtime.calls import (
     bare,
     not_simulated,

@@ -1,9 +1,16 @@
-"""The objects that programs configure DVPP with."""
+"""The objects that programs configure DVPP with, and the checked images in memory that they describe."""
 
 from dataclasses import dataclass
 
+from npubench.backends.ascend.dvpp.formats import FORMATS, PixelFormat
 from npubench.backends.ascend.runtime.handles import Resource
+from npubench.backends.ascend.runtime.memory import Region
+from npubench.backends.ascend.runtime.state import Runtime
+from npubench.backends.ascend.runtime.status import AclError, Status
 from npubench.backends.ascend.runtime.streams import Context
+from npubench.models.graph import Array
+
+_ALIGNMENT = 16
 
 
 @dataclass(eq=False)
@@ -63,3 +70,66 @@ class ResizeConfig(Resource):
 class JpegeConfig(Resource):
     noun = "JPEG encoder configuration"
     level: int = 100
+
+
+@dataclass(frozen=True)
+class DvppImage:
+    format: PixelFormat
+    width: int
+    height: int
+    region: Region
+    planes: list[Array]
+
+    @property
+    def whole(self) -> Roi:
+        return Roi(0, self.width - 1, 0, self.height - 1)
+
+    def within(self, roi: Roi) -> list[Array]:
+        steps = [(1, 1), self.format.step, self.format.step]
+        return [
+            plane[roi.top // down : roi.bottom // down + 1, roi.left // across : roi.right // across + 1]
+            for plane, (down, across) in zip(self.planes, steps, strict=False)
+        ]
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise AclError(Status.INVALID_PARAM, "dvpp-rule", message)
+
+
+def format_of(number: int) -> PixelFormat:
+    require(number in FORMATS, f"{number!r} is not a pixel format.")
+    return FORMATS[number]
+
+
+def dvpp_region(runtime: Runtime, address: int, size: int, what: str, writes: bool) -> Region:
+    region = runtime.memory.region(address, size, what, writes)
+    if region.block is None or region.block.pool != "DVPP":
+        raise AclError(Status.INVALID_PARAM, "dvpp-memory", f"{what} must come from acl.media.dvpp_malloc.")
+    if address % _ALIGNMENT:
+        raise AclError(
+            Status.RT_ADDR_UNALIGNED, "dvpp-memory", f"{what} must start at a multiple of {_ALIGNMENT}."
+        )
+    return region
+
+
+def image_of(runtime: Runtime, desc: PicDesc, what: str, writes: bool) -> DvppImage:
+    form = format_of(desc.format)
+    strides = (desc.width_stride, desc.height_stride)
+    require(
+        strides[0] >= desc.width * form.pixel_bytes > 0 and strides[1] >= desc.height > 0,
+        f"{what} is {desc.width}x{desc.height} {form.name}, which does not fit strides of "
+        f"{strides[0]}x{strides[1]}.",
+    )
+    require(
+        strides[0] % form.step[1] == 0 and strides[1] % form.step[0] == 0,
+        f"{what} is {form.name}, which needs even strides, not {strides[0]}x{strides[1]}.",
+    )
+    needed = form.buffer_bytes(*strides)
+    require(
+        desc.size >= needed,
+        f"{what} has size {desc.size}, but {form.name} at strides {strides[0]}x{strides[1]} takes "
+        f"{needed} bytes.",
+    )
+    region = dvpp_region(runtime, desc.data, needed, what, writes)
+    return DvppImage(form, desc.width, desc.height, region, form.planes(region.data, *strides))

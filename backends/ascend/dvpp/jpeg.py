@@ -9,9 +9,15 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from npubench.backends.ascend.dvpp.descriptors import PicDesc
+from npubench.backends.ascend.dvpp.descriptors import (
+    DvppImage,
+    PicDesc,
+    dvpp_region,
+    format_of,
+    image_of,
+    require,
+)
 from npubench.backends.ascend.dvpp.formats import FORMATS, align_up
-from npubench.backends.ascend.dvpp.pictures import DvppImage, dvpp_region, format_of, image_of, require
 from npubench.backends.ascend.dvpp.vpc import resize
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.backends.ascend.runtime.status import AclError, Status

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from npubench.backends.ascend.dvpp.descriptors import PicDesc, Roi
+from npubench.backends.ascend.dvpp.descriptors import DvppImage, PicDesc, Roi, image_of, require
 from npubench.backends.ascend.dvpp.formats import FORMATS, NV12, NV21
-from npubench.backends.ascend.dvpp.pictures import DvppImage, image_of, require
 from npubench.backends.ascend.runtime.state import Runtime
 from npubench.models.graph import Array
 

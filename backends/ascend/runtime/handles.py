@@ -23,6 +23,22 @@ class Resource:
 ResourceT = TypeVar("ResourceT", bound=Resource)
 
 
+@dataclass(eq=False)
+class DataBuffer(Resource):
+    noun = "data buffer"
+    address: int
+    size: int
+
+
+@dataclass(eq=False)
+class AclDataset(Resource):
+    """`gear` is the key that a `set_dynamic_...` call chose."""
+
+    noun = "dataset"
+    buffers: list[int] = field(default_factory=list)
+    gear: tuple[int, ...] | None = None
+
+
 class Handles:
     """Numbers are never used twice, so a stale one is always caught."""
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from npubench.backends.ascend.constants import GEAR_INPUT
 from npubench.backends.ascend.header import Gear, Header, Port
-from npubench.backends.ascend.runtime.datasets import AclDataset, DataBuffer
-from npubench.backends.ascend.runtime.handles import Resource
+from npubench.backends.ascend.runtime.handles import AclDataset, DataBuffer, Resource
 from npubench.backends.ascend.runtime.hazards import Uses
 from npubench.backends.ascend.runtime.memory import Region
 from npubench.backends.ascend.runtime.state import Runtime
@@ -18,7 +17,7 @@ from npubench.errors import InputError
 from npubench.models.graph import Array
 
 if TYPE_CHECKING:
-    from npubench.backends.ascend.program import OmExecutor
+    from npubench.backends.ascend.om import OmExecutor
 
 # The real runtime lets a buffer be this much smaller than the model's tensor.
 _SIZE_TOLERANCE = 64
@@ -67,8 +66,7 @@ class ModelDesc(Resource):
 
 def load(runtime: Runtime, data: bytes, origin: str) -> int:
     # A program that loads no model does not pay for ONNX Runtime.
-    from npubench.backends.ascend.om import OmFile
-    from npubench.backends.ascend.program import OmExecutor
+    from npubench.backends.ascend.om import OmExecutor, OmFile
 
     context = runtime.context()
     try:
