@@ -1,105 +1,99 @@
-"""Quantizing a workload's model for the Cix NPU, and writing what that gives."""
+"""Quantizing a workload's model for a backend, and writing what that gives."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Literal, Unpack
 
-from npubench.backends.noe.cix import CIX, write_cix
-from npubench.backends.noe.options import BaseNoeOptions
-from npubench.backends.registry import parse_options
-from npubench.bench.output_folder import output_folder
-from npubench.bench.workload import prepare, resolve_workload
-from npubench.bench.workload.prepared import PreparedWorkload
-from npubench.findings import Finding
-from npubench.models.executor import Executor, default_threads
-from npubench.models.graph import Tensors
-from npubench.quant.core.program import Program, QuantizedPort, Simulator
+from npubench.backends.registry import backend_names, backend_type, parse_options
+from npubench.bench.invocation import invoke
+from npubench.bench.settings import BackendOptions, merge_options
+from npubench.bench.workload import resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
+from npubench.errors import InputError
+from npubench.models.data.dataset import Sample
+from npubench.models.executor import Executor
+from npubench.models.graph import Graph, Tensors
+from npubench.quant.core.plan import QuantPlan
+from npubench.quant.core.program import Program, Simulator
 from npubench.quant.core.qdq import qdq_model
 from npubench.quant.core.quant_json import describe_plan
-from npubench.quant.metrics.outputs import Distance, distance, finite_or_none
-from npubench.quant.targets.noe.cfg import read_cfg
-from npubench.quant.targets.noe.compiler import build_program, calibrate
-from npubench.quant.targets.noe.findings import plan_findings
-from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.reports.own_files import QDQ_PRODUCER, check_replaceable, own_files
-
-_RECORD = "quant.json"
-_Score = Callable[[Program], dict[str, Distance]]
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """`accuracy` has each input's and output's distance from float, on the samples that `scored_on` names."""
-
-    inputs: tuple[QuantizedPort, ...]
-    outputs: tuple[QuantizedPort, ...]
-    accuracy: dict[str, Distance]
-    scored_on: str
-    findings: list[Finding]
-    files: list[Path]
-
-
-def noe_options(workload: PreparedWorkload, settings: Mapping[str, Any]) -> BaseNoeOptions:
-    options = parse_options("noe", workload.options.get("noe", {}) | dict(settings))
-    assert isinstance(options, BaseNoeOptions)
-    return options
+from npubench.quant.judge import FloatAnswer, Judge
+from npubench.quant.metrics.outputs import Distance
+from npubench.quant.threads import map_in_order, prefetch
+from npubench.reports.own_files import QDQ_PRODUCER, own_files
+from npubench.reports.schemas.quantization import QuantizedModel, QuantizedTensor
 
 
 def quantize(
-    target: str | Path | None,
+    target: str | Path | None = None,
     *,
-    settings: Mapping[str, Any],
-    threads: int | None,
-    out: str | Path | bool,
-    **keywords: Any,
-) -> Quantized:
-    described = resolve_workload(target, **keywords)
-    # A sequence's own inputs hold no state; `bench run` scores those with feedback.
-    whole = described.input is not None and not described.state
-    if whole and "ranges" in settings:
-        # Nothing reads the calibration file, so it need not have come along with the cfg.
-        described = described.model_copy(update={"calib": None})
-    workload, threads = prepare(described), threads or default_threads()
-    options = noe_options(workload, settings)
-    with output_folder(out, workload.name) as folder:
-        assert folder
-        cix = folder / _cix_name(workload, options)
-        files = [cix, cix.with_suffix(".qdq.onnx"), folder / _RECORD]
-        CIX.check_replaceable(cix)
-        check_replaceable(folder, [_RECORD, files[1].name])
+    backend: str = "noe",
+    options: BackendOptions | None = None,
+    threads: int | None = None,
+    out: str | Path | bool = True,
+    progress: bool = False,
+    **workload: Unpack[WorkloadOptions],
+) -> QuantizedModel:
+    """Quantize a model as the backend's vendor would, as `bench quantize` does.
 
-        with ThreadPoolExecutor(1) as beside:
-            score = (_on_evaluation if whole else _on_first_sample)(workload, threads, beside)
-            graph = workload.model.graph
-            plan = calibrate(graph, options.settings(), workload.calibration, threads, options.ranges)
-            program = build_program(plan)
-            # Python builds the QDQ model while ONNX Runtime scores.
-            qdq = beside.submit(_qdq_file, plan)
-            accuracy = score(program)
-        scored_on = workload.evaluation.origin if whole else "the first calibration sample"
-        # Saved ranges leave the calibration data unread.
-        caveats = [
-            finding for finding in workload.findings if not (options.ranges and "calibration" in finding.code)
-        ]
-        findings = [*caveats, *options.findings(), *plan_findings(plan)]
-
-        record: dict[str, Any] = describe_plan(plan) | {
-            "scored_on": scored_on,
-            "findings": list(map(asdict, findings)),
-        }
-        for name, measured in accuracy.items():
-            record["tensors"].get(name, {}).update(
-                cosine=finite_or_none(measured.cosine), mse=finite_or_none(measured.mse)
+    Writes the backend's own files, a QDQ ONNX model and quant.json. Each input and output is scored over
+    `input`, or else on the first calibration sample.
+    """
+    if backend not in backend_names():
+        raise InputError(f"There is no backend {backend!r}. Give one that `bench backends` lists.")
+    with invoke(
+        options, out or True, progress, files=[QuantizedModel.FILE, "*.qdq.onnx"], threads=threads
+    ) as call:
+        described, threads = resolve_workload(target, **workload), call.settings.threads
+        # A sequence's own inputs hold no state; `bench run` scores those with feedback.
+        whole = described.input is not None and not described.state
+        if whole and "ranges" in merge_options(call.options).get(backend, {}):
+            # Nothing reads the calibration file, so it need not have come along with the cfg.
+            described = described.model_copy(update={"calib": None})
+        prepared = call.prepare(described)
+        settings = parse_options(backend, call.options_for(backend, prepared))
+        quantizer = backend_type(backend)(settings, threads).quant_target()
+        if quantizer is None:
+            raise InputError(
+                f"{backend} has no integer arithmetic, so there is nothing to quantize. Leave out --backend, or "
+                f"measure it with `bench run --backend {backend}`."
             )
-        with own_files(folder, _RECORD) as scratch:
-            write_cix(scratch / cix.name, program)
-            (scratch / files[1].name).write_bytes(qdq.result())
-            (scratch / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
-    return Quantized(program.inputs, program.outputs, accuracy, scored_on, findings, files)
+        folder, stem = call.folder, re.sub(r"[^\w.-]+", "_", quantizer.file_stem(prepared.name))[:100]
+        assert folder
+        quantizer.check_replaceable(folder / f"{stem}.onnx")
+
+        call.progress.step("Calibrating")
+        reference = prepared.reference.graph
+        # Setting up the calibration takes just one core, so the float model runs meanwhile.
+        first = None if whole else prefetch(_first_answer, reference, next(iter(prepared.calibration)))
+        plan = quantizer.calibrate(prepared.model.graph, prepared.calibration, threads)
+        program = quantizer.lower(plan)
+        # Python builds the QDQ model while ONNX Runtime scores.
+        qdq = prefetch(_qdq_file, plan)
+        accuracy, scored_on = {}, None
+        if program:
+            call.progress.step("Scoring")
+            if first:
+                accuracy, scored_on = (
+                    _score(plan, program, [first()], threads),
+                    "the first calibration sample",
+                )
+            else:
+                # Many small layers take one core, so the float model goes beside the program.
+                answers = _answers(Executor(reference, max(1, threads // 2)), prepared.evaluation)
+                accuracy = _score(plan, program, answers, threads - threads // 2)
+                scored_on = prepared.evaluation.origin
+
+        findings = [*prepared.caveats(calibrated=not quantizer.saved_ranges), *quantizer.findings(plan)]
+        record = QuantizedModel(**describe_plan(plan), scored_on=scored_on, findings=findings, folder=folder)
+        _add_accuracy(record, plan, accuracy)
+        with own_files(folder, record.FILE) as scratch:
+            files = [*quantizer.save(plan, program, scratch / f"{stem}.onnx"), scratch / f"{stem}.qdq.onnx"]
+            files[-1].write_bytes(qdq())
+            (scratch / record.FILE).write_text(record.to_json(), encoding="utf-8")
+        record.files = [*(folder / file.relative_to(scratch) for file in files), folder / record.FILE]
+    return record
 
 
 def _qdq_file(plan: QuantPlan) -> bytes:
@@ -109,41 +103,43 @@ def _qdq_file(plan: QuantPlan) -> bytes:
     return content
 
 
-def _cix_name(workload: PreparedWorkload, options: BaseNoeOptions) -> str:
-    stated = Path(read_cfg(options.cfg).builder.get("outputs", "")).name if options.cfg else ""
-    return re.sub(r"[^\w.-]+", "_", stated.removesuffix(".cix") or workload.name)[:100] + ".cix"
+def _answers(reference: Executor, samples: Iterable[Sample]) -> Iterable[FloatAnswer]:
+    """The float model's inputs and outputs, computed a sample ahead."""
+    return map_in_order(lambda each: FloatAnswer(each, each.feeds | reference.run(each.feeds)), samples, 1)
 
 
-def _on_first_sample(workload: PreparedWorkload, threads: int, beside: ThreadPoolExecutor) -> _Score:
-    """The float model runs at once, while setting up the calibration takes just one core."""
-    feeds = next(iter(workload.calibration)).feeds
-    wanted = beside.submit(
-        lambda: Executor(workload.reference.graph, 1, optimise=False, pooled=False).run(feeds)
-    )
-    return lambda program: _distances(feeds | wanted.result(), _on_chip(Simulator(program, threads), feeds))
+def _first_answer(graph: Graph, sample: Sample) -> FloatAnswer:
+    (answer,) = _answers(Executor(graph, 1, optimise=False, pooled=False), [sample])
+    return answer
 
 
-def _on_evaluation(workload: PreparedWorkload, threads: int, beside: ThreadPoolExecutor) -> _Score:
-    """Many small layers take one core, so the float model goes beside the program."""
+def _score(
+    plan: QuantPlan, program: Program, answers: Iterable[FloatAnswer], threads: int
+) -> dict[str, Distance]:
+    """The distance from float of the inputs as they are stored, and of the outputs."""
+    graph, simulator = plan.network.graph, Simulator(program, threads)
+    ports = list(map(plan.port, graph.inputs))
 
-    def score(program: Program) -> dict[str, Distance]:
-        simulator = Simulator(program, threads - threads // 2)
-        reference = Executor(workload.reference.graph, max(1, threads // 2))
-        totals: dict[str, Distance] = {}
-        for sample in workload.evaluation:
-            found = beside.submit(_on_chip, simulator, sample.feeds)
-            for name, own in _distances(sample.feeds | reference.run(sample.feeds), found.result()).items():
-                totals[name] = totals.get(name, Distance()) + own
-        return totals
+    def on_chip(feeds: Tensors) -> Tensors:
+        return {port.name: port.decode(port.encode(feeds[port.name])) for port in ports} | simulator.run(
+            feeds
+        )
 
-    return score
-
-
-def _distances(wanted: Tensors, found: Tensors) -> dict[str, Distance]:
-    return {name: distance(wanted[name], values) for name, values in found.items()}
+    judge = Judge(graph, outputs=[*graph.inputs, *graph.outputs], detail=False).score(answers, on_chip)
+    return {name: meter.total for name, meter in judge.meters.items()}
 
 
-def _on_chip(simulator: Simulator, feeds: Tensors) -> Tensors:
-    """The inputs as they are stored, and the outputs."""
-    stored = {port.name: port.decode(port.encode(feeds[port.name])) for port in simulator.inputs}
-    return stored | simulator.run(feeds)
+def _add_accuracy(record: QuantizedModel, plan: QuantPlan, accuracy: dict[str, Distance]) -> None:
+    sides: dict[Literal["in", "out"], list[str]] = {"in": record.inputs, "out": record.outputs}
+    for side, names in sides.items():
+        for port in map(plan.port, names):
+            buffer = QuantizedTensor(scale=port.reciprocal, zp=port.zero, dtype=port.buffer_dtype.upper())
+            record.buffers.append((side, port.name, buffer))
+            if measured := accuracy.get(port.name):
+                record.samples = max(record.samples, measured.samples)
+                for tensor in (buffer, record.tensors.get(port.name, buffer)):
+                    tensor.cosine, tensor.mse = measured.cosine, measured.mse
+
+
+def noe_options(workload, settings):  # SHIM
+    return parse_options("noe", workload.options.get("noe", {}) | dict(settings))

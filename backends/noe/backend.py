@@ -17,8 +17,9 @@ from npubench.backends.base import (
     Inspector,
     Session,
 )
+from npubench.backends.noe import libnoe
 from npubench.backends.noe.cix import read_cix, write_cix
-from npubench.backends.noe.client import Client
+from npubench.backends.noe.client import NoeClient
 from npubench.backends.noe.constants import TARGET
 from npubench.backends.noe.options import BaseNoeOptions, NoeOptions
 from npubench.errors import InputError
@@ -54,7 +55,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
         # A worker that finds the model in the cache needs none of the compiler.
         from npubench.quant.comparison.quantization import Quantization
         from npubench.quant.core.plan import quantized_share
-        from npubench.quant.targets.noe.compiler import build_both
+        from npubench.quant.targets.noe.lowering import build_both
         from npubench.quant.targets.noe.plan import NoePlan
 
         target = self.quant_target()
@@ -152,7 +153,7 @@ def _read_ports(folder: Path) -> list[list[QuantizedPort]]:
 class _NoeSession(Session):
     def __init__(self, folder: Path, threads: int) -> None:
         self._inputs, self._outputs = _read_ports(folder)
-        self._client = Client(folder / _MODEL, threads)
+        self._client = NoeClient(libnoe, libnoe.NPU(threads), folder / _MODEL)
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         self._client.load_inputs([port.encode(feeds[port.name]) for port in self._inputs])

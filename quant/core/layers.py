@@ -132,3 +132,13 @@ def as_operator(node: Node, source: list[Node], graph: Graph) -> Operator:
             single = not any(node.outputs[1:])
             return operator.weighted("LayerNorm", first, second, len(shape) - 1) if single else operator
     return operator
+
+
+def reduced_axes(node: Node, graph: Graph) -> list[int]:
+    """The axes that a reduction or a global pooling removes."""
+    rank = len(graph.specs[node.inputs[0]].shape)
+    if node.op.startswith("Global"):
+        return list(range(2, rank))
+    axes = list(graph.constants.get(node.input(1), node.attributes.get("axes", [])))
+    every = [] if node.attributes.get("noop_with_empty_axes") else range(rank)
+    return sorted(int(axis) % rank for axis in axes or every)

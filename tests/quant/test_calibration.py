@@ -4,8 +4,9 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
 from npubench.quant.calibration.methods import CalibrationMethod
-from npubench.quant.calibration.observers import ObserverSettings, gather_statistics, map_in_order
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, summarise
+from npubench.quant.threads import map_in_order
 
 from support.graphs import Samples
 from support.noe import normal

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from npubench.backends.registry import parse_options
 from npubench.models.serde import infer_specs
 from npubench.quant.core.program import Simulator
-from npubench.quant.targets.noe.compiler import build_program, calibrate
+from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.target import NoeQuantTarget
 
 from support.graphs import Samples
 
@@ -27,6 +29,14 @@ def random_samples(graph, count=3, seed=0):
         }
         for index in range(count)
     ]
+
+
+def noe_options(workload, settings):
+    return parse_options("noe", workload.options.get("noe", {}) | settings)
+
+
+def calibrate(graph, settings, samples, threads):
+    return NoeQuantTarget(settings).calibrate(graph, samples, threads)
 
 
 def plan_for(graph, samples=None, **settings):

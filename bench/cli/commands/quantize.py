@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import set_option, take_settings
-from npubench.bench.cli.options.common import out_option, threads_option
+from npubench.bench.cli.options.common import out_option, progress_option, threads_option
 from npubench.bench.cli.options.workload import workload_options
 
 _SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
@@ -34,16 +34,21 @@ def _setting_flags(command: Any) -> Any:
 
 
 @click.command()
+@click.option(
+    "--backend", default="noe", metavar="NAME", help="A backend with integer arithmetic (default noe)."
+)
 @_setting_flags
-@set_option("Another [Optimizer] setting, such as lut_items_in_bits=10.")
+@set_option("Another setting of the backend, such as lut_items_in_bits=10.")
 @workload_options
 @threads_option
-@out_option("quant.json", "*.qdq.onnx")
-def command(target: str | None, **keywords: Any) -> None:
-    """Quantize a model for the Cix NPU, as cixbuild would.
+@out_option()
+@progress_option
+def command(target: str | None, backend: str, **keywords: Any) -> None:
+    """Quantize a model as the vendor's tools would.
 
-    Writes a simulated .cix, quant.json and a QDQ ONNX model. Prints each input's and output's format, and its
-    accuracy over --input, or else on the first calibration sample. Flags override a cfg.
+    Writes the backend's model (for noe, a simulated .cix), quant.json and a QDQ ONNX model. Prints each
+    input's and output's format, and its accuracy over --input, or else on the first calibration sample. The
+    flags for methods and bits are noe's, and override a cfg.
 
     \b
     Examples:
@@ -51,7 +56,7 @@ def command(target: str | None, **keywords: Any) -> None:
       bench quantize model.onnx --calib calib.npy --strategy extrema --out int8
     """
     from npubench.bench.quantize import quantize
-    from npubench.bench.quantize_report import print_quantized
+    from npubench.reports.terminal.quantization import print_quantized
 
-    settings = take_settings(keywords, "noe", [key for key, _, _ in _FLAGS.values()])
-    print_quantized(quantize(target, settings=settings, **keywords))
+    settings = take_settings(keywords, backend, [key for key, _, _ in _FLAGS.values()])
+    print_quantized(quantize(target, backend=backend, options={backend: settings}, **keywords))

@@ -16,7 +16,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.core.float_layer import FloatLayer
-from npubench.quant.core.layers import Operator
+from npubench.quant.core.layers import Operator, reduced_axes
 from npubench.quant.core.window import Window
 from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.float_convolution import Spread, convolve, for_each, parts, windows
@@ -145,7 +145,7 @@ def _average_pool(job: _Job) -> Array:
 
 def _global_average(job: _Job) -> Array:
     """The vendor adds one value after another, as `cumsum` does."""
-    x, axes = job.operands[0], pooling.reduced_axes(job.layer, job.graph)
+    x, axes = job.operands[0], reduced_axes(job.layer, job.graph)
     rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(prod(job.shape), -1)
     return np.reshape(rows.cumsum(axis=1)[:, -1] / np.float32(rows.shape[1]), job.shape)
 

@@ -7,8 +7,10 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, TensorSpec
+from npubench.models.serde import to_proto
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
+from npubench.quant.core.program import Program
 from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.kernels.activations import convert
 from npubench.quant.targets.noe.plan import NoePlan
@@ -17,12 +19,28 @@ from npubench.quant.targets.noe.step import NoeLayerPlan
 _FLOAT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
 
-def lower(plan: NoePlan, outputs: Sequence[str]) -> Graph:
-    """Inputs and `outputs` keep their names, and hold q where the plan stores them as integers."""
+def build_program(plan: NoePlan, taps: Sequence[str] = ()) -> Program:
+    """The plan as a program, which gives the layer outputs `taps` after the model's own."""
+    return _program(plan, _lowered(plan, taps))
+
+
+def build_both(plan: NoePlan, taps: Sequence[str]) -> tuple[Program, Program]:
+    """The program without `taps` and with them, from one lowering."""
+    tapped = _lowered(plan, taps)
+    return _program(plan, tapped.subgraph(plan.network.graph.outputs)), _program(plan, tapped)
+
+
+def _lowered(plan: NoePlan, taps: Sequence[str]) -> Graph:
+    """Inputs and outputs keep their names, and hold q where the plan stores them as integers."""
     lowering = _Lowering(plan)
     for step in plan.steps:
         lowering.add(step)
-    return lowering.finish(outputs)
+    return lowering.finish(list(dict.fromkeys([*plan.network.graph.outputs, *taps])))
+
+
+def _program(plan: NoePlan, lowered: Graph) -> Program:
+    inputs, outputs = (tuple(map(plan.port, names)) for names in (lowered.inputs, lowered.outputs))
+    return Program(to_proto(lowered).SerializeToString(), inputs, outputs)
 
 
 class _Lowering:

@@ -17,8 +17,8 @@ from npubench.quant.core.program import Program
 from npubench.quant.core.target import QuantTarget
 from npubench.quant.targets.noe.cfg import Cfg
 from npubench.quant.targets.noe.cfg_writer import write_cfg
-from npubench.quant.targets.noe.compiler import build_program
 from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.network import NoeLayerGraph, parse
 from npubench.quant.targets.noe.overrides import PRECISIONS, settings_for, with_selectors
 from npubench.quant.targets.noe.plan import NoePlan, make_plan

@@ -9,7 +9,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.quant.core import sums as sum_kernels
 from npubench.quant.core.params import QuantParams
-from npubench.quant.targets.noe.compiler import build_program
+from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.requantize import float32_factors
 from npubench.quant.targets.noe.rescale import Rescale
 

@@ -7,13 +7,12 @@ import pytest
 from click.testing import CliRunner
 
 from npubench.bench.cli import main
-from npubench.bench.quantize import noe_options
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.quant.core.program import Simulator
 from npubench.quant.core.quant_json import describe_plan
-from npubench.quant.targets.noe.compiler import build_program, calibrate
+from npubench.quant.targets.noe.lowering import build_program
 
-from support.noe import GOLDEN
+from support.noe import GOLDEN, calibrate, noe_options
 
 
 @pytest.mark.parametrize("exact_ranges", [True, False])

@@ -8,9 +8,10 @@ from npubench.errors import UnsupportedError
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
+from npubench.quant.core.plan import quantized_share
 from npubench.quant.core.qdq import qdq_model
 from npubench.quant.metrics.outputs import distance
-from npubench.quant.targets.noe.findings import is_approximate, plan_findings, quantized_share
+from npubench.quant.targets.noe.findings import is_approximate, plan_findings
 from npubench.quant.targets.noe.float_pass import FloatPass
 
 from support.noe import normal, plan_for, random_samples, simulator_for
@@ -316,7 +317,7 @@ def test_a_recognised_group_of_nodes_has_the_last_ones_name():
 def test_the_groups_of_a_transposed_convolution_share_their_scales():
     weight = F([[1, 2], [1, 1], [4, 1], [1, 1]]).reshape(4, 2, 1, 1).repeat(2, axis=0)
     plan = plan_for(graph_of(lambda b, x: b.add("ConvTranspose", x, weight, group=2)))
-    np.testing.assert_array_equal(plan.steps[0].weights.scales.scale, 127 / F([4, 2, 4, 2]))
+    np.testing.assert_array_equal(plan.steps[0].weights.scales.reciprocal, 127 / F([4, 2, 4, 2]))
 
 
 def test_a_buffer_beyond_a_twelve_bit_format_saturates():
@@ -332,8 +333,8 @@ def test_a_zero_filter_and_a_relu_that_never_fires_get_finite_scales():
     weight[2] = 0
     graph = graph_of(lambda b, x: conv(b, b.add("Relu", b.add("Conv", x, weight, np.full(8, -99, F)))))
     plan = plan_for(graph)
-    assert plan.steps[0].output.scale == 1
-    assert all(np.isfinite(step.weights.scales.scale).all() for step in plan.steps)
+    assert plan.steps[0].output.reciprocal == 1
+    assert all(np.isfinite(step.weights.scales.reciprocal).all() for step in plan.steps)
     assert sqnr(graph, simulator_for(plan).run, random_samples(graph)) > 30
 
 
@@ -356,7 +357,7 @@ def test_a_dead_channel_makes_neighbours_share_a_scale():
     weight = normal(0, 8, 8, 1, 1)
     weight[5] *= 1e-6
     plan = plan_for(graph_of(lambda b, x: b.add("Conv", x, weight, name="conv")))
-    scale = plan.steps[0].weights.scales.scale
+    scale = plan.steps[0].weights.scales.reciprocal
     assert codes(plan) == {"per-2-channel": ("conv",)}
     np.testing.assert_array_equal(scale[::2], scale[1::2])
     assert not codes(plan_for(plan.network.graph, unify_shifts_for_aiff=False))

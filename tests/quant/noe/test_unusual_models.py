@@ -10,12 +10,12 @@ from npubench.models.executor import Executor
 from npubench.models.loading import load_model
 from npubench.quant.core.program import Simulator
 from npubench.quant.core.qdq import qdq_model
-from npubench.quant.targets.noe.compiler import build_program, calibrate
 from npubench.quant.targets.noe.findings import plan_findings
+from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.settings import Settings
 
 from support.graphs import Samples
-from support.noe import plan_for, random_samples
+from support.noe import calibrate, plan_for, random_samples
 from support.onnx_files import noise, write_onnx
 
 CLASSIFIER = """g (float[1,3,6,6] x) => (float[1,5] y) {

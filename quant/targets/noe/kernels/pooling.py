@@ -7,6 +7,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
 from npubench.quant.core.expression import Expr
+from npubench.quant.core.layers import reduced_axes
 from npubench.quant.core.sums import wide_enough
 from npubench.quant.core.values import Value, channels_last
 from npubench.quant.core.window import Window
@@ -18,15 +19,6 @@ from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # Pooling has an 8-bit multiplier, however wide its activations are.
 _POOL_BITS = 8
-
-
-def reduced_axes(node: Node, graph: Graph) -> list[int]:
-    rank = len(graph.specs[node.inputs[0]].shape)
-    if node.op.startswith("Global"):
-        return list(range(2, rank))
-    axes = list(graph.constants.get(node.input(1), node.attributes.get("axes", [])))
-    every = [] if node.attributes.get("noop_with_empty_axes") else range(rank)
-    return sorted(int(axis) % rank for axis in axes or every)
 
 
 def is_spatial_mean(node: Node, graph: Graph) -> bool:
