@@ -50,8 +50,8 @@ class AscendBackend(Backend[AscendOptions]):
 
         if refusal := operator_refusal(model):
             raise UnsupportedError(str(refusal))
-        compiled = compile_om([((), model)], self.options, folder / _OM)
-        findings, (gear,) = compiled.findings, compiled.header.gears
+        header, findings = compile_om([((), model)], self.options, folder / _OM)
+        (gear,) = header.gears
         for port in gear.inputs:
             if port.aipp and port.shape[0] > 1:
                 raise UnsupportedError(

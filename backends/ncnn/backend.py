@@ -136,7 +136,7 @@ class NcnnBackend(Backend[NcnnOptionsT]):
         return NcnnInspector(artifact.folder, self._engine(), taps, self.hides_overflow)
 
     def export(self, job: ExportJob) -> Deployment:
-        """The artifact's own .param and .bin, with all that a program needs to run them as they were measured."""
+        """The artifact's own .param and .bin, with what a program needs to run them as measured."""
         artifact, binding = job.artifact, Binding.load(job.artifact.folder)
         names = {}
         for key, file, ending in (

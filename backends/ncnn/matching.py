@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from npubench.backends.ncnn.binding import PARAM, SOURCE, Binding
+from npubench.backends.ncnn.binding import SOURCE, Binding, read_layers
 from npubench.backends.ncnn.fp16_weights import unrounded
 from npubench.backends.ncnn.parity import random_feeds
 from npubench.backends.ncnn.session import Engine, NcnnSession, extract
@@ -16,7 +16,6 @@ from npubench.errors import BackendError
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
 from npubench.models.serde import from_proto
-from npubench.quant.targets.ncnn.param import parse_layers
 
 _SKETCH_SIZE = 512
 # Wide enough for a user's own conversion with fp16 weights.
@@ -57,7 +56,7 @@ def match_blobs(
             else:
                 by_size[value.size].append(_Twins(_sketch(value), [alias]))
 
-    layers = parse_layers((folder / PARAM).read_text(encoding="utf-8"))
+    layers = read_layers(folder)
     blobs = [
         top for layer in layers if layer.type not in ("Input", "MemoryData", "Split") for top in layer.tops
     ]

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from npubench.backends.ncnn.binding import PARAM, SOURCE, WEIGHTS
+from npubench.backends.ncnn.binding import PARAM, SOURCE, WEIGHTS, read_layers
 from npubench.backends.ncnn.session import missing_types
 from npubench.errors import UnavailableError
-from npubench.quant.targets.ncnn.param import parse_layers
 from npubench.storage import scratch_folder
 
 _NO_BATCH_AXIS = 233
@@ -65,7 +64,7 @@ def run_pnnx(folder: Path) -> PnnxOutcome:
             return PnnxOutcome(f"crashes ({signal.Signals(-process.returncode).name})", warnings, {})
         if process.returncode or not (scratch / PARAM).is_file():
             return PnnxOutcome(f"writes no model (exit code {process.returncode})", warnings, {})
-        if missing := missing_types(parse_layers((scratch / PARAM).read_text(encoding="utf-8"))):
+        if missing := missing_types(read_layers(scratch)):
             return PnnxOutcome(f"writes the layer {missing[0]}, which ncnn lacks,", warnings, {})
         for file in (PARAM, WEIGHTS):
             shutil.move(scratch / file, folder / file)

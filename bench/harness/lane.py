@@ -42,25 +42,19 @@ class Lane:
     _model: Model
 
     def __init__(
-        self,
-        backend: str,
-        threads: int,
-        timeout: float,
-        may_take_fewer: bool = False,
-        runner: Callable[[], Transport] | None = None,
+        self, backend: str, threads: int | None, timeout: float, runner: Callable[[], Transport] | None = None
     ) -> None:
-        """With `may_take_fewer`, nobody asked for `threads`, and the backend's own default applies.
+        """Without `threads`, the backend chooses by the cores where it runs.
 
         `runner` makes the transport to where the model runs, if that is not this machine.
         """
-        self._may_take_fewer, self._runner = may_take_fewer, runner
         self.backend = backend
         self.status: Status = "ok"
         self.message: str | None = None
         self.log: str | None = None
         self.timings = Timings(budget=0)
         self.worker = Worker(backend, timeout)
-        self._threads, self._timeout = threads, timeout
+        self._threads, self._timeout, self._runner = threads, timeout, runner
         self.given_options: Mapping[str, Any] = {}
         self._cached, self._probed = True, False
         self._first_run_ms = 0.0
@@ -69,7 +63,9 @@ class Lane:
 
     @classmethod
     def of(cls, backend: str, settings: RunSettings) -> Self:
-        return cls(backend, settings.threads, settings.timeout, "threads" not in settings.model_fields_set)
+        return cls(
+            backend, settings.threads if "threads" in settings.model_fields_set else None, settings.timeout
+        )
 
     @property
     def ok(self) -> bool:
@@ -89,7 +85,8 @@ class Lane:
 
     def probe(self, options: Mapping[str, Any]) -> None:
         self.given_options = options
-        self.description = self.worker.call(Host.probe, options, self._threads, self._may_take_fewer)
+        threads = self._threads or self.worker.transport.cores()
+        self.description = self.worker.call(Host.probe, options, threads, may_take_fewer=not self._threads)
         self._probed = True
 
     def compile(
@@ -100,8 +97,8 @@ class Lane:
         self._model = model
         key = cache_key(
             self.backend,
-            self._threads,
             repr(self.description),
+            # Compiling is done on this machine, wherever the model runs.
             cpu_name(),
             [version(library) for library in _COMPILING_LIBRARIES],
             (model.name, model.digest),

@@ -48,7 +48,10 @@ class CellResult(Record):
 
 @dataclass(frozen=True)
 class Cell:
-    """`key` covers all that decides the result. `job` is the parcel of a `CellJob`, and `files` all it needs."""
+    """One workload under one variant, as planned.
+
+    `key` covers all that decides the result. `job` is the parcel of a `CellJob`, and `files` all it needs.
+    """
 
     workload: Workload
     #: The same, for a result in which no backend calibrated.

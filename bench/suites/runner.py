@@ -112,9 +112,7 @@ def _shared_settings(
     """Each setting's value, or a text that lists them where cells differ."""
     dumps = [RunSettings.checked(**cell.variant.settings).model_dump() for cell in cells]
     values = {key: [dump[key] for dump in dumps] for key in dumps[0]}
-    values["threads"] = [threads for cell in cells if (threads := done[cell.key].threads)] or values[
-        "threads"
-    ]
+    values["threads"] = [x for cell in cells if (x := done[cell.key].threads)] or values["threads"]
     distinct = {key: list({repr(value): value for value in each}.values()) for key, each in values.items()}
     shared = {key: ", ".join(map(str, each)) if len(each) > 1 else each[0] for key, each in distinct.items()}
     return shared | {"backends": list(dict.fromkeys(run.backend for run in runs))}

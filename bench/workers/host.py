@@ -50,6 +50,7 @@ class Description:
     calibrates: bool
     hides_overflow: bool
     artifact_format: str
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class Host:
             calibrates=kind.calibrates,
             hides_overflow=self.backend.hides_overflow,
             artifact_format=kind.artifact_format,
+            threads=self.backend.threads,
         )
 
     def compile(self, model: Model, calibration: Dataset) -> Compiled:

@@ -41,6 +41,11 @@ class LocalTransport(Transport):
         }
         self._control.sendall(json.dumps(orders).encode() + b"\n")
 
+    def cores(self) -> int:
+        from npubench.models.executor import default_threads
+
+        return default_threads()
+
     def put(self, folder: Path) -> Path:
         return folder
 

@@ -15,6 +15,9 @@ class Transport(Protocol):
     def start(self, backend: str) -> None:
         """Begin starting the worker, without waiting for it."""
 
+    def cores(self) -> int:
+        """The physical cores that the worker may use."""
+
     def put(self, folder: Path) -> Path:
         """Make a folder of this machine readable there, and give its path there."""
 

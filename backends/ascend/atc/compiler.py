@@ -1,7 +1,6 @@
 """From a loaded model to an `.om` file."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from npubench.backends.ascend.atc.interface import input_ports, output_ports
@@ -18,18 +17,12 @@ from npubench.quant.targets.ascend.operators import selects
 from npubench.quant.targets.ascend.precision import Precision
 
 
-@dataclass(frozen=True)
-class Compiled:
-    header: Header
-    findings: tuple[Finding, ...]
-
-
 def compile_om(
     models: Iterable[tuple[tuple[int, ...], Model]],
     options: AscendOptions,
     path: Path,
     half_inputs: Collection[str] = (),
-) -> Compiled:
+) -> tuple[Header, tuple[Finding, ...]]:
     """`models` gives each gear's key and the model at that size; a static model has one, with the key ().
 
     `half_inputs` are those that were fp16 in the file, before loading lifted them.
@@ -45,7 +38,7 @@ def compile_om(
         writer.add(gear, to_proto(lowered.graph))
         found = (folded, _clipped_weights(lowered.clipped_weights), missing_kernels(graph, precision))
         findings |= {finding.code: finding for finding in found if finding}
-    return Compiled(writer.write(path, options.soc_version, options.overflow), tuple(findings.values()))
+    return writer.write(path, options.soc_version, options.overflow), tuple(findings.values())
 
 
 def _folded_keeps(path: Path | None, model: Model) -> Finding | None:

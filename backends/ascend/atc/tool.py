@@ -41,9 +41,7 @@ def convert(flags: Mapping[str, str]) -> tuple[Path, list[Finding]]:
         raise AtcError("E19000", f"--output={flags['output']} is a folder. Add the model's name to it.")
     try:
         OM.check_replaceable(path)
-        return path, _convert(
-            OnnxSource(Path(flags["model"]).expanduser()), flags, options, given, gears, path
-        )
+        return path, _convert(flags, options, given, gears, path)
     except ForeignFileError as error:
         raise AtcError("E19000", str(error)) from error
     except OSError as error:
@@ -51,13 +49,13 @@ def convert(flags: Mapping[str, str]) -> tuple[Path, list[Finding]]:
 
 
 def _convert(
-    source: OnnxSource,
     flags: Mapping[str, str],
     options: AscendOptions,
     given: Mapping[str, Shape],
     gears: list[Shape],
     path: Path,
 ) -> list[Finding]:
+    source = OnnxSource(Path(flags["model"]).expanduser())
     for name in given:
         check_is_input(name, [spec.name for spec in source.inputs], list(source.nodes), "input_shape")
     shapes = [shapes_in_gear(source.inputs, given, gear) for gear in gears]
@@ -77,7 +75,7 @@ def _convert(
             yield gear, model
 
     half_inputs = [spec.name for spec in source.inputs if spec.file_dtype == "float16"]
-    return list(compile_om(models(), options, path, half_inputs).findings)
+    return list(compile_om(models(), options, path, half_inputs)[1])
 
 
 def _with_output_types(options: AscendOptions, source: OnnxSource, outputs: list[str]) -> AscendOptions:
