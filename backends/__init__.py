@@ -7,7 +7,6 @@ from npubench.lazy import lazy_attributes
 __all__ = [
     "Artifact",
     "Backend",
-    "BufferFormat",
     "Deployment",
     "EstimatedLatency",
     "ExportJob",
@@ -16,6 +15,7 @@ __all__ = [
     "Inspector",
     "Merged",
     "Options",
+    "Quantization",
     "Session",
     "merged_list",
 ]
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from npubench.backends.base import (
         Artifact,
         Backend,
-        BufferFormat,
         Deployment,
         EstimatedLatency,
         ExportJob,
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
         Session,
     )
     from npubench.backends.repeats import Merged, merged_list
+    from npubench.quant.comparison.quantization import Quantization
 else:
     # A board imports the vendors' clients from this package, and has numpy alone.
     _MODULES = dict.fromkeys(__all__, f"{__name__}.base")

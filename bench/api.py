@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from npubench.bench.harness.harness import Harness
 from npubench.bench.invocation import Invocation, invoke
@@ -11,6 +11,7 @@ from npubench.bench.private_paths import hide_paths
 from npubench.bench.run_files import REPORT_FILE, RESULT_FILE, remove_earlier_run, run_files
 from npubench.bench.settings import ALL, BackendOptions, select_backends, split_names
 from npubench.bench.suites.matrix import Suite, read_suite, variants
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.schema import Workload
 from npubench.bench.workload.target import resolve_entry, resolve_workload
 from npubench.reports.own_files import own_files
@@ -32,7 +33,7 @@ def run(
     command: Sequence[str] | None = None,
     scheduler: str | None = None,
     restart: bool = False,
-    **workload: Any,
+    **workload: Unpack[WorkloadOptions],
 ) -> Result:
     """Run a workload or a suite on the backends, as `bench run` does.
 

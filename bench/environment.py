@@ -13,6 +13,7 @@ _LIBRARIES = ("npubench", "numpy", "onnx", "onnxruntime", "ncnn", "pnnx")
 
 
 def describe_environment() -> dict[str, JsonValue]:
+    """The processor, memory, load, platform and libraries' versions."""
     return {
         "cpu": cpu_name(),
         "cores": psutil.cpu_count(logical=False),
@@ -35,6 +36,7 @@ def _version(library: str) -> str | None:
 
 
 def cpu_name() -> str:
+    """The processor's model name."""
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
         if line.startswith("model name"):

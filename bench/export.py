@@ -4,7 +4,7 @@ import re
 import shutil
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from npubench.backends.base import ExportJob
 from npubench.bench.analyze.backend import one_backend
@@ -14,6 +14,7 @@ from npubench.bench.invocation import invoke
 from npubench.bench.settings import BackendOptions
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.reports.own_files import own_files
 from npubench.reports.schemas.export import Export
 from npubench.storage import scratch_folder
@@ -28,7 +29,7 @@ def export(
     timeout: float | None = None,
     out: str | Path | bool = True,
     progress: bool = False,
-    **workload: Any,
+    **workload: Unpack[WorkloadOptions],
 ) -> Export:
     """Write the files that deploy what `run` measures on one backend, as `bench export` does.
 

@@ -22,7 +22,7 @@ class FolderInUseError(InputError):
 
 @contextmanager
 def output_folder(out: str | Path | bool, name: str) -> Iterator[Path | None]:
-    """Made, tried and locked before the work starts, and taken away again if the work leaves it empty."""
+    """Make, try and lock the folder before the work starts, and remove it if the work leaves it empty."""
     if out is False:
         yield None
         return
@@ -53,12 +53,13 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def hold_folder(folder: Path, held: ExitStack, advice: str) -> None:
+    """Lock a folder for as long as `held` is open, or raise `FolderInUseError`."""
     if not lock_folder(folder, held, wait=False):
         raise FolderInUseError(f"Another command is writing to {folder}. {advice}")
 
 
 def new_folder(parent: Path, stem: str, separator: str) -> Path:
-    """Numbered from 2 if another command has taken `stem`."""
+    """Make a folder named `stem`, numbered from 2 if another command has taken that name."""
     parent.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         folder = parent / (stem if attempt == 1 else f"{stem}{separator}{attempt}")

@@ -12,7 +12,10 @@ from npubench.reports.result import Run
 
 
 def hide_paths(runs: Iterable[Run], folders: Iterable[Path] = ()) -> None:
-    """Edit each row's message and log. `folders` hold the user's files, which keep only their names."""
+    """Take this machine's folders out of each row's message and log.
+
+    `folders` hold the user's files, which keep only their names.
+    """
     failed = [run for run in runs if run.message or run.log]
     if not failed:
         return

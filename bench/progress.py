@@ -10,12 +10,14 @@ from npubench.reports.terminal.text import plain
 
 
 class Progress:
-    """Shows nothing."""
+    """Where a command reports its progress. This base class shows nothing."""
 
     def step(self, description: str, done: int = 0, total: int | None = None) -> None:
+        """Report the current step, and how much of it is done."""
         pass
 
     def say(self, message: str) -> None:
+        """Show a line that stays."""
         pass
 
 
@@ -51,6 +53,7 @@ class _Bar(_Lines):
 
 @contextmanager
 def terminal_progress() -> Iterator[Progress]:
+    """Progress on standard error: a bar in a terminal, and lines in a log."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _Lines(console)
@@ -67,4 +70,5 @@ def terminal_progress() -> Iterator[Progress]:
 
 
 def shown_progress(shown: bool) -> AbstractContextManager[Progress]:
+    """Progress on standard error, or none."""
     return terminal_progress() if shown else nullcontext(Progress())

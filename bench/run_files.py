@@ -20,7 +20,7 @@ def run_files(settings: RunSettings) -> list[str]:
 
 
 def remove_earlier_run(folder: Path, result: Result, inputs: Iterable[Path]) -> None:
-    """Left beside `result`, its files would pass for the new run's. The new run's `inputs` stay."""
+    """Remove an earlier run's files, which would pass for `result`'s. The new run's `inputs` stay."""
     for report in filter(mark_of, map(folder.joinpath, _OTHER_REPORTS)):
         report.unlink(missing_ok=True)
     current = [folder / name for run in result.runs for name in run.files.values()]

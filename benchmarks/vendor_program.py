@@ -10,14 +10,15 @@ from peer_plain_run import samples
 
 
 def through_acl(path, feeds):
-    from npubench.backends.ascend.client import Device, DeviceModel, upload
+    import acl
 
-    device = Device(None)
+    from npubench.backends.ascend.client import AclDevice, DeviceModel
+
+    device = AclDevice(acl)
     with device.active():
         model = DeviceModel(device, path)
         for arrays in feeds:
-            for binding, array in zip(model.inputs, arrays, strict=True):
-                upload(binding.address, binding.size, array.astype(binding.dtype))
+            model.feed([array.astype(x.dtype) for x, array in zip(model.inputs, arrays, strict=True)])
             model.execute()
             model.results()
     device.close()

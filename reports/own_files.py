@@ -33,7 +33,7 @@ _MANIFEST, _SCRATCH = ".npubench.json", ".npubench-partial"
 
 
 def mark_of(path: Path) -> str | None:
-    """None unless npubench wrote the file. A page's mark is the name of its template."""
+    """The mark of a file that npubench wrote, or None. A page's mark is the name of its template."""
     try:
         with path.open("rb") as file:
             found = re.search(_MARKS[path.suffix], file.read(_START_BYTES))
@@ -43,11 +43,15 @@ def mark_of(path: Path) -> str | None:
 
 
 def check_replaceable(folder: Path, names: Sequence[str]) -> None:
-    """`names` are patterns. The first is the command's record, if it has one."""
+    """Raise `InputError` if `folder` has a user's file under one of the names.
+
+    `names` are patterns. The first is the command's record, if it has one.
+    """
     _check(folder, (path for name in names for path in folder.glob(name)), next(iter(names), None))
 
 
 def write_own(path: Path, text: str) -> Path:
+    """Write a text file whole, unless that would replace a user's file."""
     _check(path.parent, [path], None)
     with writing_to(path.parent, ANOTHER_FOLDER), replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

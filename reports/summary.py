@@ -31,7 +31,10 @@ OutputRow = tuple[str, str | None, Output]
 
 
 class Notice(NamedTuple):
-    """`level` is a severity or a status. `subject` lists the runs, or is empty for the whole workload."""
+    """A message for the reader of a report.
+
+    `level` is a severity or a status. `subject` lists the runs, or is empty for the whole workload.
+    """
 
     level: str
     subject: str
@@ -39,11 +42,12 @@ class Notice(NamedTuple):
 
 
 def outcome(run: Run) -> str:
+    """A run's verdict, or its status if it has none."""
     return run.verdict or run.status
 
 
 def verdict_line(name: str | None, findings: Iterable[Finding]) -> str:
-    """A verdict, with what the vendor's compiler would do that its figures cannot show."""
+    """A verdict, with what the vendor's compiler would do that its metrics cannot show."""
     return f"{name}{_but(name, findings)}"
 
 
@@ -63,6 +67,7 @@ def tone(run: Run) -> str:
 
 
 def sentence(name: str, subject: str, plural: bool = False, findings: Iterable[Finding] = ()) -> str:
+    """A verdict or status as a sentence about `subject`."""
     return f"{subject} {_OUTCOMES[name][plural]}{_but(name, findings)}."
 
 
@@ -89,19 +94,23 @@ def _rank(run: Run) -> float:
 
 
 def describe_data(data: Data, noun: str = "sample") -> str:
+    """A dataset's size and origin, and whether it is synthetic."""
     return f"{count(data.samples, ('synthetic ' if data.synthetic else '') + noun)}: {data.origin}"
 
 
 def describe_input(workload: Workload) -> str:
+    """A workload's evaluation data, in words."""
     return describe_data(workload.evaluation, "frame" if workload.state else "sample")
 
 
 def describe_estimate(estimate: ChipEstimate) -> str:
+    """An estimate with its range and device."""
     low, high = three_digits(estimate.low_ms), three_digits(estimate.high_ms)
     return f"{three_digits(estimate.ms)} ms ({low} to {high}) on {estimate.device}"
 
 
 def threads_of(run: Run, result: Result) -> object:
+    """The threads that a run used."""
     return run.runtime.get("threads", result.settings.get("threads"))
 
 
@@ -113,14 +122,17 @@ def describe_threads(result: Result) -> str:
 
 
 def has_many_hosts(result: Result) -> bool:
+    """Whether the runs were on more than one machine."""
     return len({run.host for run in result.runs if run.host}) > 1
 
 
 def is_software(run: Run) -> bool:
+    """Whether the run's GPU was emulated on the CPU."""
     return run.runtime.get("software") is True
 
 
 def latency_kind(run: Run) -> str:
+    """`measured` or `simulator`, with a remark for a software GPU."""
     assert run.latency
     return run.latency.kind + (", software GPU" if is_software(run) else "")
 
@@ -132,30 +144,37 @@ def latency_caveats(runs: Iterable[Run]) -> list[str]:
 
 
 def by_latency_kind(runs: Iterable[Run]) -> list[Run]:
-    """Measured and simulated times stay apart, since they cannot be compared."""
+    """The runs with measured and simulated times apart, since those cannot be compared."""
     return sorted(runs, key=lambda run: (0, run.latency.kind) if run.latency else (1, ""))
 
 
 def compared(runs: Iterable[Run]) -> list[Run]:
+    """The runs that were scored against the reference."""
     return [run for run in runs if run.status == "ok" and run.verdict != "reference"]
 
 
 def badness(output: Output) -> float:
+    """A key that sorts outputs by error, with non-finite ones last."""
     return inf if output.sqnr_db is None or isnan(output.sqnr_db) else -output.sqnr_db
 
 
 def worst_output(run: Run) -> Output | None:
-    """A state counts only where the verdict counts it: spoilt, or with no later frame to show its effect."""
+    """The run's output with the lowest SQNR.
+
+    A state counts only where the verdict counts it: non-finite, or with no later frame to show its effect.
+    """
     judged = [it for it in run.outputs if not it.is_state or run.samples == 1 or badness(it) == inf]
     return max(judged or run.outputs, key=badness, default=None)
 
 
 def least(sqnrs_db: Sequence[float | None]) -> float | None:
+    """The lowest SQNR, or None if any is unknown."""
     known = [sqnr for sqnr in sqnrs_db if sqnr is not None]
     return min(known) if known and len(known) == len(sqnrs_db) else None
 
 
 def label_outputs(label: str, verdict: str | None, outputs: Iterable[Output]) -> list[OutputRow]:
+    """A run's outputs as rows of a table."""
     return [(label, verdict, output) for output in outputs]
 
 
@@ -171,15 +190,18 @@ def output_rows(runs: Iterable[Run]) -> tuple[list[OutputRow], list[OutputRow]]:
 
 
 def task_title(run: Run) -> str:
+    """The heading that says what the task metrics are scored against."""
     labelled = run.task_metrics[0].against == "labels"
     return "Against the labels" if labelled else "Against the reference's output, for want of labels"
 
 
 def task_names(runs: Iterable[Run]) -> dict[str, str]:
+    """Each task metric's label, by name."""
     return {it.name: TASK_LABELS.get(it.name, it.name) for run in runs for it in run.task_metrics}
 
 
 def finding_notices(findings: Iterable[Finding]) -> list[Notice]:
+    """Findings as notices, each once."""
     return list(dict.fromkeys(Notice(finding.severity, "", finding.message) for finding in findings))
 
 
@@ -205,6 +227,7 @@ def gather_notices(workload: Workload, runs: Sequence[Run]) -> list[Notice]:
 
 
 def worst_first(notices: Iterable[Notice]) -> list[Notice]:
+    """The notices with failures first and notes last."""
     rank = {"failed": 0, "timeout": 0, "error": 0, "note": 2}
     return sorted(notices, key=lambda notice: rank.get(notice.level, 1))
 

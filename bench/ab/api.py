@@ -6,7 +6,7 @@ from math import inf
 from pathlib import Path
 from random import Random
 from statistics import median
-from typing import Any
+from typing import Unpack
 
 from npubench.backends.registry import REFERENCE
 from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_clear
@@ -18,6 +18,7 @@ from npubench.bench.invocation import Invocation, invoke
 from npubench.bench.settings import BackendOptions, select_backends
 from npubench.bench.workers.host import Host
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.errors import BackendError, InputError
 from npubench.findings import Finding
@@ -37,7 +38,7 @@ def ab(
     out: str | Path | bool = False,
     progress: bool = False,
     command: Sequence[str] | None = None,
-    **workload: Any,
+    **workload: Unpack[WorkloadOptions],
 ) -> AbResult:
     """Test whether the TARGET `new` is over `max_slowdown` percent slower than `old`, as `bench ab` does.
 

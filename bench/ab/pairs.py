@@ -51,7 +51,10 @@ def anytime_interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def time_pair(old: TakeTurn, new: TakeTurn, random: Random) -> Pair:
-    """Turns go ABBA from a random start, so that neither drift nor going first favours a side."""
+    """Time two processes in turns.
+
+    Turns go ABBA from a random start, so that neither drift nor going first favours a side.
+    """
     calm: list[tuple[float, float]] = []
     disturbed: list[tuple[float, float]] = []
     old_first, deadline = random.random() < 0.5, perf_counter() + _PAIR_SECONDS
@@ -73,7 +76,7 @@ def time_pair(old: TakeTurn, new: TakeTurn, random: Random) -> Pair:
 
 
 def until_clear(next_pair: Callable[[], Pair], limit: float, seconds: float) -> Iterator[Pair]:
-    """Stop when the calm pairs' interval lies to one side of `limit`, or when the time is up."""
+    """Yield pairs until the calm ones' interval lies to one side of `limit`, or the time is up."""
     calm: list[float] = []
     deadline = perf_counter() + seconds
     for number in range(1, _MOST_PAIRS + 1):
@@ -93,6 +96,7 @@ def counted(pairs: Sequence[Pair]) -> Sequence[Pair]:
 
 
 def ratio_interval(pairs: Sequence[Pair]) -> tuple[float, float]:
+    """The 95 % interval of the median ratio, widened if a pair was disturbed."""
     low, high = anytime_interval([pair.ratio for pair in pairs])
     margin = _DISTURBED_MARGIN if any(pair.disturbed for pair in pairs) else 1
     return low / margin, high * margin

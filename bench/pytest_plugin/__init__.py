@@ -17,10 +17,12 @@ class NpuMisuseWarning(UserWarning):
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Declare the `npu_modules` setting."""
     parser.addini("npu_modules", "Let test modules import the simulated acl and libnoe at their top.", "bool")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Apply `npu_modules`, and declare the `npu` marker."""
     if config.getini("npu_modules"):
         from npubench.bench.vendor_tools.programs import MODULES
 

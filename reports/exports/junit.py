@@ -20,7 +20,10 @@ _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit(result: Result, gate: Outcome | None = None) -> str:
-    """With a gate, its checks alone decide what fails. An inconclusive check is an error, never a pass."""
+    """A result as JUnit XML.
+
+    With a gate, its checks alone decide what fails. An inconclusive check is an error, never a pass.
+    """
     root = Element("testsuites", name="npubench")
     problems = gate.problems if gate else []
     for workload in result.workloads:

@@ -15,6 +15,7 @@ _MOST_ROWS = 60
 
 
 def markdown(result: Result, gate: Outcome | None = None) -> str:
+    """A result as Markdown, under the gate's answer if there is one."""
     sentences = _text(" ".join(sentence for _, sentence in summary.headline(result)))
     blocks = [f"## {_text(gate.headline)}", sentences, *_gate(gate)] if gate else [f"## {sentences}"]
     for workload in result.workloads:

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 
 def results_csv(results: Sequence[Result]) -> str:
+    """Results as CSV, with a row for each output of each run."""
     import pandas
 
     return _csv(pandas.concat(it.to_frame().assign(created=it.created.isoformat()) for it in results))
 
 
 def layers_csv(analysis: "Analysis") -> str:
+    """An analysis as CSV, with a row for each layer."""
     import pandas
 
     layers = [layer.model_dump(exclude={"nodes", "histogram"}) for layer in analysis.layers]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from npubench.reports.html.images import gallery
 from npubench.reports.html.pages import write_page
-from npubench.reports.html.pictures import gallery
 from npubench.reports.html.trend import trends
 from npubench.reports.result import Result
 
@@ -22,7 +22,7 @@ def write_report(
     analysis: "Analysis | None" = None,
     tuning: "Tuning | None" = None,
 ) -> Path:
-    """Pictures are read from `result.folder`."""
+    """Write a result's page, with the images in `result.folder`, and return its path."""
     galleries = {it.name: gallery(result.runs_of(it), result.folder) for it in result.workloads}
     return write_page(
         "result", path, result=result, galleries=galleries, gate=gate, analysis=analysis, tuning=tuning
@@ -30,14 +30,15 @@ def write_report(
 
 
 def write_analysis_report(analysis: "Analysis", path: Path) -> Path:
+    """Write an analysis's page, and return its path."""
     return write_page("analysis", path, analysis=analysis)
 
 
 def write_tuning_report(tuning: "Tuning", path: Path) -> Path:
-    """Write a tuning's page."""
+    """Write a tuning's page, and return its path."""
     return write_page("tuning", path, tuning=tuning)
 
 
 def write_trend_report(results: Sequence[Result], path: Path) -> Path:
-    """`results` go from the oldest to the newest."""
+    """Write the page of a trend over `results`, oldest first, and return its path."""
     return write_page("trend", path, results=results, trends=trends(results))

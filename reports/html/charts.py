@@ -23,7 +23,7 @@ _MOST_DOTS = 120
 
 
 class Point(NamedTuple):
-    """A `y` of None is a gap. `title` shows when the pointer rests on the point."""
+    """A point of a plot. A `y` of None is a gap. `title` shows when the pointer rests on the point."""
 
     x: float
     y: float | None
@@ -31,11 +31,13 @@ class Point(NamedTuple):
 
 
 def bar(share: float, kind: str = "") -> Markup:
+    """A bar that is filled to a share from 0 to 1."""
     width = min(max(share, 0), 1) * 100 if isfinite(share) else 0
     return Markup(f'<span class="bar {escape(kind)}"><i style="width:{width:.1f}%"></i></span>')
 
 
 def sqnr_bar(sqnr_db: float | None, kind: str = "") -> Markup:
+    """A bar for an SQNR."""
     return bar((sqnr_db or 0) / _FULL_BAR_DB, kind)
 
 
@@ -50,7 +52,7 @@ def _upright(x: float, kind: str) -> str:
 
 
 def distribution(latency: Latency) -> Markup:
-    """The timed runs up to p99, with a line at the median."""
+    """A histogram of the timed runs up to p99, with a line at the median."""
     times = latency.percentiles_ms[:100]
     if 1 < latency.runs < len(times):
         # Percentiles between so few runs are interpolated, and would draw runs that never happened.
@@ -68,7 +70,10 @@ def distribution(latency: Latency) -> Markup:
 
 
 def histogram(layer: "Layer") -> Markup:
-    """Counts go by their logarithm, which keeps outliers in sight. What the format clips is shaded."""
+    """A histogram of a layer's values.
+
+    Counts go by their logarithm, which keeps outliers in sight. What the format clips is shaded.
+    """
     if (bins := layer.histogram) is None or not bins.high > bins.low:
         return Markup()
     marks = _columns([log1p(max(count, 0)) for count in bins.counts])
@@ -103,7 +108,7 @@ def plot(
     breaks: Collection[float] = (),
     dots: Sequence[Point] = (),
 ) -> Markup:
-    """A line, which starts afresh at each x in `breaks`, and loose `dots` in a second colour."""
+    """A plot of a line, which starts afresh at each x in `breaks`, and of loose `dots` in a second colour."""
     drawn = [(it.x, it.y) for it in (*line, *dots) if it.y is not None and isfinite(it.y)]
     if not drawn:
         return Markup('<p class="soft">No error to draw: every figure is exact or spoilt.</p>')
@@ -146,18 +151,20 @@ def plot(
 
 
 def _decibel_point(x: int, sqnr_db: float | None, name: str) -> Point:
-    """An exact figure is a gap, since it has no place on the scale."""
+    """An exact value is a gap, since it has no place on the scale."""
     if sqnr_db is None or sqnr_db >= EXACT_DB:
         return Point(x, None, "")
     return Point(x, sqnr_db, f"{name}: {sqnr_db:.1f} dB")
 
 
 def drift(frames: Sequence[Frame]) -> Markup:
+    """A plot of SQNR by frame."""
     points = [_decibel_point(frame.index, frame.sqnr_db, f"frame {frame.index}") for frame in frames]
     return plot("SQNR by frame", points, ("frame 0", str(frames[-1].index)), _LEAST_SPAN_DB)
 
 
 def error_by_depth(layers: Sequence["Layer"]) -> Markup:
+    """A plot of the layers' accumulated and own SQNR, in graph order."""
     ordered = sorted(layers, key=lambda layer: layer.position)
 
     def points(read: Callable[["Layer"], float | None]) -> list[Point]:

@@ -21,7 +21,7 @@ _ASIDE = {"analysis": "analysis.html", "tuning": "tune.html"}
 
 
 def write_page(name: str, path: Path, **values: object) -> Path:
-    """Gives the path written, which is another where `path` holds another kind of page."""
+    """Fill a template, and return the path written, which differs if `path` holds another kind of page."""
     page = _environment().get_template(f"{name}.html").render(values, template=name)
     held = mark_of(path)
     if held and held != name:
@@ -65,6 +65,7 @@ def _shown(value: object) -> object:
 
 
 def setting(value: object) -> str:
+    """A setting's value as text."""
     if isinstance(value, dict):
         return ", ".join(f"{key} {setting(each)}" for key, each in value.items())
     if isinstance(value, list):
@@ -75,4 +76,5 @@ def setting(value: object) -> str:
 
 
 def moment(time: datetime) -> str:
+    """A time in UTC, to the minute."""
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"

@@ -10,7 +10,10 @@ from npubench.files import cache_root, replacing
 
 
 class TemplateCache(BytecodeCache):
-    """Jinja's own cache would run damaged bytecode, and fail the report where it cannot write."""
+    """A checksummed cache of compiled templates.
+
+    Jinja's own cache would run damaged bytecode, and fail the report where it cannot write.
+    """
 
     def load_bytecode(self, bucket: Bucket) -> None:
         with suppress(OSError, ValueError):

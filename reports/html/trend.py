@@ -1,4 +1,4 @@
-"""How each run's figures moved over a series of results."""
+"""How each run's metrics moved over a series of results."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,8 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
+    """One metric's chart, with its latest value."""
+
     title: str
     latest: str
     chart: Markup
@@ -30,7 +32,10 @@ class Series:
 
 @dataclass(frozen=True)
 class Trend:
-    """`outcomes` has one run for each result, or None where the result lacks it."""
+    """One workload's history on one backend.
+
+    `outcomes` has one run for each result, or None where the result lacks it.
+    """
 
     workload: str
     label: str
@@ -39,7 +44,7 @@ class Trend:
 
 
 class _Measure(NamedTuple):
-    """Figures are comparable only while `basis` stays the same."""
+    """A metric to chart. Its values are comparable only while `basis` stays the same."""
 
     title: str
     unit: str
@@ -87,6 +92,7 @@ _MEASURES = (
 
 
 def trends(results: Sequence[Result]) -> list[Trend]:
+    """The history of each run in the results, which go from the oldest to the newest."""
     histories: defaultdict[tuple[str, str], list[_Entry]] = defaultdict(list)
     for position, result in enumerate(results):
         for workload in result.workloads:

@@ -20,6 +20,8 @@ class Pair(Record):
 
 
 class Side(Record):
+    """The old or the new TARGET, and its median time."""
+
     name: str
     model: ModelFile
     inputs: dict[str, list[int]]
@@ -49,5 +51,6 @@ class AbResult(StampedDocument):
 
 
 def answer_for(interval: tuple[float, float], limit: float) -> Answer:
+    """The gate's answer, by where a ratio's interval lies against the limit."""
     low, high = interval
     return "pass" if high <= limit else "fail" if low > limit else "inconclusive"

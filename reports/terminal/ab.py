@@ -9,6 +9,7 @@ _VERBS = {"pass": "is within", "fail": "is over", "inconclusive": "may or may no
 
 
 def print_ab(result: AbResult) -> None:
+    """Print both times, and the answer with its interval."""
     console, answer = Console(soft_wrap=True), result.answer
     change, low, high = (f"{(ratio - 1) * 100:+.1f} %" for ratio in (result.ratio, *result.interval))
     lines = [

@@ -8,7 +8,7 @@ from npubench.reports.terminal.text import STYLES, plain
 
 
 def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
-    """One unbroken line for each problem, so that a CI log can be searched."""
+    """Print the answer, with one unbroken line for each problem so that a CI log can be searched."""
     console = console or Console()
     lines = [
         Text.assemble(

@@ -28,6 +28,7 @@ _FRAME_COLUMNS = 7
 
 
 def print_result(result: Result, console: Console | None = None) -> None:
+    """Print each workload's tables, ending with the verdicts and the boards."""
     console = console or Console()
     for workload in result.workloads:
         runs = result.runs_of(workload)

@@ -24,7 +24,7 @@ progress_option = click.option(
 
 
 def out_option(*names: str) -> Callable[[Command], Command]:
-    """Gives `out` as `output_folder` takes it. `names` are files to check before the work starts."""
+    """Add `--out`, which gives `out` as `output_folder` takes it."""
 
     def checked(context: click.Context, option: click.Parameter, out: str | None) -> str | bool:
         from npubench.reports.own_files import check_replaceable
@@ -38,10 +38,12 @@ def out_option(*names: str) -> Callable[[Command], Command]:
 
 
 def gate_options(command: Command) -> Command:
+    """Add `--baseline` and `--policy`."""
     baseline = click.option("--baseline", metavar="RESULT", help="Gate against this earlier result.")
     policy = click.option("--policy", metavar="FILE.toml", help="The gate's floors and allowed regressions.")
     return baseline(policy(command))
 
 
 def command_line() -> list[str]:
+    """The command as the user typed it, for a record."""
     return ["bench", *sys.argv[1:]]

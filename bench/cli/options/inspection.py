@@ -26,6 +26,7 @@ _OPTIONS: list[Callable[[Command], Command]] = [
 
 
 def inspection_options(command: Command) -> Command:
+    """Add the workload, the settings and the limits of a command that looks inside one backend."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command

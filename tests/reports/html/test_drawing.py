@@ -8,7 +8,7 @@ from PIL import Image
 
 from npubench.reports.html import write_report
 from npubench.reports.html.charts import Point, plot
-from npubench.reports.html.pictures import gallery
+from npubench.reports.html.images import gallery
 from npubench.reports.html.trend import trends
 from npubench.reports.result import Frame
 

@@ -1,4 +1,4 @@
-"""Each backend's saved picture, beside a map of where it differs from the reference's."""
+"""Each backend's saved image, beside a map of where it differs from the reference's."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -20,58 +20,60 @@ _RAMP = ((12, 10, 28), (96, 28, 120), (205, 66, 84), (250, 150, 40), (252, 250, 
 
 
 @dataclass(frozen=True)
-class Pair:
-    """`peak` is the largest difference in any channel, in levels of 255."""
+class ImagePair:
+    """A backend's image and its difference map, as data URLs.
+
+    `peak` is the largest difference in any channel, in levels of 255.
+    """
 
     label: str
-    picture: str
+    image: str
     difference: str | None
     peak: int
 
 
 @dataclass(frozen=True)
 class Gallery:
-    """All maps share one colour scale, from 0 to `scale` levels."""
+    """A workload's images. All maps share one colour scale, from 0 to `scale` levels."""
 
     reference: str | None
-    pairs: list[Pair]
+    pairs: list[ImagePair]
     scale: int
 
 
 def gallery(runs: Sequence[Run], folder: Path | None) -> Gallery | None:
+    """The runs' saved images with their difference maps, or None if there are none."""
     if folder is None:
         return None
     files = (run.files.get("picture" if run.verdict == "reference" else "reference_picture") for run in runs)
     reference = _open(folder, next(filter(None, files), None))
-    pictures, differences = {}, {}
+    images, differences = {}, {}
     for run in compared(runs):
-        if picture := _open(folder, run.files.get("picture")):
-            pictures[run.label] = picture
-            # A suite's cells may picture different frames.
+        if image := _open(folder, run.files.get("picture")):
+            images[run.label] = image
+            # A suite's cells may show different frames.
             own = _open(folder, run.files.get("reference_picture")) or reference
-            if own and own.size == picture.size:
-                differences[run.label] = reduce(
-                    ImageChops.lighter, ImageChops.difference(picture, own).split()
-                )
+            if own and own.size == image.size:
+                differences[run.label] = reduce(ImageChops.lighter, ImageChops.difference(image, own).split())
     peaks = {
         label: max(n for n, pixels in enumerate(it.histogram()) if pixels)
         for label, it in differences.items()
     }
     scale = max([_LEAST_SCALE, *peaks.values()])
     pairs = [
-        Pair(
+        ImagePair(
             label,
-            _photo(picture),
+            _photo(image),
             _map(differences[label], scale) if label in peaks else None,
             peaks.get(label, 0),
         )
-        for label, picture in pictures.items()
+        for label, image in images.items()
     ]
     return Gallery(_photo(reference) if reference else None, pairs, scale) if reference or pairs else None
 
 
 def _open(folder: Path, name: str | None) -> Image.Image | None:
-    """None where the result was copied without its pictures, or names a file outside its folder."""
+    """None where the result was copied without its images, or names a file outside its folder."""
     if name is None or not (folder / name).resolve().is_relative_to(folder.resolve()):
         return None
     try:
