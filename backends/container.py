@@ -16,6 +16,8 @@ class ForeignFileError(InputError):
 
 @dataclass(frozen=True)
 class Container:
+    """One kind of simulated model file, at its newest `version`."""
+
     suffix: str
     vendor_tool: str
     version: int

@@ -45,6 +45,8 @@ class _Session(Session):
 
 
 class OnnxRuntimeBackend(Backend[Options]):
+    """The float32 model that every other backend is scored against."""
+
     name = "onnxruntime"
     options_type = Options
     latency_kind = "measured"

@@ -16,7 +16,10 @@ class Merged:
 
 
 def merged_list(separator: str, assign: str | None = None) -> Merged:
-    """For a list of names, or of `NAME<assign>VALUE`, where one name cannot have two values."""
+    """The mark of a setting whose repeats join into one list.
+
+    For a list of names, or of `NAME<assign>VALUE`, where one name cannot have two values.
+    """
     return Merged(partial(_join_lists, separator, assign))
 
 

@@ -44,7 +44,7 @@ class Gear:
 
 @dataclass(frozen=True)
 class Header:
-    """The largest gear is last."""
+    """An `.om`'s chip, overflow mode and gears. The largest gear is last."""
 
     soc: str
     overflow: Overflow

@@ -27,7 +27,10 @@ _HEADER = TypeAdapter(Header)
 
 
 class OmWriter:
-    """Gears share their weights, so a hundred of them take little more room than one."""
+    """Collects the gears of an `.om`.
+
+    Gears share their weights, so a hundred of them take little more room than one.
+    """
 
     def __init__(self) -> None:
         self._gears: list[Gear] = []
@@ -49,6 +52,8 @@ class OmWriter:
 
 
 class OmFile:
+    """An `.om` that has been read."""
+
     def __init__(self, data: bytes, origin: str) -> None:
         self._parts: Mapping[str, bytes] = OM.read(data, origin)
         try:
@@ -73,7 +78,10 @@ def _program_part(gear: Gear) -> str:
 
 
 class OmExecutor:
-    """Gears are prepared when first used, except the largest."""
+    """Runs an `.om` on the contents of its input buffers.
+
+    Gears are prepared when first used, except the largest.
+    """
 
     def __init__(self, file: OmFile, threads: int | None) -> None:
         self.header = file.header

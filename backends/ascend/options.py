@@ -25,9 +25,11 @@ def _mode(value: Any) -> Any:
 
 
 class AscendOptions(Options):
-    """The settings down to `is_weight_clip` have ATC's names and spellings.
+    """The settings of the `ascend` backend.
 
-    The `dvpp_` ones say how a picture becomes what AIPP reads. `dvpp_swap` delivers NV21 or BGR, which by
+    The settings down to `is_weight_clip` have ATC's names and spellings.
+
+    The `dvpp_` ones say how an image becomes what AIPP reads. `dvpp_swap` delivers NV21 or BGR, which by
     default is done when the AIPP file swaps channels.
     """
 

@@ -9,11 +9,13 @@ from npubench.quant.targets.ascend.soc import Overflow
 
 
 def from_buffer(port: Port, stored: Array) -> Array:
+    """What the graph reads from an input buffer, after any AIPP."""
     values = port.aipp.apply(stored) if port.aipp else stored
     return values.astype(port.model_dtype, copy=False)
 
 
 def to_buffer(port: Port, values: Array, overflow: Overflow) -> Array:
+    """Values in a buffer's type, rounded and limited as the chip does."""
     dtype = np.dtype(port.dtype)
     if values.dtype.kind == "f" and dtype == np.float16:
         return to_fp16(values, saturate=overflow == "saturate")

@@ -23,7 +23,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 class DvppPipeline:
-    """JPEGD, then VPC. The host does what DVPP cannot: other kinds of file, and removing the strides."""
+    """One input's image preprocessing on a device.
+
+    JPEGD, then VPC. The host does what DVPP cannot: other kinds of file, and removing the strides.
+    """
 
     def __init__(self, device: AclDevice, name: str, aipp: Aipp, options: AscendOptions) -> None:
         self._name, self._aipp, self._resize = name, aipp, options.dvpp_resize

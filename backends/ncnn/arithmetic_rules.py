@@ -11,8 +11,11 @@ _HIGHEST_POWER = 16
 
 
 def gemm(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Only the form of PyTorch's Linear is sure to become an InnerProduct. ncnn's own Gemm layer misreads
-    the flat blob that a batch of one leaves."""
+    """Rewrite a Gemm in the form of PyTorch's Linear.
+
+    Only the form of PyTorch's Linear is sure to become an InnerProduct. ncnn's own Gemm layer misreads the
+    flat blob that a batch of one leaves.
+    """
     attributes, constants, addend = node.attributes, graph.constants, node.input(2)
     alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
     if attributes.get("transA") or node.inputs[1] not in constants:
@@ -28,7 +31,10 @@ def gemm(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def reduction(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx loses an axis that is given alone as an input, and keeps one that is given twice."""
+    """Give a reduction's single axis twice.
+
+    pnnx loses an axis that is given alone as an input, and keeps one that is given twice.
+    """
     axes = graph.constants.get(node.input(1))
     if axes is None or axes.size != 1:
         return None
@@ -36,7 +42,10 @@ def reduction(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def axis_by_axis(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx knows a maximum or minimum over one axis at a time."""
+    """Rewrite a ReduceMax or ReduceMin as one for each axis.
+
+    pnnx knows a maximum or minimum over one axis at a time.
+    """
     x, axes = node.inputs[0], graph.constants.get(node.input(1), node.attributes.get("axes", ()))
     if len(axes) < 2:
         return None
@@ -46,14 +55,20 @@ def axis_by_axis(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def pairwise(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx drops every operand of a Max or Min after the second."""
+    """Rewrite a Max or Min of many operands as a chain.
+
+    pnnx drops every operand of a Max or Min after the second.
+    """
     if len(node.inputs) < 3:
         return None
     return reduce(lambda first, second: builder.add(node.op, first, second), node.inputs)
 
 
 def power(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """ncnn goes through a logarithm, which a negative base does not have."""
+    """Rewrite a whole power as products.
+
+    ncnn goes through a logarithm, which a negative base does not have.
+    """
     x, exponent = node.inputs[0], graph.constants.get(node.inputs[1])
     if exponent is None or exponent.size != 1 or graph.specs[x].shape != graph.specs[node.outputs[0]].shape:
         return None
@@ -64,11 +79,13 @@ def power(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def mean(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite a Mean as a sum and a division."""
     total = reduce(lambda first, second: builder.add("Add", first, second), node.inputs)
     return builder.add("Div", total, np.float32(len(node.inputs)))
 
 
 def softsign(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite a Softsign as x / (1 + |x|)."""
     x = node.inputs[0]
     divisor = builder.add("Add", builder.add("Abs", x), np.float32(1))
     # pnnx would turn a Div back into the layer that ncnn lacks.
@@ -76,6 +93,7 @@ def softsign(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def lp_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite an LpNormalization as a division by the norm."""
     x, axis = node.inputs[0], node.attributes.get("axis", -1)
     # The axis goes twice for the reason given in `reduction`.
     norm = builder.reduce(f"ReduceL{node.attributes.get('p', 2)}", x, [axis, axis])
@@ -84,7 +102,10 @@ def lp_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> str | N
 
 
 def softmax_guard(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """PyTorch's attention replaces a Softmax's NaNs, which only a row that is masked entirely has."""
+    """Drop the Where that guards a Softmax.
+
+    PyTorch's attention replaces a Softmax's NaNs, which only a row that is masked entirely has.
+    """
     producers, weights = graph.producers(), node.inputs[2]
     test, source = producers.get(node.inputs[0]), producers.get(weights)
     if not (test and source and (test.op, test.inputs, source.op) == ("IsNaN", [weights], "Softmax")):

@@ -23,10 +23,12 @@ from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator, Cp
 
 
 def flags_of(options: NcnnOptions) -> ArmFlags:
+    """The flags that decide the Arm kernels' arithmetic."""
     return ArmFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
 
 
 def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:
+    """The simulated CPU of the board that the settings name."""
     return Cpu(HostLayer, threads, board_cpu(options.board).fp16)
 
 
@@ -49,6 +51,8 @@ class HostLayer:
 
 
 class SimulatedSession(Session):
+    """A converted model on the simulated Arm CPU."""
+
     def __init__(self, simulator: ArmSimulator, binding: Binding) -> None:
         self.simulator, self.binding = simulator, binding
         self._last: tuple[Tensors, Trace] | None = None
@@ -87,6 +91,8 @@ class SimulatedSession(Session):
 
 
 class SimulatedInspector(BlobInspector):
+    """The blobs and overflows of a `SimulatedSession`."""
+
     def __init__(self, folder: Path, session: SimulatedSession, taps: Sequence[str]) -> None:
         super().__init__(folder, session.binding, taps, threads=1)
         self._session = session

@@ -162,6 +162,8 @@ class NcnnBackend(Backend[NcnnOptionsT]):
 
 
 class NcnnCpuBackend(NcnnBackend[NcnnOptions]):
+    """ncnn on this machine's CPU."""
+
     name = "ncnn-cpu"
     options_type = NcnnOptions
 
@@ -170,6 +172,8 @@ class NcnnCpuBackend(NcnnBackend[NcnnOptions]):
 
 
 class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
+    """ncnn on one of this machine's Vulkan devices."""
+
     name = "ncnn-gpu"
     options_type = NcnnGpuOptions
 

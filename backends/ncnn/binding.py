@@ -47,7 +47,10 @@ class NodeLinks(BaseModel, frozen=True):
 
 
 class Binding(BaseModel, frozen=True):
-    """`aliases` gives the name in `SOURCE` of each of the model's tensors."""
+    """How a converted model's blobs map to the ONNX model.
+
+    `aliases` gives the name in `SOURCE` of each of the model's tensors.
+    """
 
     inputs: list[BlobPort]
     outputs: list[BlobPort]
@@ -69,4 +72,5 @@ class Binding(BaseModel, frozen=True):
 
 
 def read_layers(folder: Path) -> list[NcnnLayer]:
+    """The layers of the folder's .param."""
     return parse_layers((folder / PARAM).read_text(encoding="utf-8"))

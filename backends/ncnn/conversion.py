@@ -35,6 +35,7 @@ class _Trial:
 def convert(
     original: Graph, probes: list[Tensors], folder: Path, fp16_weights: bool, threads: int
 ) -> tuple[Binding, list[Finding]]:
+    """Convert a graph into `folder`, checked on `probes`, or raise `UnsupportedError` naming the node."""
     graph, findings = rewrite(original)
     trial = _try(graph, probes, folder, threads)
     agrees = _agrees(original, trial, probes, threads)

@@ -35,7 +35,10 @@ class BlobInspector(Inspector):
 
 
 class NcnnInspector(BlobInspector):
-    """Reads the blobs of the very net that is timed, so a tap cannot undo a fusion."""
+    """The blobs of real ncnn.
+
+    Reads the blobs of the very net that is timed, so a tap cannot undo a fusion.
+    """
 
     def __init__(self, folder: Path, engine: Engine, taps: Sequence[str], watches_overflow: bool) -> None:
         binding = Binding.load(folder)

@@ -25,6 +25,8 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Match:
+    """The blob that holds a tensor, and the tensor's shape."""
+
     blob: str
     shape: tuple[int, ...]
 

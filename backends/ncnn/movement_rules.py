@@ -26,6 +26,7 @@ ALONG_SOME_AXES = {
 
 
 def tile(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite a Tile as Concats and an Expand."""
     x, shape = node.inputs[0], graph.specs[node.inputs[0]].shape
     target = graph.specs[node.outputs[0]].shape
     for axis, (size, tiled) in enumerate(zip(shape, target, strict=True)):
@@ -35,7 +36,10 @@ def tile(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def strided_slice(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Steps over height and width become a pooling of single pixels, and any other steps a pick."""
+    """Rewrite a Slice with steps.
+
+    Steps over height and width become a pooling of single pixels, and any other steps a pick.
+    """
     if len(node.inputs) < 5 or not graph.constants.keys() >= set(node.inputs[1:]):
         return None
     x, shape = node.inputs[0], graph.specs[node.inputs[0]].shape
@@ -61,6 +65,7 @@ def flip(builder: GraphBuilder, x: str, axis: int) -> str:
 
 
 def depth_to_space(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite a DepthToSpace in the CRD mode, which is ncnn's PixelShuffle."""
     if node.attributes.get("mode") == "CRD":
         return None
     shape, block = graph.specs[node.inputs[0]].shape, node.attributes["blocksize"]
@@ -70,6 +75,7 @@ def depth_to_space(builder: GraphBuilder, graph: Graph, node: Node) -> str | Non
 
 
 def transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Spell out a Transpose's default order."""
     if "perm" in node.attributes:
         return None
     rank = len(graph.specs[node.inputs[0]].shape)
@@ -77,7 +83,10 @@ def transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def space_to_depth(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx takes it for PyTorch's PixelUnshuffle, which orders the channels differently."""
+    """Rewrite a SpaceToDepth as a strided pick for each offset.
+
+    pnnx takes it for PyTorch's PixelUnshuffle, which orders the channels differently.
+    """
     block, ends = node.attributes["blocksize"], np.array(graph.specs[node.inputs[0]].shape[2:])
     parts = []
     for offset in np.ndindex(block, block):
@@ -96,7 +105,10 @@ def _embedding(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def gather(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Of a list of indices, as in a swap of RGB for BGR, pnnx keeps only the first."""
+    """Rewrite a Gather as an embedding or as Slices.
+
+    Of a list of indices, as in a swap of RGB for BGR, pnnx keeps only the first.
+    """
     if node.inputs[0] in graph.constants:
         return _embedding(builder, graph, node)
     indices, axis = graph.constants.get(node.inputs[1]), node.attributes.get("axis", 0)
@@ -141,7 +153,7 @@ def unbind(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def split(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
-    """Without sizes, pnnx writes a layer that crashes ncnn."""
+    """Spell out a Split's sizes. Without sizes, pnnx writes a layer that crashes ncnn."""
     if node.input(1):
         return None
     axis = node.attributes.get("axis", 0)
@@ -150,12 +162,12 @@ def split(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | No
 
 
 def pad(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx knows a Pad only with its mode spelled out."""
+    """Spell out a Pad's default mode. pnnx knows a Pad only with its mode spelled out."""
     return None if "mode" in node.attributes else builder.add(node.op, *node.inputs, mode="constant")
 
 
 def shuffle(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Reshape, Transpose and Reshape over more axes than a blob has, as in cutting a picture into
+    """Reshape, Transpose and Reshape over more axes than a blob has, as in cutting an image into
     patches. The axes are brought forward one run at a time, which needs only four."""
     turn = _producer(graph, node.inputs[0], "Transpose", MOST_AXES + 1)
     cut = turn and _producer(graph, turn.inputs[0], "Reshape", MOST_AXES + 1)
@@ -188,14 +200,19 @@ def _producer(graph: Graph, name: str, op: str, fewest_axes: int) -> Node | None
 
 
 def identity(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """pnnx crashes when an output is also an input, or another output."""
+    """Rewrite an Identity of an input or output as two negations.
+
+    pnnx crashes when an output is also an input, or another output.
+    """
     if node.inputs[0] not in (*graph.inputs, *graph.outputs):
         return None
     return builder.add("Neg", builder.add("Neg", node.inputs[0]))
 
 
 def first_axis(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
-    """A node that works along the first axis gets tensors in which pnnx sees no batch.
+    """Hide the batch from a node that works along it.
+
+    A node that works along the first axis gets tensors in which pnnx sees no batch.
 
     ncnn runs each layer on one item of the batch at a time, and only its Reshape moves values between items.
     """
@@ -219,7 +236,10 @@ def first_axis(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str]
 
 
 def steps(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
-    """The steps of a recurrent layer may be the batch of the layers before it."""
+    """Hide the batch from a recurrent layer.
+
+    The steps of a recurrent layer may be the batch of the layers before it.
+    """
     x = hide_batch(builder, node.inputs[0], graph.specs[node.inputs[0]].shape)
     return builder.copy(node, [x, *node.inputs[1:]])
 

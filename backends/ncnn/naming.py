@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class Names:
-    """Matching runs the model in float32, so it is done only when a name is asked for."""
+    """The model's names for a conversion's blobs and layers.
+
+    Matching runs the model in float32, so it is done only when a name is asked for.
+    """
 
     def __init__(self, folder: Path, binding: Binding, threads: int = 1) -> None:
         self._folder, self._binding, self._threads = folder, binding, threads

@@ -20,7 +20,7 @@ _MASK = re.compile(r"\s*([^\s=]+)\s*=\s*(\d{1,3})\s*")
 
 
 class NcnnOptions(Options):
-    """The defaults are pnnx's and ncnn's own."""
+    """The settings that every ncnn backend has. The defaults are pnnx's and ncnn's own."""
 
     fp16_weights: bool = True
     fp16_packed: bool = True
@@ -63,11 +63,15 @@ class BoardOptions(NcnnOptions):
 
 
 class NcnnGpuOptions(BoardOptions):
+    """The settings of `ncnn-gpu`."""
+
     #: The Vulkan device's index. ncnn prefers a discrete GPU, then an integrated one.
     device: NonNegativeInt | None = None
 
 
 class NcnnArmOptions(BoardOptions):
+    """The settings of `ncnn-arm`."""
+
     #: `LAYER=BITS,...`: what to add to those layers' `31=` in the .param.
     masks: Annotated[str, merged_list(",", "=")] = ""
 
@@ -89,4 +93,5 @@ def parse_masks(text: str) -> dict[str, int]:
 
 
 def format_masks(masks: Mapping[str, int]) -> str:
+    """The inverse of `parse_masks`."""
     return ",".join(f"{layer}={bits}" for layer, bits in masks.items())

@@ -30,6 +30,7 @@ _BATCH_AXES: tuple[Callable[[tuple[int, ...]], int | None], ...] = (
 def adopt(
     graph: Graph, probes: list[Tensors], param: Path, folder: Path, threads: int
 ) -> tuple[Binding, list[Finding]]:
+    """Copy a user's .param and .bin into `folder`, once they prove to compute the graph."""
     try:
         text = param.read_text(encoding="utf-8-sig")
         layers = parse_layers(text)

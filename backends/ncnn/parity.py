@@ -17,11 +17,14 @@ _TOLERANCE = 1e-3
 
 
 class Difference(NamedTuple):
+    """An output that is wrong, and a sentence that says how."""
+
     output: str
     sentence: str
 
 
 def random_feeds(graph: Graph) -> Tensors:
+    """One seeded random sample for a graph."""
     return next(iter(RandomDataset(graph.input_specs))).feeds
 
 

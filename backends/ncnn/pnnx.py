@@ -25,7 +25,7 @@ _ROUTINE = re.compile(
 
 @dataclass(frozen=True)
 class PnnxOutcome:
-    """`fault` says what pnnx did in place of writing a model that ncnn can load."""
+    """What a run of pnnx gave. `fault` says what pnnx did in place of writing a model that ncnn can load."""
 
     fault: str | None
     warnings: list[str]
@@ -33,6 +33,7 @@ class PnnxOutcome:
 
 
 def find_pnnx() -> Path:
+    """The program in the pnnx package, or `UnavailableError`."""
     # Importing the package would import torch, which the program does not need.
     try:
         program = Path(str(metadata.distribution("pnnx").locate_file("pnnx/pnnx")))

@@ -13,7 +13,9 @@ _LENGTHS, _FIRST_STATE, _PEEPHOLES = 4, 5, 7
 
 
 def recurrent(builder: GraphBuilder, graph: Graph, node: Node) -> Sequence[str] | None:
-    """pnnx needs every step's output to be read in one way, and either all final states or none.
+    """Rewrite a GRU, LSTM or RNN in a form that pnnx converts.
+
+    pnnx needs every step's output to be read in one way, and either all final states or none.
 
     A constant state of two directions gets padding between them, which ncnn takes for the second one.
     """

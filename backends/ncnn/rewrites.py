@@ -23,7 +23,10 @@ _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsque
 
 
 def rewrite(graph: Graph, thorough: bool = False) -> tuple[Graph, list[Finding]]:
-    """Tensors keep their names. `thorough` costs layers, so it is for a model that fails without."""
+    """The graph with equivalents for the nodes that pnnx breaks, and a finding that lists them.
+
+    Tensors keep their names. `thorough` costs layers, so it is for a model that fails without.
+    """
     graph, changed = _at_best_opset(graph) if thorough else (graph, {})
     graph = with_float_inputs(graph)
     for rules in (_RULES, _THOROUGH_RULES) if thorough else (_RULES,):
@@ -82,7 +85,10 @@ def _without_idle_inputs(graph: Graph) -> Graph:
 
 
 def with_float_inputs(graph: Graph) -> Graph:
-    """pnnx drops Casts, so an input that is only ever cast to float must arrive as float."""
+    """The graph with float in place of the integer inputs that it only casts.
+
+    pnnx drops Casts, so an input that is only ever cast to float must arrive as float.
+    """
     readers = graph.consumers()
 
     def before_casts(name: str) -> list[str] | None:

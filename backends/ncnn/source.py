@@ -11,6 +11,7 @@ from npubench.models.tidying import name_nodes
 
 
 def write_rewritten(graph: Graph, folder: Path) -> None:
+    """Write the graph that pnnx converts, for the user to keep."""
     named = replace(graph, nodes=[replace(node) for node in graph.nodes])
     name_nodes(named)
     write_onnx(named, folder / REWRITTEN)

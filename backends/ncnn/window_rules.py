@@ -8,12 +8,16 @@ from npubench.models.pooling import with_explicit_pads
 
 
 def explicit_pads(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Spell out the pads that `auto_pad` stands for."""
     attributes = with_explicit_pads(node, graph)
     return builder.add(node.op, *node.inputs, **attributes) if attributes != node.attributes else None
 
 
 def average_pool(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Uneven padding becomes a Pad, and the edges are scaled up for the zeros that it adds."""
+    """Rewrite an AveragePool with uneven padding.
+
+    Uneven padding becomes a Pad, and the edges are scaled up for the zeros that it adds.
+    """
     attributes = with_explicit_pads(node, graph)
     sizes, results = (graph.specs[name].shape[2:] for name in (node.inputs[0], node.outputs[0]))
     begins, ends = np.reshape(attributes.pop("pads", [0] * 2 * len(sizes)), (2, -1))
@@ -34,7 +38,10 @@ def average_pool(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
 
 
 def conv_transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Padding that is uneven, or left for the runtime to work out, becomes a crop."""
+    """Rewrite a ConvTranspose's padding.
+
+    Padding that is uneven, or left for the runtime to work out, becomes a crop.
+    """
     attributes = dict(node.attributes)
     pads, mode = attributes.pop("pads", []), attributes.pop("auto_pad", "NOTSET")
     begins = np.array(pads[: len(pads) // 2], np.int64)
@@ -52,7 +59,10 @@ def conv_transpose(builder: GraphBuilder, graph: Graph, node: Node) -> str | Non
 
 
 def resize(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
-    """Upsampling by whole factors repeats pixels, under ONNX's default rounding as under PyTorch's."""
+    """Rewrite a nearest Resize in PyTorch's form.
+
+    Upsampling by whole factors repeats pixels, under ONNX's default rounding as under PyTorch's.
+    """
     attributes = node.attributes
     before, after = (np.array(graph.specs[name].shape) for name in (node.inputs[0], node.outputs[0]))
     if (

@@ -9,6 +9,8 @@ TARGET = "X2_1204MP3"
 
 
 class noe_status_t(IntEnum):
+    """What a call returns."""
+
     NOE_STATUS_SUCCESS = 0x0
     NOE_STATUS_ERROR_NULL_PTR = 0x1
     NOE_STATUS_ERROR_INVALID_CTX = 0x2
@@ -38,6 +40,8 @@ class noe_status_t(IntEnum):
 
 
 class noe_data_type_t(IntEnum):
+    """The type of a tensor's values."""
+
     NOE_DATA_TYPE_NONE = 0
     NOE_DATA_TYPE_BOOL = 1
     NOE_DATA_TYPE_U8 = 2
@@ -55,11 +59,15 @@ class noe_data_type_t(IntEnum):
 
 
 class noe_tensor_type_t(IntEnum):
+    """Whether a tensor is an input or an output."""
+
     NOE_TENSOR_TYPE_INPUT = 0
     NOE_TENSOR_TYPE_OUTPUT = 1
 
 
 class noe_job_status_t(IntEnum):
+    """How far a job has come."""
+
     NOE_JOB_STATUS_NO_STATUS = 0
     NOE_JOB_STATUS_DONE = 1
     NOE_JOB_STATUS_EXCEPTION = 2
@@ -67,7 +75,7 @@ class noe_job_status_t(IntEnum):
 
 @dataclass(frozen=True)
 class tensor_desc_t:
-    """`size` is in bytes, and a real value is (q + zero_point) / scale."""
+    """A tensor's descriptor. `size` is in bytes, and a real value is (q + zero_point) / scale."""
 
     id: int
     size: int

@@ -62,7 +62,10 @@ def _zeroed(ports: tuple[QuantizedPort, ...]) -> Tensors:
 
 
 class NpuJob:
-    """Buffers start as zero bytes, and keep their contents from one inference to the next."""
+    """One graph's buffers, and its inference in flight.
+
+    Buffers start as zero bytes, and keep their contents from one inference to the next.
+    """
 
     def __init__(self, simulator: Simulator, graph_id: int, created_at: str) -> None:
         self.simulator = simulator
@@ -172,7 +175,10 @@ def _status(
 
 
 class NPU:
-    """`threads` is the simulator's own, and not part of the vendor's API."""
+    """The vendor's class, whose methods are the runtime's calls.
+
+    `threads` is the simulator's own, and not part of the vendor's API.
+    """
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads

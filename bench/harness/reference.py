@@ -8,7 +8,10 @@ from npubench.models.graph import Tensors
 
 
 class Reference:
-    """If its worker dies, that row fails and one loaded `spare` takes over, so that the others finish."""
+    """The lane that gives the float model's outputs.
+
+    If its worker dies, that row fails and one loaded `spare` takes over, so that the others finish.
+    """
 
     def __init__(self, lane: Lane, spare: Callable[[], Lane]) -> None:
         self.lane = lane

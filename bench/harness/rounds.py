@@ -30,7 +30,10 @@ def median_interval(values: list[float]) -> tuple[float, float] | None:
 
 
 class Timings:
-    """`later_runs` is how many inferences the accuracy pass will make. A slow backend's count as turns."""
+    """A lane's turns, within its time budget.
+
+    `later_runs` is how many inferences the accuracy pass will make. A slow backend's count as turns.
+    """
 
     def __init__(self, budget: float, later_runs: int = 0) -> None:
         self._budget, self._later_runs = budget, later_runs

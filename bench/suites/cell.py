@@ -38,7 +38,7 @@ class CellJob:
 
 
 class CellResult(Record):
-    """The runs' files are relative to the cell's folder."""
+    """What a cell's run gave. The runs' files are relative to the cell's folder."""
 
     environment: dict[str, Any]
     runs: list[Run]

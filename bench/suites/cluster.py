@@ -44,7 +44,10 @@ class ClusterLostError(BackendError):
 
 
 class Cluster:
-    """`patience` is how many seconds to wait when the cluster has no worker."""
+    """A Dask cluster that runs cells.
+
+    `patience` is how many seconds to wait when the cluster has no worker.
+    """
 
     def __init__(self, address: str, patience: float, progress: Progress) -> None:
         self._address, self._patience, self._progress = address, patience, progress

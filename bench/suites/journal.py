@@ -19,7 +19,7 @@ class _Entry(Record):
 
 
 class Journal:
-    """With no `folder`, nothing is kept."""
+    """The finished cells of a suite, from which it resumes. With no `folder`, nothing is kept."""
 
     def __init__(self, folder: Path | None, name: str) -> None:
         self.folder = folder
@@ -52,7 +52,10 @@ class Journal:
 
 @contextmanager
 def open_journal(out: str | Path | bool, suite: Path) -> Iterator[Journal]:
-    """Where `out` is True, the latest folder that this suite left unfinished serves again."""
+    """Claim a suite's output folder, and give its journal.
+
+    Where `out` is True, the latest folder that this suite left unfinished serves again.
+    """
     name = ".unfinished"
     with ExitStack() as held:
         if out is True:

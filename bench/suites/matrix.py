@@ -20,6 +20,8 @@ _RUN_KEYS = ("threads", "time_budget", "timeout", "max_samples")
 
 
 class Suite(BaseModel, extra="forbid"):
+    """A suite file's contents."""
+
     workloads: Annotated[list[str | dict[str, Any]], Field(min_length=1)]
     backends: str | list[str] = ALL
     settings: dict[str, Any] = {}
@@ -46,7 +48,7 @@ class _Choice:
 
 
 def read_suite(target: str | Path | None) -> Suite | None:
-    """None if the TARGET is anything else."""
+    """The suite that a TARGET names. None if the TARGET is anything else."""
     if target is None or Path(target).suffix.lower() != ".toml":
         return None
     table = read_toml(Path(target).expanduser(), "workload")

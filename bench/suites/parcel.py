@@ -47,6 +47,6 @@ def pack(value: object, path: Path) -> set[Path]:
 
 
 def unpack(path: Path, root: Path) -> Any:
-    """Every path inside now leads to the copy under `root`."""
+    """Read a parcel. Every path inside now leads to the copy under `root`."""
     with path.open("rb") as file:
         return _Unpacker(file, root).load()

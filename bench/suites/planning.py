@@ -27,7 +27,10 @@ from npubench.files import digest_file
 def plan_cells(
     workloads: Iterable[Workload], variants: Sequence[SuiteVariant], scratch: Path, progress: Progress
 ) -> Iterator[Cell]:
-    """Prepared workloads wait in `scratch`, so that only one is in memory."""
+    """The cell of each workload under each variant.
+
+    Prepared workloads wait in `scratch`, so that only one is in memory.
+    """
     versions = describe_environment()["versions"]
     names: list[str] = []
     for workload in workloads:

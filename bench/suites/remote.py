@@ -49,6 +49,7 @@ def begin(token: str) -> bool:
 
 
 def store_piece(token: str, path: str, offset: int, piece: bytes) -> None:
+    """Write a piece of this worker's copy of a file."""
     with _begun(token) as folder:
         copy = mirrored(folder / "files", path)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -75,10 +76,12 @@ def run_cell(token: str, job: str, writes_files: bool) -> str:
 
 
 def read_piece(token: str, name: str, offset: int) -> bytes:
+    """A piece of a file that the last cell wrote, empty at its end."""
     with _begun(token) as folder, (folder / "out" / name).open("rb") as file:
         file.seek(offset)
         return file.read(PIECE_BYTES)
 
 
 def clean_up(token: str) -> None:
+    """Remove this worker's files of a suite."""
     shutil.rmtree(_folder(token), ignore_errors=True)

@@ -32,6 +32,7 @@ def run_cells(
     restart: bool,
     progress: Progress,
 ) -> Result:
+    """Run the cells that the journal lacks, here or on a cluster, and join them all."""
     created, environment = datetime.now(UTC), describe_environment()
     with ExitStack() as held:
         cluster = (
@@ -86,7 +87,7 @@ def _join(
     hosts: dict[str, Any] = {
         run.host: done[cell.key].environment for cell in cells for run in done[cell.key].runs if run.host
     }
-    # The machine that only handed out the work says nothing about the figures.
+    # The machine that only handed out the work says nothing about the results.
     environment = next(iter(hosts.values()), environment)
     return Result(
         created=created,

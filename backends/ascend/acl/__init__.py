@@ -23,7 +23,7 @@ _TYPE_SIZES = {number: np.dtype(name).itemsize for name, number in DATA_TYPES.it
 
 @status
 def init(runtime: Runtime, config_path: str | None = None) -> None:
-    """The configuration must be JSON, but nothing in it is simulated."""
+    """Start pyACL. The configuration must be JSON, but nothing in it is simulated."""
     try:
         if config_path:
             json.loads(Path(config_path).read_bytes().strip() or "{}")
@@ -38,11 +38,13 @@ def init(runtime: Runtime, config_path: str | None = None) -> None:
 
 @status
 def finalize(runtime: Runtime) -> None:
+    """End the use of pyACL."""
     runtime.finalize()
 
 
 @bare()
 def get_soc_name(runtime: Runtime) -> str:
+    """The chip's name."""
     return runtime.soc.name
 
 
@@ -56,36 +58,43 @@ def get_recent_err_msg(runtime: Runtime) -> str | None:
 
 @bare()
 def app_log(runtime: Runtime, level: int, text: str) -> None:
+    """Write a line of the program's own to the log."""
     runtime.diagnostics.log(level, text)
 
 
 def data_type_size(data_type: int) -> int:
+    """The bytes of one value, or 0 for an unknown type."""
     return _TYPE_SIZES.get(data_type, 0)
 
 
 @bare()
 def create_data_buffer(runtime: Runtime, address: int, size: int) -> int:
+    """A new buffer over the given memory."""
     return runtime.handles.add(DataBuffer(address, size))
 
 
 @status
 def update_data_buffer(runtime: Runtime, handle: int, address: int, size: int) -> None:
+    """Point a buffer at other memory."""
     buffer = runtime.handles.get(handle, DataBuffer)
     buffer.address, buffer.size = address, size
 
 
 @status
 def destroy_data_buffer(runtime: Runtime, handle: int) -> None:
+    """Release a buffer, but not its memory."""
     runtime.handles.remove(handle, DataBuffer)
 
 
 @bare()
 def get_data_buffer_addr(runtime: Runtime, handle: int) -> int:
+    """A buffer's address."""
     return runtime.handles.get(handle, DataBuffer).address
 
 
 @bare()
 def get_data_buffer_size(runtime: Runtime, handle: int) -> int:
+    """A buffer's size in bytes."""
     return runtime.handles.get(handle, DataBuffer).size
 
 

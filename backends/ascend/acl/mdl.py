@@ -23,6 +23,7 @@ _UNDEFINED, _NCHW, _NHWC, _ND = -1, 0, 1, 2
 
 @with_status()
 def load_from_file(runtime: Runtime, path: str) -> int:
+    """Load an `.om` file, and give the model's id."""
     runtime.context()
     try:
         data = Path(path).read_bytes()
@@ -36,11 +37,13 @@ def load_from_file(runtime: Runtime, path: str) -> int:
 
 @with_status()
 def load_from_mem(runtime: Runtime, address: int, size: int) -> int:
+    """Load an `.om` from memory, and give the model's id."""
     return models.load(runtime, runtime.memory.region(address, size, "the model").data.tobytes(), "The data")
 
 
 @status
 def unload(runtime: Runtime, model_id: int) -> None:
+    """Release a model."""
     model = runtime.models.get(model_id, LoadedModel)
     if model.context.alive:
         runtime.check_release(model.context, "model")
@@ -55,6 +58,7 @@ def unload(runtime: Runtime, model_id: int) -> None:
 
 @status
 def execute(runtime: Runtime, model_id: int, inputs: int, outputs: int) -> None:
+    """Run a model, and wait for it."""
     inference = Inference(runtime, model_id, inputs, outputs)
     _check_model_is_free(runtime, inference.model, runtime.callbacks.held_stream)
     runtime.check_order(inference.regions)
@@ -74,6 +78,7 @@ def execute(runtime: Runtime, model_id: int, inputs: int, outputs: int) -> None:
 
 @status
 def execute_async(runtime: Runtime, model_id: int, inputs: int, outputs: int, stream: int) -> None:
+    """Queue a run of a model on a stream."""
     queue = runtime.stream(stream)
     inference = Inference(runtime, model_id, inputs, outputs)
     _check_model_is_free(runtime, inference.model, queue)
@@ -84,114 +89,136 @@ def execute_async(runtime: Runtime, model_id: int, inputs: int, outputs: int, st
 
 @bare()
 def create_desc(runtime: Runtime) -> int:
+    """A new, empty descriptor."""
     return runtime.handles.add(ModelDesc())
 
 
 @status
 def get_desc(runtime: Runtime, desc: int, model_id: int) -> None:
+    """Fill a descriptor from a model."""
     runtime.handles.get(desc, ModelDesc).interface = runtime.models.get(model_id, LoadedModel).interface
 
 
 @status
 def destroy_desc(runtime: Runtime, desc: int) -> None:
+    """Release a descriptor."""
     runtime.handles.remove(desc, ModelDesc)
 
 
 @bare()
 def get_num_inputs(runtime: Runtime, desc: int) -> int:
+    """How many inputs the model has, with the one that chooses a gear."""
     return len(_interface(runtime, desc).inputs)
 
 
 @bare()
 def get_num_outputs(runtime: Runtime, desc: int) -> int:
+    """How many outputs the model has."""
     return len(_interface(runtime, desc).largest.outputs)
 
 
 @bare()
 def get_input_size_by_index(runtime: Runtime, desc: int, index: int) -> int:
+    """An input's bytes in the largest gear."""
     return _input(runtime, desc, index).nbytes
 
 
 @bare()
 def get_output_size_by_index(runtime: Runtime, desc: int, index: int) -> int:
+    """An output's bytes in the largest gear, or 0 if they depend on the data."""
     return _output(runtime, desc, index).nbytes
 
 
 @bare("")
 def get_input_name_by_index(runtime: Runtime, desc: int, index: int) -> str:
+    """An input's name."""
     return _input(runtime, desc, index).name
 
 
 @bare("")
 def get_output_name_by_index(runtime: Runtime, desc: int, index: int) -> str:
+    """An output's name."""
     return _output(runtime, desc, index).name
 
 
 @with_status()
 def get_input_index_by_name(runtime: Runtime, desc: int, name: str) -> int:
+    """An input's position."""
     return _index_of(_interface(runtime, desc).inputs, name)
 
 
 @with_status()
 def get_output_index_by_name(runtime: Runtime, desc: int, name: str) -> int:
+    """An output's position."""
     return _index_of(_interface(runtime, desc).largest.outputs, name)
 
 
 @bare(_UNDEFINED)
 def get_input_data_type(runtime: Runtime, desc: int, index: int) -> int:
+    """The vendor's number for an input's type."""
     return DATA_TYPES.get(_input(runtime, desc, index).dtype, _UNDEFINED)
 
 
 @bare(_UNDEFINED)
 def get_output_data_type(runtime: Runtime, desc: int, index: int) -> int:
+    """The vendor's number for an output's type."""
     return DATA_TYPES.get(_output(runtime, desc, index).dtype, _UNDEFINED)
 
 
 @bare(_UNDEFINED)
 def get_input_format(runtime: Runtime, desc: int, index: int) -> int:
+    """An input's layout: NCHW, NHWC or ND."""
     return _format(_input(runtime, desc, index))
 
 
 @bare(_UNDEFINED)
 def get_output_format(runtime: Runtime, desc: int, index: int) -> int:
+    """An output's layout: NCHW or ND."""
     return _format(_output(runtime, desc, index))
 
 
 @with_status({})
 def get_input_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    """An input's name and shape, with -1 where gears differ."""
     return _input_dims(runtime, desc, index, stored=False)
 
 
 @with_status({})
 def get_input_dims_v2(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    """As `get_input_dims`, but with the shape of the buffer that AIPP reads."""
     return _input_dims(runtime, desc, index, stored=True)
 
 
 @with_status({})
 def get_output_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    """An output's name and its shape in the largest gear."""
     port = _output(runtime, desc, index)
     return _dims(port, port.shape)
 
 
 @with_status({})
 def get_cur_output_dims(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    """An output's shape in the chosen gear, or from the last run."""
     return _dims(_output(runtime, desc, index), _interface(runtime, desc).output_shapes[index])
 
 
 @with_status({})
 def get_dynamic_batch(runtime: Runtime, desc: int) -> dict[str, Any]:
+    """The batch gears."""
     batches = [gear.key[0] for gear in _interface(runtime, desc).header.gears if len(gear.key) == 1]
     return {"batchCount": len(batches), "batch": batches}
 
 
 @with_status({})
 def get_dynamic_hw(runtime: Runtime, desc: int, index: int) -> dict[str, Any]:
+    """The gears of height and width."""
     sizes = [list(gear.key) for gear in _interface(runtime, desc).header.gears if len(gear.key) == 2]
     return {"hwCount": len(sizes), "hw": sizes}
 
 
 @status
 def set_dynamic_batch_size(runtime: Runtime, model_id: int, dataset: int, index: int, batch: int) -> None:
+    """Choose a batch gear for a dataset of inputs."""
     _set_gear(runtime, model_id, dataset, index, (batch,))
 
 
@@ -199,32 +226,38 @@ def set_dynamic_batch_size(runtime: Runtime, model_id: int, dataset: int, index:
 def set_dynamic_hw_size(
     runtime: Runtime, model_id: int, dataset: int, index: int, height: int, width: int
 ) -> None:
+    """Choose a gear of height and width for a dataset of inputs."""
     _set_gear(runtime, model_id, dataset, index, (height, width))
 
 
 @bare()
 def create_dataset(runtime: Runtime) -> int:
+    """A new, empty dataset."""
     return runtime.handles.add(AclDataset())
 
 
 @status
 def destroy_dataset(runtime: Runtime, dataset: int) -> None:
+    """Release a dataset, but not its buffers."""
     runtime.handles.remove(dataset, AclDataset)
 
 
 @with_status()
 def add_dataset_buffer(runtime: Runtime, dataset: int, buffer: int) -> int:
+    """Append a buffer to a dataset."""
     runtime.handles.get(dataset, AclDataset).buffers.append(runtime.handles.get(buffer, DataBuffer).handle)
     return dataset
 
 
 @bare()
 def get_dataset_num_buffers(runtime: Runtime, dataset: int) -> int:
+    """How many buffers a dataset has."""
     return len(runtime.handles.get(dataset, AclDataset).buffers)
 
 
 @bare()
 def get_dataset_buffer(runtime: Runtime, dataset: int, index: int) -> int:
+    """One of a dataset's buffers."""
     return _at(runtime.handles.get(dataset, AclDataset).buffers, index)
 
 

@@ -89,21 +89,25 @@ for _name, _function in list(globals().items()):
 
 @with_status()
 def dvpp_malloc(runtime: Runtime, size: int) -> int:
+    """Allocate memory that DVPP can use."""
     return runtime.allocate("DVPP", size)
 
 
 @status
 def dvpp_free(runtime: Runtime, address: int) -> None:
+    """Release memory from `dvpp_malloc`."""
     runtime.free("DVPP", address)
 
 
 @status
 def dvpp_create_channel(runtime: Runtime, channel: int) -> None:
+    """Open a descriptor's channel in the current context."""
     runtime.handles.get(channel, ChannelDesc).context = runtime.context()
 
 
 @status
 def dvpp_destroy_channel(runtime: Runtime, channel: int) -> None:
+    """Close a channel."""
     desc = runtime.handles.get(channel, ChannelDesc)
     require(desc.context is not None, "the channel was never created, or was already destroyed.")
     assert desc.context
@@ -113,29 +117,34 @@ def dvpp_destroy_channel(runtime: Runtime, channel: int) -> None:
 
 @status
 def dvpp_destroy_channel_desc(runtime: Runtime, channel: int) -> None:
+    """Release a channel's descriptor."""
     if runtime.handles.remove(channel, ChannelDesc).context:
         runtime.warn("release-order", "call acl.media.dvpp_destroy_channel first, or the channel leaks.")
 
 
 @bare()
 def dvpp_create_roi_config(runtime: Runtime, left: int, right: int, top: int, bottom: int) -> int:
+    """A new region, which includes its edges."""
     return runtime.handles.add(Roi(index(left), index(right), index(top), index(bottom)))
 
 
 @status
 def dvpp_set_roi_config(runtime: Runtime, handle: int, left: int, right: int, top: int, bottom: int) -> None:
+    """Move a region's edges."""
     roi = runtime.handles.get(handle, Roi)
     roi.left, roi.right, roi.top, roi.bottom = index(left), index(right), index(top), index(bottom)
 
 
 @status
 def dvpp_set_jpege_config_level(runtime: Runtime, config: int, level: int) -> None:
+    """Set the JPEG encoder's quality."""
     require(0 <= level <= 100, f"the quality must be 0 to 100, not {level}.")
     runtime.handles.get(config, JpegeConfig).level = level
 
 
 @bare()
 def dvpp_create_batch_pic_desc(runtime: Runtime, count: int) -> int:
+    """A new batch of `count` descriptors."""
     require(count > 0, "a batch needs at least one picture.")
     return runtime.handles.add(
         BatchPicDesc([runtime.handles.add(PicDesc(implicit=True)) for _ in range(count)])
@@ -144,6 +153,7 @@ def dvpp_create_batch_pic_desc(runtime: Runtime, count: int) -> int:
 
 @bare()
 def dvpp_get_pic_desc(runtime: Runtime, batch: int, position: int) -> int:
+    """One of a batch's descriptors."""
     pictures = runtime.handles.get(batch, BatchPicDesc).pictures
     require(0 <= position < len(pictures), f"the batch has {len(pictures)} pictures, so no index {position}.")
     return pictures[position]
@@ -151,18 +161,21 @@ def dvpp_get_pic_desc(runtime: Runtime, batch: int, position: int) -> int:
 
 @status
 def dvpp_destroy_batch_pic_desc(runtime: Runtime, batch: int) -> None:
+    """Release a batch and its descriptors."""
     for picture in runtime.handles.remove(batch, BatchPicDesc).pictures:
         runtime.handles.remove(picture, PicDesc)
 
 
 @several_with_status(3)
 def dvpp_jpeg_get_image_info(runtime: Runtime, address: int, size: int) -> tuple[int, int, int]:
+    """A JPEG's width, height and number of components."""
     file = _host_jpeg(runtime, address, size)
     return file.width, file.height, file.components
 
 
 @with_status()
 def dvpp_jpeg_predict_dec_size(runtime: Runtime, address: int, size: int, pixel_format: int) -> int:
+    """The bytes that decoding a JPEG needs."""
     return _host_jpeg(runtime, address, size).layout(runtime.soc, pixel_format).size
 
 
@@ -170,12 +183,14 @@ def dvpp_jpeg_predict_dec_size(runtime: Runtime, address: int, size: int, pixel_
 def dvpp_jpeg_decode_async(
     runtime: Runtime, channel: int, address: int, size: int, output: int, stream: int
 ) -> None:
+    """Queue the decoding of a JPEG."""
     target = runtime.handles.get(output, PicDesc)
     _launch(runtime, channel, stream, lambda: [jpeg.Decoding(runtime, address, size, target)])
 
 
 @with_status()
 def dvpp_jpeg_predict_enc_size(runtime: Runtime, picture: int, config: int) -> int:
+    """The most bytes that encoding an image needs."""
     runtime.handles.get(config, JpegeConfig)
     return jpeg.largest_encoding(runtime.handles.get(picture, PicDesc))
 
@@ -184,6 +199,7 @@ def dvpp_jpeg_predict_enc_size(runtime: Runtime, picture: int, config: int) -> i
 def dvpp_jpeg_encode_async(
     runtime: Runtime, channel: int, picture: int, address: int, length_address: int, config: int, stream: int
 ) -> None:
+    """Queue the encoding of an image as JPEG."""
     source, level = runtime.handles.get(picture, PicDesc), runtime.handles.get(config, JpegeConfig).level
     _launch(
         runtime, channel, stream, lambda: [jpeg.Encoding(runtime, source, address, length_address, level)]
@@ -194,6 +210,7 @@ def dvpp_jpeg_encode_async(
 def dvpp_vpc_resize_async(
     runtime: Runtime, channel: int, source: int, target: int, config: int, stream: int
 ) -> None:
+    """Queue the scaling of a whole image."""
     _transfer(runtime, channel, stream, [(source, target, None, None)], config)
 
 
@@ -201,6 +218,7 @@ def dvpp_vpc_resize_async(
 def dvpp_vpc_crop_async(
     runtime: Runtime, channel: int, source: int, target: int, crop: int, stream: int
 ) -> None:
+    """Queue the scaling of a region to the whole target."""
     _transfer(runtime, channel, stream, [(source, target, crop, None)])
 
 
@@ -208,6 +226,7 @@ def dvpp_vpc_crop_async(
 def dvpp_vpc_crop_resize_async(
     runtime: Runtime, channel: int, source: int, target: int, crop: int, config: int, stream: int
 ) -> None:
+    """As `dvpp_vpc_crop_async`, with a choice of interpolation."""
     _transfer(runtime, channel, stream, [(source, target, crop, None)], config)
 
 
@@ -215,6 +234,7 @@ def dvpp_vpc_crop_resize_async(
 def dvpp_vpc_crop_and_paste_async(
     runtime: Runtime, channel: int, source: int, target: int, crop: int, paste: int, stream: int
 ) -> None:
+    """Queue the scaling of a region into a region of the target."""
     _transfer(runtime, channel, stream, [(source, target, crop, paste)])
 
 
@@ -222,6 +242,7 @@ def dvpp_vpc_crop_and_paste_async(
 def dvpp_vpc_crop_resize_paste_async(
     runtime: Runtime, channel: int, source: int, target: int, crop: int, paste: int, config: int, stream: int
 ) -> None:
+    """As `dvpp_vpc_crop_and_paste_async`, with a choice of interpolation."""
     _transfer(runtime, channel, stream, [(source, target, crop, paste)], config)
 
 
@@ -235,6 +256,7 @@ def dvpp_vpc_batch_crop_async(
     crops: Sequence[int],
     stream: int,
 ) -> int:
+    """Queue `counts` crops from each image of a batch."""
     _transfer(runtime, channel, stream, _batch(runtime, sources, counts, targets, crops, [None] * len(crops)))
     return targets
 
@@ -250,6 +272,7 @@ def dvpp_vpc_batch_crop_and_paste_async(
     pastes: Sequence[int],
     stream: int,
 ) -> int:
+    """Queue `counts` crops from each image of a batch, each into a region of its target."""
     _transfer(runtime, channel, stream, _batch(runtime, sources, counts, targets, crops, pastes))
     return targets
 

@@ -22,48 +22,57 @@ _DEFAULT_KIND = 4
 
 @status
 def set_device(runtime: Runtime, device: int) -> None:
+    """Bind this thread to a device's default context."""
     runtime.set_device(device)
 
 
 @status
 def reset_device(runtime: Runtime, device: int) -> None:
+    """Undo one `set_device`."""
     runtime.reset_device(device)
 
 
 @with_status()
 def get_device(runtime: Runtime) -> int:
+    """The current context's device."""
     return runtime.context().device
 
 
 @with_status()
 def get_device_count(runtime: Runtime) -> int:
+    """How many devices there are."""
     return runtime.devices
 
 
 @with_status()
 def get_run_mode(runtime: Runtime) -> int:
+    """Where the program runs, which here is always the host."""
     return _RUN_MODE_HOST
 
 
 @several_with_status(2)
 def get_mem_info(runtime: Runtime, attribute: int) -> tuple[int, int]:
+    """The current device's free and total bytes."""
     total = runtime.likely_soc.memory_bytes
     return total - runtime.memory.used[runtime.context().device], total
 
 
 @status
 def synchronize_device(runtime: Runtime, device: int | None = None) -> None:
+    """Wait for every stream of the current context."""
     for stream in runtime.streams_of(runtime.context()):
         stream.synchronize()
 
 
 @with_status()
 def create_context(runtime: Runtime, device: int) -> int:
+    """A new context on a device, which becomes this thread's."""
     return runtime.create_context(device).handle
 
 
 @with_status()
 def get_context(runtime: Runtime, device: int | None = None) -> int:
+    """This thread's context."""
     if runtime.bound.context is None:
         # Asking is how a program learns that it must make one.
         raise AclError(Status.RT_CONTEXT_NULL, None, "this thread has no context.")
@@ -72,11 +81,13 @@ def get_context(runtime: Runtime, device: int | None = None) -> int:
 
 @status
 def set_context(runtime: Runtime, context: int) -> None:
+    """Bind this thread to a context."""
     runtime.bound.context = runtime.handles.get(context, Context)
 
 
 @status
 def destroy_context(runtime: Runtime, handle: int) -> None:
+    """Release a context that the program created."""
     context = runtime.handles.get(handle, Context)
     if context.implicit:
         message = "this is a device's default context, which only acl.rt.reset_device releases."
@@ -86,6 +97,7 @@ def destroy_context(runtime: Runtime, handle: int) -> None:
 
 @with_status()
 def create_stream(runtime: Runtime) -> int:
+    """A new stream in the current context."""
     context, most = runtime.context(), runtime.likely_soc.most_streams
     _check_room(runtime.handles.all(AclStream), context, most, Status.RT_NO_STREAM_RESOURCE)
     return runtime.handles.add(AclStream(context))
@@ -93,11 +105,13 @@ def create_stream(runtime: Runtime) -> int:
 
 @status
 def synchronize_stream(runtime: Runtime, stream: int) -> None:
+    """Wait for a stream's tasks."""
     runtime.stream(stream).synchronize()
 
 
 @status
 def destroy_stream(runtime: Runtime, handle: int) -> None:
+    """Wait for a stream, and release it."""
     stream = runtime.handles.get(handle, AclStream)
     if not stream.context.alive:
         runtime.handles.remove(handle, AclStream)
@@ -112,6 +126,7 @@ def destroy_stream(runtime: Runtime, handle: int) -> None:
 
 @with_status()
 def create_event(runtime: Runtime) -> int:
+    """A new event in the current context."""
     context, most = runtime.context(), runtime.likely_soc.most_events
     _check_room(runtime.handles.all(Event), context, most, Status.RT_NO_EVENT_RESOURCE)
     return runtime.handles.add(Event(context))
@@ -119,12 +134,14 @@ def create_event(runtime: Runtime) -> int:
 
 @status
 def destroy_event(runtime: Runtime, event: int) -> None:
+    """Release an event."""
     runtime.check_release(runtime.handles.get(event, Event).context, "event")
     runtime.handles.remove(event, Event)
 
 
 @status
 def record_event(runtime: Runtime, event: int, stream: int) -> None:
+    """Put an event after a stream's queued tasks."""
     recorded, queue = _event_and_stream(runtime, event, stream)
     mark = Mark()
 
@@ -138,11 +155,13 @@ def record_event(runtime: Runtime, event: int, stream: int) -> None:
 
 @status
 def reset_event(runtime: Runtime, event: int, stream: int) -> None:
+    """Make an event unrecorded again."""
     _event_and_stream(runtime, event, stream)[0].mark = None
 
 
 @status
 def stream_wait_event(runtime: Runtime, stream: int, event: int) -> None:
+    """Hold a stream's later tasks until an event is reached."""
     awaited, queue = _event_and_stream(runtime, event, stream)
     if awaited.mark is None:
         runtime.warn("event-not-recorded", "the event has not been recorded, so the stream does not wait.")
@@ -153,6 +172,7 @@ def stream_wait_event(runtime: Runtime, stream: int, event: int) -> None:
 
 @status
 def synchronize_event(runtime: Runtime, event: int) -> None:
+    """Wait until an event is reached."""
     if mark := runtime.handles.get(event, Event).mark:
         mark.reached.wait()
         observe(mark.clock)
@@ -170,6 +190,7 @@ def query_event_status(runtime: Runtime, event: int) -> int:
 
 @with_status(0.0)
 def event_elapsed_time(runtime: Runtime, start: int, end: int) -> float:
+    """The milliseconds between two events."""
     first, last = (runtime.handles.get(event, Event).mark for event in (start, end))
     message = "record both events and synchronise their stream first."
     if not (first and last and first.reached.is_set() and last.reached.is_set()):
@@ -181,6 +202,7 @@ def event_elapsed_time(runtime: Runtime, start: int, end: int) -> float:
 
 @status
 def subscribe_report(runtime: Runtime, thread: int, stream: int) -> None:
+    """Choose the thread that runs a stream's callbacks."""
     queue = runtime.stream(stream)
     if queue.subscriber not in (None, thread):
         raise AclError(Status.RT_STREAM_SUBSCRIBE, "second-subscriber", "the stream already has a thread.")
@@ -189,6 +211,7 @@ def subscribe_report(runtime: Runtime, thread: int, stream: int) -> None:
 
 @status
 def unsubscribe_report(runtime: Runtime, thread: int, stream: int) -> None:
+    """Undo `subscribe_report`."""
     queue = runtime.stream(stream)
     if queue.subscriber != thread:
         raise AclError(
@@ -201,12 +224,15 @@ def unsubscribe_report(runtime: Runtime, thread: int, stream: int) -> None:
 def launch_callback(
     runtime: Runtime, function: Callable[[Any], object], arguments: Any, block_type: int, stream: int
 ) -> None:
+    """Queue a function for the stream's subscribed thread."""
     call = runtime.diagnostics.thread.call
     runtime.callbacks.launch(lambda: function(arguments), bool(block_type), runtime.stream(stream), call)
 
 
 @status
 def process_report(runtime: Runtime, timeout_ms: int) -> None:
+    """Wait for a callback, and run it on this thread."""
+
     def is_subscribed() -> bool:
         streams = (x for context in runtime.handles.all(Context) for x in runtime.streams_of(context))
         return any(stream.subscriber == threading.get_ident() for stream in streams)
@@ -216,26 +242,31 @@ def process_report(runtime: Runtime, timeout_ms: int) -> None:
 
 @with_status()
 def malloc(runtime: Runtime, size: int, policy: int) -> int:
+    """Allocate device memory."""
     return runtime.allocate("device", size)
 
 
 @with_status()
 def malloc_host(runtime: Runtime, size: int) -> int:
+    """Allocate host memory."""
     return runtime.allocate("host", size)
 
 
 @status
 def free(runtime: Runtime, address: int) -> None:
+    """Release device memory."""
     runtime.free("device", address)
 
 
 @status
 def free_host(runtime: Runtime, address: int) -> None:
+    """Release host memory."""
     runtime.free("host", address)
 
 
 @status
 def memcpy(runtime: Runtime, destination: int, capacity: int, source: int, count: int, kind: int) -> None:
+    """Copy `count` bytes."""
     runtime.context()
     if count:
         to, of = _copy_regions(runtime, destination, capacity, source, count, kind)
@@ -247,6 +278,7 @@ def memcpy(runtime: Runtime, destination: int, capacity: int, source: int, count
 def memcpy_async(
     runtime: Runtime, destination: int, capacity: int, source: int, count: int, kind: int, stream: int
 ) -> None:
+    """Queue a copy of `count` bytes."""
     queue = runtime.stream(stream)
     runtime.warn_if_fragile("copying asynchronously")
     if count:
@@ -256,6 +288,7 @@ def memcpy_async(
 
 @status
 def memset(runtime: Runtime, address: int, capacity: int, value: int, count: int) -> None:
+    """Fill `count` bytes."""
     runtime.context()
     region = _destination(runtime, address, capacity, count)
     runtime.check_order([region])
@@ -264,6 +297,7 @@ def memset(runtime: Runtime, address: int, capacity: int, value: int, count: int
 
 @status
 def memset_async(runtime: Runtime, address: int, capacity: int, value: int, count: int, stream: int) -> None:
+    """Queue the filling of `count` bytes."""
     queue, region = runtime.stream(stream), _destination(runtime, address, capacity, count)
     runtime.launch(queue, lambda: region.data.fill(value & 0xFF), [region])
 

@@ -20,12 +20,16 @@ _NPY_TYPES = dict(enumerate("? i1 u1 i2 u2 i4 u4 i8 u8 i8 u8 f4 f8".split())) | 
 
 @raising
 def bytes_to_ptr(runtime: Runtime, data: bytes) -> int:
-    """The object's own address: programs have results copied there and then read the object."""
+    """The address of a bytes object.
+
+    The object's own address: programs have results copied there and then read the object.
+    """
     return runtime.memory.objects.add(np.frombuffer(data, np.uint8))
 
 
 @raising
 def numpy_to_ptr(runtime: Runtime, array: Array) -> int:
+    """The address of an array's first value."""
     if array.flags.c_contiguous:
         return _address(runtime, array)
     message = "the array is not C-contiguous, so its memory is in another order. Use np.ascontiguousarray."
@@ -37,18 +41,20 @@ def numpy_to_ptr(runtime: Runtime, array: Array) -> int:
 
 @raising
 def numpy_contiguous_to_ptr(runtime: Runtime, array: Array) -> tuple[int, Array]:
+    """The address of a C-contiguous form of an array, and that form."""
     contiguous = np.ascontiguousarray(array)
     return _address(runtime, contiguous), contiguous
 
 
 @raising
 def ptr_to_bytes(runtime: Runtime, address: int, size: int) -> bytes:
+    """A copy of the bytes at an address."""
     return _read(runtime, address, size).data.tobytes()
 
 
 @raising
 def ptr_to_numpy(runtime: Runtime, address: int, shape: Sequence[int], npy_type: int) -> Array:
-    """A view of the memory, not a copy."""
+    """An array at an address. A view of the memory, not a copy."""
     if npy_type not in _NPY_TYPES:
         raise AclError(Status.INVALID_PARAM, "bad-argument", f"{npy_type!r} is not a numpy type number.")
     dtype = np.dtype(_NPY_TYPES[npy_type])
@@ -60,11 +66,13 @@ def ptr_to_numpy(runtime: Runtime, address: int, shape: Sequence[int], npy_type:
 
 @with_status()
 def start_thread(runtime: Runtime, function: Callable[[Any], object], arguments: Any) -> int:
+    """Run a function on a new thread, and give the thread's id."""
     return runtime.callbacks.start_thread(lambda: function(arguments))
 
 
 @status
 def stop_thread(runtime: Runtime, thread: int) -> None:
+    """Release a thread whose function has returned."""
     if not runtime.callbacks.stop_thread(thread):
         runtime.warn("thread-running", "the thread is still running. Make its function return first.")
 

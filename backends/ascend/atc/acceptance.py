@@ -8,7 +8,10 @@ _WITHOUT_KERNEL = ("String", "RegexFullMatch", "TfIdfVectorizer", "ImageDecoder"
 
 
 def opset_refusal(model: Model, soc: Soc) -> AtcError | None:
-    """Exporting again cures these, so the simulation's figures still hold."""
+    """ATC's error for an opset that it does not parse, or None.
+
+    Exporting again cures these, so the simulation's results still hold.
+    """
     opset, accepted = model.source_opset, soc.opsets
     cure = (
         f"Export the model again with opset_version={accepted[-1]}, or deploy the file that "
@@ -30,6 +33,7 @@ def opset_refusal(model: Model, soc: Soc) -> AtcError | None:
 
 
 def operator_refusal(model: Model) -> AtcError | None:
+    """ATC's error for an operator that it has no parser or kernel for, or None."""
     for node in model.graph.nodes:
         if node.domain:
             return AtcError(

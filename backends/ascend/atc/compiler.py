@@ -23,7 +23,9 @@ def compile_om(
     path: Path,
     half_inputs: Collection[str] = (),
 ) -> tuple[Header, tuple[Finding, ...]]:
-    """`models` gives each gear's key and the model at that size; a static model has one, with the key ().
+    """Write an `.om`, and give its header and findings.
+
+    `models` gives each gear's key and the model at that size; a static model has one, with the key ().
 
     `half_inputs` are those that were fp16 in the file, before loading lifted them.
     """
@@ -63,6 +65,7 @@ def _clipped_weights(counts: dict[str, int]) -> Finding | None:
 
 
 def missing_kernels(graph: Graph, precision: Precision) -> Finding | None:
+    """A finding for the nodes kept in fp32 that the chip's AI Core cannot run so."""
     plan = precision.plan(graph)
     names = [
         node.name

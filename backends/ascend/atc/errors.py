@@ -4,6 +4,8 @@ from npubench.errors import InputError
 
 
 class AtcError(InputError):
+    """Bad input, under the code that ATC gives it."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(f"{code}: {message}")
         self.code, self.message = code, message

@@ -25,12 +25,14 @@ _OUTPUT_TYPES = {"FP32": "float32", "FP16": "float16", "DOUBLE": "float64"} | {
 
 
 def split_list(text: str) -> list[str]:
+    """The items of a flag that separates them by semicolons."""
     return [item.strip() for item in text.split(";") if item.strip()]
 
 
 def input_ports(
     graph: Graph, options: AscendOptions, sizes_vary: bool, half_inputs: Collection[str]
 ) -> tuple[Port, ...]:
+    """The input buffers, after `--input_fp16_nodes` and AIPP."""
     ports = {x.name: Port(x.name, x.shape, x.dtype.name, x.dtype.name) for x in graph.input_specs}
     aipps = _aipps(options.insert_op_conf, graph, options.soc, sizes_vary) if options.insert_op_conf else {}
     ports |= {name: replace(ports[name], dtype="float16") for name in half_inputs}
@@ -47,12 +49,14 @@ def input_ports(
 
 
 def check_is_input(name: str, inputs: list[str], nodes: list[str], flag: str) -> None:
+    """Refuse a name in `flag` that is not one of the model's inputs."""
     if name not in inputs:
         code, what = ("E10017", "not an input") if name in nodes else ("E10016", "not in the model")
         raise AtcError(code, f"{name} in --{flag} is {what}. The inputs are {', '.join(inputs)}.")
 
 
 def output_ports(graph: Graph, output_type: str) -> tuple[Port, ...]:
+    """The output buffers, after `--output_type`."""
     forms = {x: (graph.specs[x].shape, graph.specs[x].dtype.name) for x in graph.outputs if x in graph.specs}
     if unknown := [name for name in graph.outputs if name not in forms]:
         forms |= _open_forms(graph.subgraph(unknown))

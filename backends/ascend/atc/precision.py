@@ -21,6 +21,7 @@ _MIX_LIST = TypeAdapter(
 
 
 def read_precision(options: AscendOptions, graph: Graph) -> Precision:
+    """The precision rules that the settings and their files give for a graph."""
     white, black = CUBE, MIXED_BLACK_LIST
     if options.modify_mixlist:
         if options.precision_mode != "allow_mix_precision":

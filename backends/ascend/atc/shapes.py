@@ -10,7 +10,7 @@ _FEWEST_GEARS, _MOST_GEARS = 2, 100
 
 
 def parse_input_shape(text: str) -> dict[str, Shape]:
-    """-1 marks an axis that gears set."""
+    """The shapes in `--input_shape`. -1 marks an axis that gears set."""
     shapes = {}
     for item in split_list(text):
         # TensorFlow's names end in ":0".

@@ -19,6 +19,8 @@ from npubench.models.serde import STANDARD_DOMAINS
 
 
 class OnnxSource:
+    """The file that `--model` names, before it is normalised."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():

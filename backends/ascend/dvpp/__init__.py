@@ -1,1 +1,1 @@
-"""The simulated picture engines: JPEGD, JPEGE and VPC."""
+"""The simulated image engines: JPEGD, JPEGE and VPC."""

@@ -15,6 +15,8 @@ _ALIGNMENT = 16
 
 @dataclass(eq=False)
 class ChannelDesc(Resource):
+    """A DVPP channel's descriptor."""
+
     noun = "DVPP channel descriptor"
     #: Set while the channel exists.
     context: Context | None = None
@@ -22,6 +24,8 @@ class ChannelDesc(Resource):
 
 @dataclass(eq=False)
 class PicDesc(Resource):
+    """An image's place, format and size, as the program states them."""
+
     noun = "picture descriptor"
     data: int = 0
     size: int = 0
@@ -37,13 +41,15 @@ class PicDesc(Resource):
 
 @dataclass(eq=False)
 class BatchPicDesc(Resource):
+    """The handles of several `PicDesc`."""
+
     noun = "batch of picture descriptors"
     pictures: list[int]
 
 
 @dataclass(eq=False)
 class Roi(Resource):
-    """All four edges are inside the region."""
+    """A region of interest. All four edges are inside the region."""
 
     noun = "region"
     left: int
@@ -62,18 +68,24 @@ class Roi(Resource):
 
 @dataclass(eq=False)
 class ResizeConfig(Resource):
+    """The choice of VPC's interpolation."""
+
     noun = "resize configuration"
     interpolation: int = 0
 
 
 @dataclass(eq=False)
 class JpegeConfig(Resource):
+    """The JPEG encoder's quality."""
+
     noun = "JPEG encoder configuration"
     level: int = 100
 
 
 @dataclass(frozen=True)
 class DvppImage:
+    """An image in DVPP memory, with views of its planes."""
+
     format: PixelFormat
     width: int
     height: int
@@ -93,16 +105,19 @@ class DvppImage:
 
 
 def require(holds: bool, message: str) -> None:
+    """Fail the call unless one of DVPP's rules holds."""
     if not holds:
         raise AclError(Status.INVALID_PARAM, "dvpp-rule", message)
 
 
 def format_of(number: int) -> PixelFormat:
+    """The pixel format with the vendor's number."""
     require(number in FORMATS, f"{number!r} is not a pixel format.")
     return FORMATS[number]
 
 
 def dvpp_region(runtime: Runtime, address: int, size: int, what: str, writes: bool) -> Region:
+    """Memory that DVPP may use: from its own pool, and aligned."""
     region = runtime.memory.region(address, size, what, writes)
     if region.block is None or region.block.pool != "DVPP":
         raise AclError(Status.INVALID_PARAM, "dvpp-memory", f"{what} must come from acl.media.dvpp_malloc.")
@@ -114,6 +129,7 @@ def dvpp_region(runtime: Runtime, address: int, size: int, what: str, writes: bo
 
 
 def image_of(runtime: Runtime, desc: PicDesc, what: str, writes: bool) -> DvppImage:
+    """The image that a descriptor states, checked against the rules that all engines share."""
     form = format_of(desc.format)
     strides = (desc.width_stride, desc.height_stride)
     require(

@@ -10,8 +10,11 @@ YUV400, NV12, NV21, RGB888, BGR888 = 0, 1, 2, 12, 13
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """`order` spells a semi-planar format's chroma pair, or a packed format's repeating group. `step` is how
-    many pixels down and across share one chroma sample."""
+    """A pixel format's layout in memory.
+
+    `order` spells a semi-planar format's chroma pair, or a packed format's repeating group. `step` is how
+    many pixels down and across share one chroma sample.
+    """
 
     name: str
     layout: Literal["grey", "semi-planar", "packed"]
@@ -63,4 +66,5 @@ FORMATS = {
 
 
 def align_up(value: int, multiple: int) -> int:
+    """The least multiple that is not below `value`."""
     return -(-value // multiple) * multiple

@@ -79,7 +79,10 @@ class Jpeg:
 
 
 class Decoding:
-    """JPEGD chooses the output's size and strides itself, and writes them into the descriptor."""
+    """One job of JPEGD.
+
+    JPEGD chooses the output's size and strides itself, and writes them into the descriptor.
+    """
 
     def __init__(self, runtime: Runtime, address: int, size: int, target: PicDesc) -> None:
         source = runtime.memory.region(address, size, "the JPEG data")
@@ -124,7 +127,10 @@ class Decoding:
 
 
 class Encoding:
-    """`length_address` holds an int32: the output's capacity going in, and the file's length coming out."""
+    """One job of JPEGE.
+
+    `length_address` holds an int32: the output's capacity going in, and the file's length coming out.
+    """
 
     def __init__(
         self, runtime: Runtime, source: PicDesc, address: int, length_address: int, level: int
@@ -164,7 +170,10 @@ class Encoding:
 
 
 def largest_encoding(source: PicDesc) -> int:
-    """Noise at quality 100 takes about two bytes a pixel in 4:2:0, and under three in 4:2:2."""
+    """The most bytes that an image's JPEG can take.
+
+    Noise at quality 100 takes about two bytes a pixel in 4:2:0, and under three in 4:2:2.
+    """
     require(
         source.width > 0 and source.height > 0 and source.format in FORMATS, "set the picture's size first."
     )

@@ -71,6 +71,7 @@ class Transfer:
 
 
 def resize(plane: Array, shape: Sequence[int], name: str) -> Array:
+    """One plane at another size, by the named filter."""
     height, width = shape
     if plane.shape == (height, width):
         return plane
@@ -84,12 +85,13 @@ def resize(plane: Array, shape: Sequence[int], name: str) -> Array:
 
 
 def rgb_to_yuv(planes: Sequence[Array]) -> list[Array]:
-    """Full-range BT.601, as in JPEG."""
+    """Y, U and V from R, G and B. Full-range BT.601, as in JPEG."""
     y, v, u = cv2.split(cv2.cvtColor(np.dstack(planes), cv2.COLOR_RGB2YCrCb))
     return [y, u, v]
 
 
 def yuv_to_rgb(planes: Sequence[Array]) -> list[Array]:
+    """The inverse of `rgb_to_yuv`."""
     y, u, v = planes
     return list(cv2.split(cv2.cvtColor(np.dstack([y, v, u]), cv2.COLOR_YCrCb2RGB)))
 

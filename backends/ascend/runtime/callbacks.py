@@ -37,6 +37,8 @@ def _until_exit(function: Callable[[], object]) -> None:
 
 
 class Callbacks:
+    """The callbacks that streams have launched, and the threads that run them."""
+
     def __init__(self) -> None:
         self._ready: defaultdict[int, SimpleQueue[_Callback | None]] = defaultdict(SimpleQueue)
         self._threads: dict[int, threading.Thread] = {}

@@ -26,6 +26,7 @@ _shared: list[Runtime] = []
 
 
 def current() -> Runtime:
+    """The runtime that the calling thread's calls go to."""
     runtime = private_runtime.get()
     if runtime is None and not _shared:
         devices = int(os.environ.get(DEVICES_VARIABLE, DEFAULT_DEVICES))

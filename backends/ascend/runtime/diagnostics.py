@@ -42,7 +42,10 @@ class _ThreadState(threading.local):
 
 
 class Diagnostics:
-    """Repeats of one kind at one line are counted, so a loop gives one report."""
+    """The log, and the reports of a program's misuse.
+
+    Repeats of one kind at one line are counted, so a loop gives one report.
+    """
 
     def __init__(self, script: str | None, default_level: int) -> None:
         setting = os.environ.get("ASCEND_GLOBAL_LOG_LEVEL", "")

@@ -10,7 +10,10 @@ from npubench.backends.ascend.runtime.status import AclError, Status
 
 @dataclass(eq=False, kw_only=True)
 class Resource:
-    """An `implicit` one belongs to the runtime or to another resource, so the program never destroys it."""
+    """An object that a program holds by a handle.
+
+    An `implicit` one belongs to the runtime or to another resource, so the program never destroys it.
+    """
 
     noun: ClassVar[str]
     #: The status for a number that is not one of these.
@@ -25,6 +28,8 @@ ResourceT = TypeVar("ResourceT", bound=Resource)
 
 @dataclass(eq=False)
 class DataBuffer(Resource):
+    """The address and size of one input or output."""
+
     noun = "data buffer"
     address: int
     size: int
@@ -32,7 +37,10 @@ class DataBuffer(Resource):
 
 @dataclass(eq=False)
 class AclDataset(Resource):
-    """`gear` is the key that a `set_dynamic_...` call chose."""
+    """The buffers of a model's inputs, or of its outputs.
+
+    `gear` is the key that a `set_dynamic_...` call chose.
+    """
 
     noun = "dataset"
     buffers: list[int] = field(default_factory=list)
@@ -40,7 +48,7 @@ class AclDataset(Resource):
 
 
 class Handles:
-    """Numbers are never used twice, so a stale one is always caught."""
+    """The live resources, by number. Numbers are never used twice, so a stale one is always caught."""
 
     def __init__(self, diagnostics: Diagnostics, first: int) -> None:
         self._diagnostics = diagnostics

@@ -7,6 +7,8 @@ from npubench.backends.ascend.runtime.streams import AclStream
 
 
 class Use(NamedTuple):
+    """A task's reading or writing of a range of bytes."""
+
     stream: AclStream
     start: int
     end: int

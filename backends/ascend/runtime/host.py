@@ -22,7 +22,10 @@ _ADDRESS_LIMIT = 1 << 63
 
 @dataclass
 class HostObject:
-    """`data` is the bytes of a Python object, and keeps it alive."""
+    """A Python object whose address the program has taken.
+
+    `data` is the bytes of a Python object, and keeps it alive.
+    """
 
     address: int
     data: Array
@@ -69,11 +72,15 @@ class _Span:
 
 
 def view(address: int, size: int, owner: object = None) -> Array:
+    """An array of the bytes at an address, which keeps `owner` alive."""
     return np.asarray(_Span(address, size, owner))
 
 
 def is_mapped(address: int, size: int, writable: bool) -> bool:
-    """Pass a byte of each page through a pipe: the kernel refuses an address that would crash Python."""
+    """Whether this process can read, or write, a range of addresses.
+
+    Pass a byte of each page through a pipe: the kernel refuses an address that would crash Python.
+    """
     if not 0 < address <= _ADDRESS_LIMIT - size:
         return False
     pages = range(address - address % mmap.PAGESIZE, address + size, mmap.PAGESIZE)

@@ -33,6 +33,8 @@ _MOST_JUNK_BYTES = 16 << 20
 
 @dataclass(eq=False)
 class Block:
+    """One allocation."""
+
     pool: Pool
     size: int
     context: Context
@@ -62,6 +64,8 @@ class Region:
 
 
 class Memory:
+    """The allocations of every pool, and the checks on a program's pointers."""
+
     def __init__(self, diagnostics: Diagnostics) -> None:
         self.objects = host.HostObjects()
         self.used: Counter[int] = Counter()

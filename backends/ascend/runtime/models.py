@@ -50,6 +50,8 @@ class Interface:
 
 @dataclass(eq=False)
 class LoadedModel(Resource):
+    """A model in a context."""
+
     noun = "model"
     invalid = Status.GE_EXEC_MODEL_ID_INVALID
     context: Context
@@ -60,11 +62,14 @@ class LoadedModel(Resource):
 
 @dataclass(eq=False)
 class ModelDesc(Resource):
+    """A model's descriptor, which `acl.mdl.get_desc` fills."""
+
     noun = "model descriptor"
     interface: Interface | None = None
 
 
 def load(runtime: Runtime, data: bytes, origin: str) -> int:
+    """Load an `.om`'s bytes into the current context, and give the model's id."""
     # A program that loads no model does not pay for ONNX Runtime.
     from npubench.backends.ascend.om import OmExecutor, OmFile
 

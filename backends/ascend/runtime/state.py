@@ -24,7 +24,9 @@ class _Bound(threading.local):
 
 
 class Runtime:
-    """Without a `soc`, the chip is that of the first model loaded, unless the program asks sooner.
+    """The state of the simulated pyACL: devices, contexts, memory and models.
+
+    Without a `soc`, the chip is that of the first model loaded, unless the program asks sooner.
 
     `threads` is for each inference. `script` is the user's main file, for reports.
     """

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
+    """The failures that a call can return, by the vendor's numbers."""
+
     INVALID_PARAM = 100000
     UNINITIALIZE = 100001
     REPEAT_INITIALIZE = 100002
@@ -37,7 +39,10 @@ class Status(IntEnum):
 
 
 class AclError(Exception):
-    """Becomes a call's status. `kind` names the misuse; a failure that programs expect has none."""
+    """A call's failure.
+
+    Becomes a call's status. `kind` names the misuse; a failure that programs expect has none.
+    """
 
     def __init__(self, status: Status, kind: str | None, message: str) -> None:
         super().__init__(message)

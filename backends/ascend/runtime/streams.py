@@ -15,6 +15,8 @@ Clock = dict["AclStream", int]
 
 @dataclass(eq=False)
 class Context(Resource):
+    """A context on a device, with its default stream."""
+
     noun = "context"
     invalid = Status.RT_CONTEXT_NULL
     device: int
@@ -27,7 +29,9 @@ class Context(Resource):
 
 @dataclass(eq=False)
 class AclStream(Resource):
-    """Tasks run in order on a thread of the stream's own.
+    """A queue of tasks.
+
+    Tasks run in order on a thread of the stream's own.
 
     `clock` is what must finish before the next task starts. `observed` is how many tasks the program has
     waited for, which unlike the number finished does not depend on timing.
@@ -123,6 +127,8 @@ class Mark:
 
 @dataclass(eq=False)
 class Event(Resource):
+    """A point in a stream that other streams and the program can wait for."""
+
     noun = "event"
     invalid = Status.RT_PARAM_INVALID
     context: Context

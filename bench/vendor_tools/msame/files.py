@@ -50,6 +50,7 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def read_input(path: Path, binding: DeviceBuffer, shape: tuple[int, ...], size: int) -> Array:
+    """A .bin or .npy file, checked against the input that it feeds."""
     wanted = f"{binding.name} takes {size} bytes: {binding.dtype} {list(shape)}"
     is_array = path.suffix.lower() == ".npy"
     try:
@@ -76,6 +77,7 @@ def claim_folder(parent: Path, name: str | None, held: ExitStack) -> Path:
 
 
 def write_output(path: Path, values: Array) -> None:
+    """Write an output as .bin, .npy or text, by the path's suffix."""
     if path.suffix == ".bin":
         values.tofile(path)
     elif path.suffix == ".npy":

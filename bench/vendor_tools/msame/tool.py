@@ -28,6 +28,8 @@ Echo = Callable[[str], None]
 
 @dataclass(frozen=True)
 class MsameSettings:
+    """The command's flags."""
+
     model: Path
     inputs: str
     output: Path | None
@@ -46,6 +48,7 @@ class MsameSettings:
 
 
 def run_msame(settings: MsameSettings, echo: Echo) -> None:
+    """Run an `.om` over its input files, and print the times."""
     with closing(SimulatedDevice(None, index=settings.device)) as device, device.active():
         try:
             model = DeviceModel(device, settings.model, settings.output_sizes)

@@ -12,8 +12,11 @@ from pathlib import Path
 
 
 def run_script(script: str, args: Sequence[str]) -> int:
-    """As `python SCRIPT ARGS` would, with the same exit code. Programs release resources as Python shuts
-    down, so that is done here too."""
+    """Run a user's script, and give its exit code.
+
+    As `python SCRIPT ARGS` would, with the same exit code. Programs release resources as Python shuts down,
+    so that is done here too.
+    """
     path = str(Path(script).absolute())
     sys.argv = [script, *args]
     sys.path.insert(0, str(Path(script).resolve().parent))

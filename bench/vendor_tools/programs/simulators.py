@@ -15,7 +15,10 @@ from npubench.errors import InputError
 
 
 class Simulators:
-    """Inside the block, `acl`, `libnoe` and `NOE_Engine` can be imported, in child processes too."""
+    """The simulated vendor modules, as a context manager.
+
+    Inside the block, `acl`, `libnoe` and `NOE_Engine` can be imported, in child processes too.
+    """
 
     def __init__(
         self, soc: str | None = None, devices: int = DEFAULT_DEVICES, script: str | None = None
