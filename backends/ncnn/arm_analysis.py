@@ -10,12 +10,13 @@ from npubench.backends.ncnn.arm_session import SimulatedSession, board_as_cpu, t
 from npubench.backends.ncnn.naming import Names
 from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
 from npubench.backends.ncnn.session import measure_shapes
+from npubench.models.data.sequence import Run
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.analysis.formats import explain_half, half_storage
 from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, sites_ending_at
-from npubench.quant.analysis.half import explain_half, half_storage
 from npubench.quant.analysis.layers import LayerFigures
-from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, RunLayer, Storage
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, Storage
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 from npubench.quant.targets.ncnn_arm import rules
 from npubench.quant.targets.ncnn_arm.algorithms import Algorithm, algorithm, has_faulty_kernel, misread_column
@@ -27,7 +28,10 @@ _MASK_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
 class ArmTarget(AnalysisTarget):
-    """A site is a tensor that ncnn stores, with the nodes and the ncnn layers that lead to it."""
+    """ncnn on Arm, where a fused layer is a stored tensor with the nodes and ncnn layers that lead to it.
+
+    The weights' error is not measured apart, since pnnx merges and rounds them in its own way.
+    """
 
     def __init__(self, graph: Graph, folder: Path, options: NcnnArmOptions) -> None:
         self.graph, self._options, self._half = graph, options, half_storage(saturate=False)
@@ -64,7 +68,7 @@ class ArmTarget(AnalysisTarget):
         in_fp16 = self._writers[blob].in_fp16 if blob in self._writers else any(x.in_fp16 for x in steps)
         return self._half if in_fp16 and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: FusedLayer) -> RunLayer:
+    def lowered(self, site: FusedLayer) -> Run:
         if not self._blobs.keys() >= set(site.outputs):
             return Executor(site.graph(self.graph), threads=1).run
         simulator, wanted = (
@@ -87,10 +91,6 @@ class ArmTarget(AnalysisTarget):
         if name in self._ports:
             return to_blob(value, self._ports[name])
         return np.asarray(value, np.float32).reshape(self._shapes[self._blobs[name]])
-
-    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
-        """Not measured: pnnx merges and rounds weights in its own way, and `own` includes that."""
-        return None
 
     def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         steps = [step for step in self._steps.get(site.tensor, ()) if step.layer.type != "Split"]

@@ -1,28 +1,83 @@
 """The time that a converted model would take on a board."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from npubench.backends.ncnn.binding import Binding, read_layers
 from npubench.backends.ncnn.naming import Names
-from npubench.backends.ncnn.options import NcnnOptions
+from npubench.backends.ncnn.options import BoardOptions, NcnnOptions
 from npubench.backends.ncnn.session import measure_shapes
+from npubench.backends.registry import backend_type, parse_options
+from npubench.errors import InputError
+from npubench.models.data.synthetic import RandomDataset
+from npubench.models.model import Model
+from npubench.quant.cost.device import Devices, is_cpu_or_gpu
 from npubench.quant.cost.estimate import Estimate
-from npubench.quant.cost.ncnn.device import NcnnDevice
+from npubench.quant.cost.ncnn.device import NcnnDevice, board_device, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
 from npubench.quant.cost.ncnn.timing import Flags
+from npubench.storage import scratch_folder
+
+if TYPE_CHECKING:
+    from npubench.quant.cost.evidence import BoardFit
+
+
+@dataclass
+class BoardDevices(Devices):
+    """The CPUs or the GPUs of the boards that run ncnn."""
+
+    processor: Literal["cpu", "gpu"]
+    benchmark = "benchncnn"
+
+    def find(self, name: str | Path) -> NcnnDevice | None:
+        device = load_ncnn_device(name) if is_cpu_or_gpu(name) else None
+        return device if device and device.is_gpu == (self.processor == "gpu") else None
+
+    def settings(self, name: str | None, threads: int | None, stated: Mapping[str, Any]) -> dict[str, Any]:
+        if name and (board := stated.get("board")):
+            device = load_ncnn_device(name)
+            if device != board_device(str(board), device.is_gpu):
+                raise InputError(
+                    f"--device is {device.name}, but the board is {board}. Give only one of them."
+                )
+        return {key: value for key, value in (("board", name), ("board_threads", threads)) if value}
+
+    def fit_logs(self, name: str, logs: Mapping[str, str], board: str, big_cores: int | None) -> "BoardFit":
+        # Fitting needs SciPy.
+        from npubench.quant.cost.ncnn.refitting import refit_board
+
+        return refit_board(load_ncnn_device(name), logs, board, big_cores)
+
+
+def board_cost_model(model: Model, options: BoardOptions, gpu: bool) -> NcnnCostModel:
+    """Convert the model and cost it on the board of `options`, with its layers named after its nodes."""
+    if not (device := board_device(options.board, gpu)):
+        raise InputError(f"No timing of the GPU of {options.board} is known. Fit it with `bench refit`.")
+    values = options.model_dump(exclude_unset=True)
+    # Every row runs one conversion. ncnn-cpu needs no Vulkan and takes int8, but only ncnn-arm writes masks.
+    kind = backend_type("ncnn-arm" if values.get("masks") else "ncnn-cpu")
+    shared = {key: value for key, value in values.items() if key in kind.options_type.model_fields}
+    converter = kind(parse_options(kind.name, shared), threads=1)
+    with scratch_folder() as scratch:
+        folder = converter.compile(model, RandomDataset(model.graph.input_specs), scratch).folder
+        binding = Binding.load(folder)
+        layers, shapes, nodes = (
+            read_layers(folder),
+            measure_shapes(folder, binding),
+            Names(folder, binding).nodes,
+        )
+    return NcnnCostModel(layers, shapes, device, options.board_threads, _flags(options), nodes)
 
 
 def board_estimate(
-    folder: Path,
-    binding: Binding,
-    device: NcnnDevice,
-    threads: int | None,
-    options: NcnnOptions,
-    name_nodes: bool = False,
+    folder: Path, binding: Binding, device: NcnnDevice, threads: int | None, options: NcnnOptions
 ) -> Estimate:
-    """`threads` is the board's, and None means ncnn's default there. `name_nodes` names the layers after
-    the model's nodes, which takes a run of the float model."""
+    """The estimate that a row carries. `threads` is the board's, and None means ncnn's default there."""
     layers, shapes = read_layers(folder), measure_shapes(folder, binding)
-    flags = Flags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
-    nodes = Names(folder, binding).nodes if name_nodes else None
-    return NcnnCostModel(layers, shapes, device, threads, flags).estimate(nodes)
+    return NcnnCostModel(layers, shapes, device, threads, _flags(options)).estimate()
+
+
+def _flags(options: NcnnOptions) -> Flags:
+    return Flags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)

@@ -1,111 +1,111 @@
 """`bench analyze`: from a TARGET to its layers, worst first."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
+from npubench.backends.registry import backend_names, backend_type
 from npubench.bench.analyze.backend import one_backend
 from npubench.bench.analyze.layer_comparison import LayerComparison, with_taps
 from npubench.bench.analyze.records import layer_records
 from npubench.bench.analyze.remedies import RemedySearch
 from npubench.bench.analyze.sweeping import sweep_settings
-from npubench.bench.analyze.tapped_runners import NoeView, TappedRunner, open_view
-from npubench.bench.environment import describe_environment
+from npubench.bench.analyze.tapped_runners import TappedRunner, open_runner
 from npubench.bench.harness.rows import describe_workload
-from npubench.bench.output_folder import output_folder
-from npubench.bench.progress import Progress, shown_progress
-from npubench.bench.settings import BackendOptions, merge_options
-from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.invocation import invoke
+from npubench.bench.progress import Progress
+from npubench.bench.settings import BackendOptions
+from npubench.bench.workload import resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.errors import InputError
 from npubench.files import shown
 from npubench.findings import Finding, name_some
-from npubench.models.executor import Executor, default_threads
-from npubench.quant.analysis.causes import explain_worst
-from npubench.quant.analysis.divergence import explain_divergence, first_divergence
+from npubench.models.executor import Executor
+from npubench.quant.analysis.causes import explain_divergence, explain_worst, first_divergence
 from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
 from npubench.quant.analysis.local_errors import measure_local_errors
 from npubench.quant.analysis.sensitivity import affordable_probes, measure_sensitivity
-from npubench.quant.verdicts import verdict
 from npubench.reports.html import write_analysis_report
 from npubench.reports.schemas.analysis import Analysis, Remedy
 
-ANALYSIS_FILE, REPORT_FILE = "analysis.json", "report.html"
+_REPORT_FILE = "report.html"
 _PROBES = 8
 
 
 def analyze(
     target: str | Path | None = None,
     *,
-    backend: str = "noe",
+    backend: str | None = None,
     options: BackendOptions | None = None,
     effects: bool = True,
     sweep: bool = True,
     probes: int | None = None,
     max_samples: int | None = None,
     threads: int | None = None,
-    timeout: float = 300.0,
+    timeout: float | None = None,
     out: str | Path | bool = False,
     progress: bool = False,
     command: Sequence[str] | None = None,
-    **keywords: Any,
-) -> tuple[Analysis, Path | None]:
-    """The analysis, and the folder that it was written to. The arguments are those of `npubench.run`."""
-    backend, threads, created = one_backend(backend), threads or default_threads(), datetime.now(UTC)
-    merge_options(options or {})
-    with shown_progress(progress) as steps:
-        steps.step("Reading the workload")
-        workload = prepare(resolve_workload(target, **keywords))
-        settings = merge_options(workload.options, options or {}).get(backend, {})
-        samples = min(len(workload.evaluation), max_samples or len(workload.evaluation))
-        with output_folder(out, workload.name) as folder:
-            steps.step(f"Building for {backend}")
-            with open_view(backend, workload, settings, threads, timeout, sweep) as view:
-                survey = LayerComparison(workload, view, samples, probes or _PROBES)
-                survey.run(threads, steps)
-                ranked, effect_samples = _rank(workload, view, survey, effects, bool(probes), threads, steps)
-                observed = survey.observed_findings()
-                decisive = [*observed, *(found for found in view.findings if found.severity == "error")]
-                judged = verdict((meter.total.sqnr_db for meter in survey.card.judged()), decisive)
-                trials, remedies, fix = [], list[Remedy](), None
-                if sweep and isinstance(view, NoeView) and view.statistics:
-                    trials = sweep_settings(workload, view, samples, threads, steps)
-                if sweep and judged != "match" and view.target and view.artifact:
-                    ladders = list(view.target.remedies([layer for layer, _ in ranked]))
-                    tried = RemedySearch(backend, settings, view.artifact, workload, threads)
-                    remedies, fix = tried.find_remedies(ladders, samples, steps)
+    **workload: Unpack[WorkloadOptions],
+) -> Analysis:
+    """Find the layers that lose the accuracy, and why, as `bench analyze` does.
 
-            summary = describe_workload(workload, view.calibrates)
-            analysis = Analysis(
-                created=created,
-                command=list(command) if command else None,
-                environment=describe_environment(),
-                workload=summary,
-                backend=backend,
-                kind=view.kind,
-                options=view.options,
-                samples=samples,
-                probes=list(survey.probes),
-                verdict=judged,
-                outputs=survey.card.outputs(),
-                ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
-                layers=layer_records(ranked, effect_samples),
-                first_divergence=first_divergence(survey.layers, view.diverged_db, workload.state),
-                sweep=trials,
-                remedies=remedies,
-                fix=fix,
-                findings=[
-                    *summary.findings,
-                    *view.findings,
-                    *observed,
-                    *survey.context_findings(),
-                    *_notes(workload, view, sweep),
-                ],
-            )
-            if folder:
-                analysis.save(folder / ANALYSIS_FILE)
-                write_analysis_report(analysis, folder / REPORT_FILE)
-    return analysis, folder
+    `backend` defaults to the first that calibrates. Without `effects`, layers are ranked by their local error
+    and not by the outputs' sensitivity to them.
+    """
+    if probes is not None and probes < 1:
+        raise InputError(f"--probes cannot be {probes}: give at least 1.")
+    backend = one_backend(backend or next(name for name in backend_names() if backend_type(name).calibrates))
+    limits = {"threads": threads, "timeout": timeout, "max_samples": max_samples}
+    with invoke(options, out, progress, command, files=[Analysis.FILE, _REPORT_FILE], **limits) as call:
+        prepared, steps = call.prepare(resolve_workload(target, **workload)), call.progress
+        settings, threads = call.options_for(backend, prepared), call.settings.threads
+        samples = call.settings.sample_limit(backend, len(prepared.evaluation))
+        steps.step(f"Building for {backend}")
+        with open_runner(backend, prepared, settings, call.settings, sweep) as view:
+            survey = LayerComparison(prepared, view, samples, probes or _PROBES)
+            survey.run(threads, steps)
+            ranked, effect_samples = _rank(prepared, view, survey, effects, bool(probes), threads, steps)
+            verdict = survey.card.verdict(survey.findings, view.findings)
+            trials, remedies, fix = [], list[Remedy](), None
+            if sweep and view.quantized and view.quantized.statistics:
+                trials = sweep_settings(prepared, view.quantized, samples, threads, steps)
+            if sweep and verdict != "match" and view.target:
+                ladders = list(view.target.remedies([layer for layer, _ in ranked]))
+                search = RemedySearch(backend, settings, view.artifact, prepared, threads)
+                remedies, fix = search.find_remedies(ladders, samples, steps)
+
+        summary = describe_workload(prepared, view.calibrates)
+        analysis = Analysis(
+            **call.stamp(),
+            workload=summary,
+            backend=backend,
+            kind=view.kind,
+            options=view.options,
+            samples=samples,
+            probes=list(survey.probes),
+            verdict=verdict,
+            outputs=survey.card.outputs(),
+            ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
+            layers=layer_records(ranked, effect_samples),
+            first_divergence=first_divergence(survey.layers, view.diverged_db, prepared.state),
+            sweep=trials,
+            remedies=remedies,
+            fix=fix,
+            findings=[
+                *summary.findings,
+                *view.findings,
+                *survey.findings,
+                *survey.card.findings(),
+                *survey.ranges.findings(),
+                *_notes(prepared, view, sweep),
+            ],
+        )
+        if call.folder:
+            analysis.save(call.folder / Analysis.FILE)
+            write_analysis_report(analysis, call.folder / _REPORT_FILE)
+    return analysis
 
 
 def _rank(
@@ -146,7 +146,7 @@ def _notes(workload: PreparedWorkload, view: TappedRunner, sweep: bool) -> Itera
             "model in float.",
             "note",
         )
-    if sweep and isinstance(view, NoeView) and not view.statistics:
+    if sweep and view.quantized and not view.quantized.statistics:
         yield Finding("no-sweep", "Saved ranges hold no statistics, so no other settings were tried.", "note")
     skipped = [
         node.name

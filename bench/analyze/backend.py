@@ -6,14 +6,16 @@ from typing import Any
 
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.lane import Lane
-from npubench.bench.settings import select_backends
+from npubench.bench.settings import family, select_backends
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.errors import InputError
 
 
 def one_backend(name: str) -> str:
-    """`ncnn` stands for its CPU backend."""
-    names = select_backends("ncnn-cpu" if name == "ncnn" else name)
+    """The one backend that a name stands for. A family stands for its first."""
+    names = select_backends(name)
+    if family(names[0]) == name:
+        return names[0]
     if len(names) > 1:
         raise InputError(f"--backend takes one backend here. Choose from {', '.join(names)}.")
     return names[0]
@@ -23,7 +25,7 @@ def one_backend(name: str) -> str:
 def loaded(
     backend: str, workload: PreparedWorkload, options: Mapping[str, Any], threads: int, timeout: float
 ) -> Iterator[Lane]:
-    """The artifact is the one that `bench run` would use, and comes from the same cache."""
+    """Build and load a backend in a worker, with the artifact and the cache that `bench run` would use."""
     with ArtifactCache() as cache, closing(Lane(backend, threads, timeout)) as lane:
         lane.probe(options)
         lane.compile(workload.model, workload.calibration, cache)

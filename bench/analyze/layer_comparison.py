@@ -1,12 +1,10 @@
 """The pass over every sample: the backend and the float model side by side, each with its own state."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from math import inf
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,49 +15,31 @@ from npubench.bench.progress import Progress
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
+from npubench.models.data.sequence import StateFeedback
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.analysis.isolation import Probe
 from npubench.quant.analysis.layers import LayerFigures
 from npubench.quant.analysis.meters import LayerMeter
 from npubench.quant.calibration.input_ranges import RangeCheck
-from npubench.quant.calibration.observers import map_in_order
+from npubench.quant.judge import FloatAnswer, float_answers
 from npubench.quant.metrics.outputs import distance
+from npubench.quant.threads import map_in_order, prefetch
 from npubench.quant.verdicts import MATCH_DB
 
 _WORST_PROBES = 2
-
-
-def next_state(workload: PreparedWorkload, outputs: Tensors) -> Tensors:
-    return {name: outputs[source] for name, source in workload.state.items()}
-
-
-class FloatRun:
-    """A float model that feeds its state back."""
-
-    def __init__(self, workload: PreparedWorkload, graph: Graph, threads: int) -> None:
-        self._workload, self._executor = workload, Executor(graph, threads)
-        self._state: Tensors = {}
-
-    def run(self, sample: Sample) -> Tensors:
-        """The feeds, and the graph's outputs."""
-        feeds = sample.feeds | sample.carried(self._state)
-        outputs = self._executor.run(feeds)
-        self._state = next_state(self._workload, outputs)
-        return feeds | outputs
+_Item = TypeVar("_Item")
 
 
 def with_taps(view: TappedRunner) -> Graph:
+    """The float model, giving each fused layer's output too."""
     return view.graph.subgraph(
         dict.fromkeys([*view.graph.outputs, *(x.tensor for x in view.sites if x.nodes)])
     )
 
 
 class LayerComparison:
-    """`probes` are the samples kept for a closer look, by index: the worst, and an even spread.
-
-    However few are taken from the start, they hold both kinds.
-    """
+    """A backend's outputs and layers measured against the float model's."""
 
     def __init__(self, workload: PreparedWorkload, view: TappedRunner, samples: int, probes: int) -> None:
         self._workload, self._view, self._samples, self._count = workload, view, samples, min(probes, samples)
@@ -70,60 +50,61 @@ class LayerComparison:
             )
             for position, site in enumerate(view.sites)
         ]
-        self._ranges = RangeCheck(view.input_ranges)
-        self._observed: list[Finding] = []
+        self.ranges = RangeCheck(view.input_ranges)
+        #: Those that bear on the verdict, besides the card's.
+        self.findings: list[Finding] = []
         self._spread = {int((n + 0.5) * samples / self._count) for n in range(self._count)}
         self._kept: dict[int, Probe] = {}
         self._errors: dict[int, float] = {}
 
     def run(self, threads: int, progress: Progress) -> None:
-        workload, view, state = self._workload, self._view, Tensors()
-        each = threads_for_each(workload.model.graph, threads)
+        """Run every sample through both models, and measure the outputs and each layer."""
+        workload, view = self._workload, self._view
+        each, state = threads_for_each(workload.model.graph, threads), StateFeedback(workload.state)
         is_own_reference = workload.reference.digest == workload.model.digest
-        reference = None if is_own_reference else FloatRun(workload, workload.reference.graph, threads)
+        reference = None if is_own_reference else Executor(workload.reference.graph, threads)
+        reference_state = StateFeedback(workload.state)
 
         def on_backend(sample: Sample) -> tuple[Sample, Inspection]:
-            seen = view.tapped(sample, sample.carried(state))
-            state.update(next_state(workload, seen.tensors))
+            seen = view.tapped(sample, state.inputs(sample))
+            state.update(seen.tensors)
             return sample, seen
 
-        # Side by side, each model runs ahead in a thread of its own while this one measures.
-        run: Any = partial(map_in_order, workers=1) if each < threads else map
-        first, second = (islice(workload.evaluation, self._samples) for _ in range(2))
-        with ThreadPoolExecutor(1) as pool:
-            checking = pool.submit(view.start, next(iter(workload.evaluation)))
-            in_float = run(FloatRun(workload, with_taps(view), each).run, first)
-            in_float = chain([next(in_float)], in_float)
-        untapped, tapped = checking.result(), run(on_backend, second)
+        def ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+            """Side by side, each model runs ahead in a thread of its own while this one measures."""
+            return map_in_order(lambda _: next(items), range(self._samples), 1) if each < threads else items
+
+        untapped = prefetch(view.start, next(iter(workload.evaluation)))
+        answers = ahead(
+            float_answers(Executor(with_taps(view), each).run, workload.evaluation, workload.state)
+        )
+        answers = chain([next(answers)], answers)
+        first_outputs, tapped = untapped(), ahead(map(on_backend, workload.evaluation))
         for index in range(self._samples):
-            clean, (sample, seen) = next(in_float), next(tapped)
+            answer, (sample, seen) = next(answers), next(tapped)
+            clean = answer.sample.feeds | answer.outputs
             progress.step("Comparing layers", index, self._samples)
             if index == 0:
-                self._observed += _observer_findings(untapped, seen.tensors)
-            self.card.add(reference.run(sample) if reference else clean, seen.tensors)
+                self.findings += _observer_findings(first_outputs, seen.tensors)
+            wanted = reference_state.run(reference.run, sample) if reference else clean
+            self.card.add(FloatAnswer(answer.sample, wanted), seen.tensors)
             self.card.add_overflows(seen.overflows)
-            self._ranges.add(sample.feeds)
+            self.ranges.add(sample.feeds)
             for layer in self.layers:
-                name = layer.site.tensor
-                layer.meter.add(clean[name], view.real(name, seen.tensors[name]))
+                name, found = layer.site.tensor, seen.tensors[layer.site.tensor]
+                layer.meter.add(clean[name], view.target.real(name, found) if view.target else found)
             self._consider(index, clean, seen.tensors)
-            del clean, seen
+            del answer, clean, wanted, seen
         view.release()
 
     @property
     def probes(self) -> dict[int, Probe]:
+        """The samples kept for a closer look, by index: the worst and an even spread, in turns."""
         worst = self._worst()
         spread = sorted(self._spread.difference(worst), key=lambda index: abs(index - self._samples / 2))
         others = spread[: max(self._count - len(worst), self._count // 2)]
         order = [index for pair in zip_longest(worst[: self._count - len(others)], others) for index in pair]
         return {i: replace(self._kept[i], is_worst=i in worst) for i in order if i is not None}
-
-    def observed_findings(self) -> list[Finding]:
-        """Those that bear on the verdict."""
-        return [*self._observed, *self.card.findings()]
-
-    def context_findings(self) -> Iterator[Finding]:
-        return self._ranges.findings()
 
     def _worst(self) -> list[int]:
         return sorted(self._errors, key=lambda index: -self._errors[index])[:_WORST_PROBES]

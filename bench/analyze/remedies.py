@@ -1,6 +1,6 @@
 """Trying the settings that may get a backend's accuracy back, and choosing one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from math import inf
@@ -8,12 +8,14 @@ from typing import Any
 
 from npubench.backends.base import Artifact
 from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.analyze.sweeping import Sampled, worst_output
+from npubench.bench.analyze.sweeping import few_answers, sampled_answers, worst_output
+from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.progress import Progress
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.quant.analysis.target import Ladder
+from npubench.quant.judge import FloatAnswer
 from npubench.quant.metrics.outputs import finite_or_none
-from npubench.quant.verdicts import verdict
+from npubench.quant.verdicts import VERDICTS
 from npubench.reports.result import ChipEstimate
 from npubench.reports.schemas.analysis import Remedy
 from npubench.storage import scratch_folder
@@ -22,12 +24,11 @@ from npubench.storage import scratch_folder
 _LEAST_GAIN_DB = 1.0
 # In multiply-accumulates, for each trial.
 _WORK = 4e9
-_VERDICTS = ("broken", "degraded", "close", "match")
 
 
 @dataclass(frozen=True)
 class _Trial:
-    """It `is_telling` unless it is one of several steps, and no better than a cheaper one."""
+    """A remedy that was tried. It `is_telling` unless it is a step that is no better than a cheaper one."""
 
     changes: Mapping[str, str]
     remedy: Remedy
@@ -41,30 +42,30 @@ class RemedySearch:
         self,
         backend: str,
         settings: Mapping[str, Any],
-        built: Artifact,
+        built: Artifact | None,
         workload: PreparedWorkload,
         threads: int,
     ) -> None:
         self._backend, self._settings, self._built = backend, settings, built
         self._workload, self._threads = workload, threads
 
-    def run(self, changes: Mapping[str, str], data: Sampled) -> Remedy:
+    def run(self, changes: Mapping[str, str], answers: Iterable[FloatAnswer]) -> Remedy:
+        """Score the backend with those changes to its settings."""
         options = parse_options(self._backend, {**self._settings, **changes})
         backend = backend_type(self._backend)(options, self._threads)
         with scratch_folder() as folder:
-            artifact = backend.adapt(self._built, folder) if changes else self._built
+            artifact = backend.adapt(self._built, folder) if changes and self._built else self._built
             artifact = artifact or backend.compile(self._workload.model, self._workload.calibration, folder)
             with closing(backend.load(artifact)) as session:
                 inspector = backend.inspect(artifact)
-                card = data.score(
-                    session.run, (lambda feeds: inspector.run(feeds).overflows) if inspector else None
-                )
-        estimate = artifact.facts.get("estimate")
+                overflows = (lambda feeds: inspector.run(feeds).overflows) if inspector else None
+                card = Scorecard(self._workload).score(answers, session.run, overflows)
+        estimate = artifact.estimate
         return Remedy(
             settings=[f"{self._backend}.{key}={value}" for key, value in changes.items()],
             sqnr_db=finite_or_none(worst_output(card).total.sqnr_db),
-            verdict=verdict((meter.total.sqnr_db for meter in card.judged()), card.findings()),
-            estimate=ChipEstimate.model_validate(estimate) if estimate else None,
+            verdict=card.verdict(),
+            estimate=ChipEstimate.model_validate(estimate, from_attributes=True) if estimate else None,
             samples=card.samples,
         )
 
@@ -77,7 +78,7 @@ class RemedySearch:
         """
         if not ladders:
             return [], None
-        few = Sampled.few(self._workload, samples, self._threads, _WORK)
+        few = few_answers(self._workload, samples, self._threads, _WORK)
         current, tried = self.run({}, few), list[_Trial]()
         for ladder in ladders:
             self._climb(ladder, current, tried, few, progress)
@@ -86,16 +87,20 @@ class RemedySearch:
         helpful.sort(key=lambda trial: -_rank(trial.remedy))
 
         # A few samples can flatter a remedy, so the next one stands by.
-        every, confirmed = Sampled(self._workload, samples, samples, self._threads), []
+        confirmed = []
         for trial in helpful:
             progress.step("Confirming the fix")
-            confirmed.append(trial.remedy if few.count == samples else self.run(trial.changes, every))
+            if len(few) == samples:
+                confirmed.append(trial.remedy)
+            else:
+                every = sampled_answers(self._workload, samples, samples, self._threads)
+                confirmed.append(self.run(trial.changes, every))
             if _rank(confirmed[-1]) >= _rank(helpful[0].remedy):
                 break
         return [current, *(trial.remedy for trial in shown)], max(confirmed, key=_rank, default=None)
 
     def _climb(
-        self, ladder: Ladder, best: Remedy, tried: list[_Trial], data: Sampled, progress: Progress
+        self, ladder: Ladder, best: Remedy, tried: list[_Trial], data: list[FloatAnswer], progress: Progress
     ) -> None:
         """Add a ladder's steps to `tried`, up to the first that matches the float model."""
         for changes in (each for each in ladder if each and all(each.values())):
@@ -110,7 +115,7 @@ class RemedySearch:
 
 
 def _rank(remedy: Remedy) -> int:
-    return _VERDICTS.index(remedy.verdict)
+    return VERDICTS.index(remedy.verdict)
 
 
 def _accuracy(remedy: Remedy) -> tuple[int, float]:

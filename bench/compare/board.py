@@ -13,7 +13,7 @@ from npubench.bench.compare.board_files import Part
 from npubench.errors import InputError
 from npubench.models.data.arrays import AnyArray, MemoryArray, StoredArray
 from npubench.models.graph import Array, TensorSpec
-from npubench.quant.comparison.mistakes import Quantization
+from npubench.quant.comparison.quantization import Quantization
 
 _Dtype = np.dtype[Any]
 

@@ -8,26 +8,28 @@ from math import isfinite
 
 import numpy as np
 
-from npubench.bench.analyze.layer_comparison import FloatRun, next_state
 from npubench.bench.compare.board import Column
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.progress import Progress
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.data.dataset import Sample
+from npubench.models.data.sequence import StateFeedback
+from npubench.models.executor import Executor
 from npubench.models.graph import Array, Tensors
 from npubench.quant.analysis.losses import noise_ratio
 from npubench.quant.analysis.target import Diagnosis
-from npubench.quant.comparison.input_mistakes import input_mistakes
 from npubench.quant.comparison.mistakes import (
     Explanation,
-    Quantization,
     error_ratio,
+    explain_non_finite,
     explain_output,
+    input_mistakes,
     real_values,
     swapped_outputs,
 )
-from npubench.quant.comparison.non_finite import explain_non_finite
+from npubench.quant.comparison.quantization import Quantization
+from npubench.quant.judge import float_answers
 from npubench.quant.metrics.outputs import Distance, distance
 from npubench.quant.verdicts import BROKEN_DB, MATCH_DB
 
@@ -40,6 +42,8 @@ _EXACT = 1e-9
 
 
 class BoardCheck:
+    """A board's outputs measured against the reference and a backend, and searched for mistakes."""
+
     def __init__(
         self,
         workload: PreparedWorkload,
@@ -48,23 +52,22 @@ class BoardCheck:
         formats: Mapping[str, Quantization],
     ) -> None:
         self._workload, self._lane, self._columns, self._formats = workload, lane, columns, formats
-        graph = replace(workload.model.graph, outputs=list(columns))
-        self.card = Scorecard(replace(workload, model=replace(workload.model, graph=graph)))
+        self.card = Scorecard(workload, list(columns))
         self.simulator, self.against_simulator = (dict.fromkeys(columns, Distance()) for _ in range(2))
         self._first: list[Sample] = []
         self._stored, self._floats, self._simulated = (defaultdict[str, list[Array]](list) for _ in range(3))
 
     def score(self, samples: int, threads: int, progress: Progress) -> None:
-        workload, state = self._workload, Tensors()
-        reference = FloatRun(workload, workload.reference.graph, threads)
+        """Run the first `samples` through the reference and the backend, and measure the board by both."""
+        workload, state = self._workload, StateFeedback(self._workload.state)
+        reference, first = Executor(workload.reference.graph, threads), islice(workload.evaluation, samples)
         rows = zip(*(column.samples() for column in self._columns.values()), strict=True)
         kept = min(_MOST_SAMPLES, max(1, _MOST_VALUES // max(x.size for x in self._columns.values())))
-        for index, (sample, row) in enumerate(islice(zip(workload.evaluation, rows, strict=False), samples)):
+        for index, answer in enumerate(float_answers(reference.run, first, workload.state)):
             progress.step(f"Comparing with {self._lane.backend}", index, samples)
-            floats = reference.run(sample)
-            simulated = self._lane.run(self._lane.feeds(sample) | sample.carried(state))
-            state, board = next_state(workload, simulated), {}
-            for name, stored in zip(self._columns, row, strict=True):
+            sample, floats, board = answer.sample, answer.outputs, {}
+            simulated = state.run(self._lane.run, sample, self._lane.feeds(sample))
+            for name, stored in zip(self._columns, next(rows), strict=True):
                 board[name] = real_values(stored, self._formats.get(name)).reshape(floats[name].shape)
                 self.simulator[name] += distance(floats[name], simulated[name])
                 self.against_simulator[name] += distance(simulated[name], board[name])
@@ -72,7 +75,7 @@ class BoardCheck:
                     self._stored[name].append(stored)
                     self._floats[name].append(floats[name])
                     self._simulated[name].append(simulated[name])
-            self.card.add(floats, board)
+            self.card.add(answer, board)
             self._first += [sample] * (index < kept)
 
     def tolerance(self, name: str) -> float:
@@ -81,6 +84,7 @@ class BoardCheck:
         return max(noise_ratio(MATCH_DB), _INDEPENDENT_ROUNDING * predicted)
 
     def non_finite_cause(self, name: str, count: int) -> Diagnosis:
+        """Why `count` of an output's values are NaN or infinite."""
         # A distance's signal is the energy of its first operand.
         in_float, in_simulator = (
             not isfinite(totals[name].signal) for totals in (self.simulator, self.against_simulator)
@@ -125,12 +129,11 @@ class BoardCheck:
             # A backend that decodes pictures takes no tensor to change.
             mistakes = input_mistakes(spec, self._formats.get(spec.name))
             for cause, change in () if spec.name in self._lane.loaded.decodes else mistakes:
-                results, state = [], Tensors()
+                results, state = [], StateFeedback(workload.state)
                 for sample in self._first:
                     wrong = np.ascontiguousarray(change(sample.feeds[spec.name]), spec.dtype)
-                    feeds = self._lane.feeds(sample) | sample.carried(state)
-                    results.append(self._lane.run(feeds | {spec.name: wrong}))
-                    state = next_state(workload, results[-1])
+                    feeds = self._lane.feeds(sample) | {spec.name: wrong}
+                    results.append(state.run(self._lane.run, sample, feeds))
                 yield {
                     name: Explanation(
                         (cause,), error_ratio(np.stack([x[name].ravel() for x in results]), values)

@@ -22,6 +22,8 @@ _MSAME = re.compile(r".*_output_[0-9]+")
 
 def find_parts(texts: Sequence[str], outputs: Sequence[str]) -> dict[str, list[Part]]:
     """Each output that the board saved, with its parts in the samples' order."""
+    if not texts:
+        raise InputError("Give --outputs: what the board gave.")
     named = {}
     for text in texts:
         name, equals, path = text.partition("=")

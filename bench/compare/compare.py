@@ -1,101 +1,113 @@
 """`bench compare`: telling the loss of a number format from a bug in the code around a board."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from math import inf, isfinite
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
+from npubench.backends.registry import backend_names, backend_type
 from npubench.bench.analyze.backend import loaded, one_backend
 from npubench.bench.analyze.records import error_of
 from npubench.bench.compare.board import Column, open_columns
 from npubench.bench.compare.board_check import BoardCheck
 from npubench.bench.compare.board_files import Part, find_parts
-from npubench.bench.environment import describe_environment
+from npubench.bench.estimate.devices import declared_devices
 from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.rows import describe_workload
-from npubench.bench.output_folder import output_folder
-from npubench.bench.progress import Progress, shown_progress
+from npubench.bench.invocation import invoke
+from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, merge_options
-from npubench.bench.workload import prepare, resolve_workload
+from npubench.bench.workload import resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.errors import InputError, UnsupportedError
 from npubench.findings import Finding, name_some
-from npubench.models.executor import default_threads
 from npubench.quant.analysis.losses import noise_ratio
-from npubench.quant.comparison.mistakes import Explanation, Quantization
+from npubench.quant.comparison.mistakes import Explanation
+from npubench.quant.comparison.quantization import Quantization
 from npubench.quant.metrics.outputs import decibels
-from npubench.quant.verdicts import MATCH_DB, verdict
+from npubench.quant.verdicts import MATCH_DB
 from npubench.reports.result import Output
 from npubench.reports.schemas.analysis import Cause
 from npubench.reports.schemas.comparison import Agreement, BoardOutput, Comparison
 
-COMPARISON_FILE = "compare.json"
-_CHIPS = ("ascend", "noe")
 _BY_CONCERN: tuple[Agreement, ...] = ("agrees", "mistake", "differs", "non-finite")
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
 def compare(
-    target: str | Path | None,
-    outputs: Sequence[str],
+    target: str | Path | None = None,
     *,
+    outputs: str | Path | Sequence[str | Path],
     backend: str | None = None,
     options: BackendOptions | None = None,
-    quantization: Sequence[str] = (),
+    quantization: str | Sequence[str] = (),
     max_samples: int | None = None,
     threads: int | None = None,
-    timeout: float = 300.0,
+    timeout: float | None = None,
     out: str | Path | bool = False,
     progress: bool = False,
     command: Sequence[str] | None = None,
-    **keywords: Any,
-) -> tuple[Comparison, Path | None]:
-    """The comparison, and the folder that it was written to. The arguments are the command's options."""
-    backend, threads = backend and one_backend(backend), threads or default_threads()
-    with shown_progress(progress) as steps:
-        steps.step("Reading the workload")
-        described = resolve_workload(target, **keywords)
+    **workload: Unpack[WorkloadOptions],
+) -> Comparison:
+    """Score a board's `outputs` against the float model and a simulator, as `bench compare` does.
+
+    Without a `backend`, the NPU that comes nearest to the board is taken.
+    """
+    backend, paths, formats = backend and one_backend(backend), _as_list(outputs), _as_list(quantization)
+    limits = {"threads": threads, "timeout": timeout, "max_samples": max_samples}
+    with invoke(options, out, progress, command, files=[Comparison.FILE], **limits) as call:
+        described = resolve_workload(target, **workload)
         if described.input is None:
             raise InputError("Give --input: the samples that the board was fed.")
-        workload = prepare(described)
-        graph, settings = workload.model.graph, merge_options(workload.options, options or {})
-        parts = find_parts(outputs, graph.outputs)
-        parts = {
-            name: found for name, found in parts.items() if name in graph.specs and graph.specs[name].size
-        }
+        prepared, threads = call.prepare(described), call.settings.threads
+        graph, settings = prepared.model.graph, merge_options(prepared.options, call.options)
+        found = find_parts(paths, graph.outputs)
+        parts = {name: found[name] for name in found if name in graph.specs and graph.specs[name].size}
         if not parts:
             raise InputError("The shapes of these outputs depend on the data, so they cannot be compared.")
-        stated = dict(_parse_quantization(text, workload) for text in quantization)
-        if len(stated) < len(quantization):
+        stated = dict(_parse_quantization(text, prepared) for text in formats)
+        if len(stated) < len(formats):
             raise InputError("--quantization gives one output's format twice. Keep one.")
-        samples = min(len(workload.evaluation), max_samples or len(workload.evaluation))
-        with output_folder(out, workload.name) as folder:
-            results, refusals = [], []
-            for name in [backend] if backend else _likely_backends(settings, described.calib is not None):
-                steps.step(f"Building for {name}")
-                try:
-                    with loaded(name, workload, settings.get(name, {}), threads, timeout) as lane:
-                        results.append(compare_with(workload, lane, parts, stated, samples, threads, steps))
-                except (UnsupportedError, InputError) as refusal:
-                    refusals.append(refusal)
-                if results and _is_close(results[-1]):
-                    break
-            if not results:
-                raise refusals[-1]
-            comparison = min(results, key=_remoteness)
-            comparison.board, comparison.command = list(outputs), list(command) if command else None
-            if folder:
-                comparison.save(folder / COMPARISON_FILE)
-    return comparison, folder
+        results, refusals = [], []
+        for name in [backend] if backend else _likely_backends(settings, described.calib is not None):
+            call.progress.step(f"Building for {name}")
+            samples = call.settings.sample_limit(name, len(prepared.evaluation))
+            try:
+                with loaded(name, prepared, settings.get(name, {}), threads, call.settings.timeout) as lane:
+                    results.append(
+                        compare_with(prepared, lane, parts, stated, samples, threads, call.progress)
+                    )
+            except (UnsupportedError, InputError) as refusal:
+                refusals.append(refusal)
+            if results and _is_close(results[-1]):
+                break
+        if not results:
+            raise refusals[-1]
+        comparison = min(results, key=_remoteness).model_copy(update={"board": paths, **call.stamp()})
+        if call.folder:
+            comparison.save(call.folder / Comparison.FILE)
+    return comparison
 
 
-def _likely_backends(settings: BackendOptions, calibrated: bool) -> Sequence[str]:
-    """The one chip that has settings, or else both, the likelier first."""
-    configured = [name for name in _CHIPS if settings.get(name)]
-    return configured if len(configured) == 1 else _CHIPS[:: -1 if calibrated else 1]
+def _as_list(given: str | Path | Sequence[str | Path]) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else list(map(str, given))
+
+
+def _likely_backends(settings: BackendOptions, calibrated: bool) -> Iterator[str]:
+    """The one NPU that has settings, or else each NPU: first those that calibrate if there is data for it."""
+
+    def npus(names: Iterable[str]) -> Iterator[str]:
+        return (name for name, devices in declared_devices(names) if devices.processor == "npu")
+
+    if len(configured := list(npus(name for name in settings if settings[name]))) == 1:
+        yield configured[0]
+        return
+    for calibrates in (calibrated, not calibrated):
+        yield from (name for name in npus(backend_names()) if backend_type(name).calibrates == calibrates)
 
 
 def _is_close(comparison: Comparison) -> bool:
@@ -107,8 +119,8 @@ def _remoteness(comparison: Comparison) -> tuple[int, float]:
     finite = [x for x in comparison.outputs if not x.non_finite]
     unexplained = sum(x.agreement == "differs" for x in finite)
     unexplained += sum(x.simulator.mse is not None for x in comparison.outputs if x.non_finite)
-    figures = [x.corrected_sqnr_db if x.mistakes else x.against_simulator.sqnr_db for x in finite]
-    return unexplained, max(map(noise_ratio, figures), default=0.0)
+    sqnrs = [x.corrected_sqnr_db if x.mistakes else x.against_simulator.sqnr_db for x in finite]
+    return unexplained, max(map(noise_ratio, sqnrs), default=0.0)
 
 
 def _parse_quantization(text: str, workload: PreparedWorkload) -> tuple[str, Quantization]:
@@ -124,16 +136,6 @@ def _parse_quantization(text: str, workload: PreparedWorkload) -> tuple[str, Qua
     )
 
 
-def _formats(lane: Lane) -> dict[str, Quantization]:
-    assert lane.compiled
-    tensors: Any = lane.compiled.artifact.facts.get("tensors", {})
-    return {
-        name: Quantization(port["scale"], port["zp"], port["dtype"].lower())
-        for name, port in tensors.items()
-        if port["dtype"].lower() in _INTEGERS
-    }
-
-
 def compare_with(
     workload: PreparedWorkload,
     lane: Lane,
@@ -143,10 +145,12 @@ def compare_with(
     threads: int,
     progress: Progress,
 ) -> Comparison:
+    """Compare the board with one loaded backend. The caller adds the paths and the environment."""
     assert lane.description
     assert lane.compiled
     graph = workload.model.graph
-    formats = {name: x for name, x in (_formats(lane) | dict(stated)).items() if graph.specs[name].is_float}
+    own = {name: x for name, x in lane.compiled.artifact.io_formats.items() if x.dtype in _INTEGERS}
+    formats = {name: x for name, x in (own | dict(stated)).items() if graph.specs[name].is_float}
     columns = open_columns(parts, graph.specs, formats, samples, len(workload.evaluation))
     check = BoardCheck(workload, lane, columns, formats)
     check.score(samples, threads, progress)
@@ -157,12 +161,12 @@ def compare_with(
         )
         for x in check.card.outputs()
     ]
-    summary, observed = describe_workload(workload, lane.description.calibrates), list(check.card.findings())
+    summary, observed = describe_workload(workload, lane.description.calibrates), check.card.findings()
     if missing := [name for name in graph.outputs if name not in columns]:
         observed.append(Finding("missing-outputs", f"Not compared: {name_some(missing)}.", "note"))
     return Comparison(
         created=datetime.now(UTC),
-        environment=describe_environment(),
+        environment={},
         workload=summary,
         board=[],
         backend=lane.backend,
@@ -170,7 +174,7 @@ def compare_with(
         options=lane.description.options,
         samples=samples,
         agreement=max((output.agreement for output in outputs), key=_BY_CONCERN.index),
-        verdict=verdict((meter.total.sqnr_db for meter in check.card.judged()), observed),
+        verdict=check.card.verdict(),
         outputs=outputs,
         findings=[*summary.findings, *observed],
     )

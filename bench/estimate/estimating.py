@@ -1,99 +1,84 @@
-"""From a TARGET and a device to the estimate that a run would carry."""
+"""`bench estimate`: from a TARGET and a device to the estimate that a run would carry."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Unpack
 
-from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.settings import ALL, BackendOptions, family, merge_options
+from npubench.backends.registry import backend_names, backend_type, parse_options
+from npubench.bench.estimate.devices import declared_devices, find_device
+from npubench.bench.invocation import invoke
+from npubench.bench.settings import BackendOptions, family, merge_options
 from npubench.bench.workload.data import WorkloadData
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.schema import Workload
+from npubench.bench.workload.target import resolve_workload
 from npubench.errors import InputError
-from npubench.files import replacing
-from npubench.models.data.synthetic import RandomDataset
 from npubench.models.inputs import with_shapes
 from npubench.models.loading import ModelFile
 from npubench.models.model import Model
-from npubench.quant.cost.device import CIX, is_built_in, load_device
-from npubench.quant.cost.estimate import CostModel, Estimate
-from npubench.quant.cost.ncnn.device import board_device, is_ncnn_device, load_ncnn_device
-
-_NCNN = "ncnn"
+from npubench.quant.cost.device import Devices
+from npubench.quant.cost.estimate import CostModel
+from npubench.reports.schemas.estimate import EstimateRecord
 
 
-def estimate_workload(
+def estimate(
+    target: str | Path | None = None,
+    *,
+    device: str | Path | None = None,
+    options: BackendOptions | None = None,
+    threads: int | None = None,
+    out: str | Path | bool = False,
+    progress: bool = False,
+    **workload: Unpack[WorkloadOptions],
+) -> EstimateRecord:
+    """Estimate a model's latency on the real chip, as `bench estimate` does.
+
+    `device` is a name, or a file from `refit`. `threads` are those of a board's CPU.
+    """
+    with invoke(options, out, progress, files=[EstimateRecord.FILE], threads=threads) as call:
+        described = resolve_workload(target, **workload)
+        call.open_folder(name := described.name or described.model.stem)
+        call.progress.step("Estimating")
+        found = cost_model(described, str(device) if device else None, call.options, threads).estimate()
+        record = EstimateRecord(workload=name, folder=call.folder, **asdict(found))
+        if call.folder:
+            record.save(call.folder / record.FILE)
+    return record
+
+
+def cost_model(
     workload: Workload, device: str | None, options: BackendOptions, threads: int | None = None
-) -> Estimate:
-    """Without a `device`, threads or settings of ncnn's mean the CPU of its board."""
-    if is_ncnn_device(device) if device else threads or _NCNN in map(family, options):
-        return _ncnn_estimate(workload, device, options, threads)
-    if threads:
+) -> CostModel:
+    """The workload's cost model, from the backend that runs on `device` or else that the settings suggest."""
+    stated, settings = merge_options(options), merge_options(workload.backends, options)
+    name, devices = find_device(device)[:2] if device else _default_backend(options, settings, threads)
+    values = settings.get(name, {}) | devices.settings(device, threads, stated.get(name, {}))
+    if others := [x for x in stated if x != name and (x in options or family(x) != family(name))]:
         raise InputError(
-            f"--threads is for a board that runs ncnn, and has no effect on {load_device(str(device)).name}."
+            f"The settings of {min(others)} have no effect on {device or name}. Check --device, or set those "
+            f"of {name}."
         )
-    return cost_model(workload, device, options).estimate()
-
-
-def _ncnn_estimate(
-    workload: Workload, name: str | None, options: BackendOptions, threads: int | None
-) -> Estimate:
-    """It takes the settings of the row that carries this device's estimate."""
-    from npubench.backends.ncnn.binding import Binding
-    from npubench.backends.ncnn.estimate import board_estimate
-
-    device = load_ncnn_device(name) if name else None
-    row = "ncnn-gpu" if (device.is_gpu if device else "ncnn-gpu" in options) else "ncnn-arm"
-    values = merge_options(workload.backends, options).get(row, {})
-    if others := sorted(options.keys() - {ALL, _NCNN, row}):
-        raise InputError(f"The settings of {others[0]} have no effect here. Set those of {_NCNN} or {row}.")
-    settings: Any = parse_options(row, values)
-    of_board = board_device(settings.board, gpu=row == "ncnn-gpu")
-    if device and device != of_board and "board" in merge_options(options).get(row, {}):
-        raise InputError(
-            f"--device is {device.name}, but the board is {settings.board}. Give only one of them."
-        )
-    if not (device := device or of_board):
-        raise InputError(f"No timing of the GPU of {settings.board} is known. Fit it with `bench refit`.")
-    model = _load(workload)
-    # Every row runs one conversion. ncnn-cpu needs no Vulkan and takes int8, but only ncnn-arm writes masks.
-    converting = row if values.get("masks") else "ncnn-cpu"
-    values["board"] = name or settings.board
-    kind = backend_type(converting)
-    shared = {key: value for key, value in values.items() if key in kind.options_type.model_fields}
-    converter = kind(parse_options(converting, shared), threads=1)
-    with TemporaryDirectory() as scratch:
-        folder = converter.compile(model, RandomDataset(model.graph.input_specs), Path(scratch)).folder
-        threads = threads or settings.board_threads
-        return board_estimate(folder, Binding.load(folder), device, threads, settings, name_nodes=True)
-
-
-def cost_model(workload: Workload, device: str | None, options: BackendOptions | None = None) -> CostModel:
-    """`device` is a name or a file. Without it, a cfg means the Cix P1 and the rest the Ascend in use."""
-    options = options or {}
-    settings = merge_options(workload.backends, options)
-    chip = load_device(device).chip if device else None
-    for_cix = chip == CIX if chip else "noe" in settings and "ascend" not in settings
-    name = "noe" if for_cix else "ascend"
-    if others := sorted(merge_options(options).keys() - {name}):
-        raise InputError(f"The settings of {others[0]} have no effect on {chip or name}. Check --device.")
-    values = settings.get(name, {})
-    if chip and (soc := options.get("ascend", {}).get("soc_version")) and load_device(str(soc)).chip != chip:
-        raise InputError(f"--device is {chip}, but the SoC is {soc}. Give only one of them.")
-    if device:
-        values["device_file"] = None if is_built_in(device) else Path(device).expanduser()
-        values |= {} if for_cix else {"soc_version": chip}
-    backend: Any = backend_type(name)(parse_options(name, values), threads=1)
-    found: CostModel = backend.cost_model(_load(workload).graph)
+    found = backend_type(name)(parse_options(name, values), threads=1).cost_model(_load(workload))
+    assert found
     return found
 
 
-def write_estimate(estimate: Estimate, workload: Workload, folder: Path) -> dict[str, Any]:
-    document = {"workload": workload.name or workload.model.stem} | asdict(estimate)
-    with replacing(folder / "estimate.json") as scratch:
-        scratch.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
-    return document
+def _default_backend(
+    options: BackendOptions, settings: BackendOptions, threads: int | None
+) -> tuple[str, Devices]:
+    """One of the family that `options` name, and a GPU only by its own name.
+
+    Failing that, `threads` mean a CPU, and the rest an NPU: the first that has `settings`, if any has.
+    """
+    named = (name for name in backend_names() if family(name) in map(family, options))
+    for name, devices in declared_devices(named):
+        if devices.processor != "gpu" or name in options:
+            return name, devices
+    wanted = "cpu" if threads else "npu"
+    for name, devices in declared_devices(sorted(backend_names(), key=lambda name: name not in settings)):
+        if devices.processor == wanted:
+            return name, devices
+    raise InputError(f"No backend here estimates a board's {wanted.upper()}. See `bench backends`.")
 
 
 def _load(workload: Workload) -> Model:

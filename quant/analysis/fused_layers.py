@@ -1,9 +1,14 @@
 """The places where a backend stores a tensor, and so where error can be measured without changing it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import numpy as np
+
+from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Node
+from npubench.quant.core.float_layer import FloatLayer
+from npubench.quant.core.layers import lone_graph
 
 _MOST_OPERATORS_NAMED = 4
 
@@ -30,16 +35,13 @@ class FusedLayer:
 
     def graph(self, whole: Graph) -> Graph:
         """This layer as a float model of its own."""
-        reads = {name for node in self.nodes for name in node.reads}
-        names = reads.union(self.outputs, *(node.outputs for node in self.nodes))
-        return replace(
-            whole,
-            nodes=list(self.nodes),
-            inputs=list(self.inputs),
-            outputs=list(self.outputs),
-            constants={name: whole.constants[name] for name in sorted(reads) if name in whole.constants},
-            specs={name: whole.specs[name] for name in names if name in whole.specs},
-        )
+        return lone_graph(whole, self.nodes, self.outputs, self.inputs)
+
+    def in_float(self, whole: Graph) -> Run:
+        """Load this layer in float. It takes one thread, and picks its inputs from the tensors given."""
+        if self.nodes:
+            return FloatLayer(self.graph(whole)).run
+        return lambda tensors: {self.tensor: np.asarray(tensors[self.tensor])}
 
 
 def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> FusedLayer:

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from npubench.models.data.sequence import Run
 from npubench.models.graph import Array, Tensors
-from npubench.quant.analysis.layerwise import FloatLayer
-from npubench.quant.analysis.target import AnalysisTarget, RunLayer
+from npubench.quant.analysis.fused_layers import FusedLayer
+from npubench.quant.analysis.target import AnalysisTarget
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A sample with the float model's state. `decoded` has the inputs that the backend preprocessed
-    itself."""
+    """A sample with the float model's state. `decoded` has the inputs that the backend preprocessed."""
 
     feeds: Tensors
     decoded: Tensors = field(default_factory=dict)
@@ -33,17 +33,21 @@ def weights(probes: Sequence[Probe], samples: int) -> list[int]:
 
 
 def with_own_error(
-    target: AnalysisTarget, layer: FloatLayer, lowered: RunLayer | None, clean: Tensors, probe: Probe
+    target: AnalysisTarget, site: FusedLayer, in_float: Run, lowered: Run | None, clean: Tensors, probe: Probe
 ) -> Tensors:
-    """`clean` holds the float model's values of the layer's inputs and outputs. An input has no `lowered`."""
-    given = stored(target, {name: clean[name] for name in layer.site.inputs})
+    """The layer's outputs with its local error alone.
+
+    `clean` holds the float model's values of its inputs and outputs. An input has no `lowered`.
+    """
+    given = stored(target, {name: clean[name] for name in site.inputs})
     if lowered is None:
         return {name: probe.decoded.get(name, values) for name, values in given.items()}
-    on_chip, in_float = lowered(given), layer.run(given)
-    return {name: moved(clean[name], in_float[name], on_chip[name]) for name in layer.site.outputs}
+    found, wanted = lowered(given), in_float(given)
+    return {name: moved(clean[name], wanted[name], found[name]) for name in site.outputs}
 
 
 def stored(target: AnalysisTarget, tensors: Tensors) -> Tensors:
+    """The tensors, rounded and clipped to their formats."""
     return {
         name: kept.store(values) if (kept := target.storage(name)) else values
         for name, values in tensors.items()
@@ -51,6 +55,7 @@ def stored(target: AnalysisTarget, tensors: Tensors) -> Tensors:
 
 
 def clipped(target: AnalysisTarget, tensors: Tensors) -> Tensors:
+    """The tensors, clipped to their formats' ranges but not rounded."""
     return {
         name: values.clip(kept.low, kept.high) if (kept := target.storage(name)) else values
         for name, values in tensors.items()

@@ -7,8 +7,7 @@ from math import inf, isinf
 
 from npubench.quant.analysis.fused_layers import FusedLayer
 from npubench.quant.analysis.losses import Loss, noise_ratio
-from npubench.quant.analysis.meters import LayerMeter
-from npubench.quant.analysis.profile import Profile
+from npubench.quant.analysis.meters import LayerMeter, Profile
 from npubench.quant.analysis.target import Diagnosis
 from npubench.quant.metrics.outputs import Distance
 

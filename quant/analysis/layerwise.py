@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
-
-from npubench.models.executor import Executor
-from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.data.sequence import Run
+from npubench.models.graph import Graph, Tensors
 from npubench.quant.analysis.fused_layers import FusedLayer, last_readers, layer_site
 from npubench.quant.analysis.work import float_work
-from npubench.quant.calibration.observers import map_in_order
+from npubench.quant.threads import map_in_order
 
 #: By the index of a site, what becomes of its outputs.
 Edits = Mapping[int, Callable[[Tensors], Tensors]]
@@ -19,70 +16,58 @@ Edits = Mapping[int, Callable[[Tensors], Tensors]]
 _WORK_OF_A_STRETCH = 1e8
 
 
-class FloatLayer:
-    """Each run takes one thread, and several may go at once."""
-
-    def __init__(self, graph: Graph, site: FusedLayer) -> None:
-        self.site = site
-        self._executor = Executor(site.graph(graph), threads=1, pooled=False) if site.nodes else None
-
-    def run(self, tensors: Mapping[str, Array]) -> Tensors:
-        # numpy's arithmetic turns a tensor with no axes into a plain number.
-        feeds = {name: np.asarray(tensors[name]) for name in self.site.inputs}
-        return self._executor.run(feeds) if self._executor else feeds
-
-
 @dataclass(frozen=True)
 class _Stretch:
     """Small neighbouring layers as one. `sources` has the inputs that each output depends on."""
 
     indices: range
-    layer: FloatLayer
+    site: FusedLayer
+    run: Run
     sources: dict[str, set[str]]
 
 
 class Layerwise:
-    """`sites` are in execution order, and together compute all of `graph`."""
+    """A float model as its fused layers, which are in execution order and compute all of `graph`."""
 
     def __init__(self, graph: Graph, sites: Sequence[FusedLayer], threads: int) -> None:
-        self._graph, self._last_reader = graph, last_readers(sites)
-        self._layers = list(map_in_order(partial(FloatLayer, graph), sites, threads))
+        self._graph, self._sites, self._last_reader = graph, sites, last_readers(sites)
+        self._runs = list(map_in_order(lambda site: site.in_float(graph), sites, threads))
         stretches = map_in_order(self._stretch, _small_neighbours(graph, sites), threads)
         self._stretches = {stretch.indices.start: stretch for stretch in stretches}
 
     def run(self, feeds: Tensors) -> Tensors:
         """The feeds and every layer's outputs."""
         clean = dict(feeds)
-        for layer in self._layers:
-            clean |= layer.run(clean)
+        for run in self._runs:
+            clean |= run(clean)
         return clean
 
     def rerun(self, clean: Tensors, edits: Edits) -> Tensors:
         """The model's outputs that `edits` change. Only the layers that read something changed run again."""
         changed: Tensors = {}
         index = min(edits)
-        while index < len(self._layers):
+        while index < len(self._sites):
             stretch = self._stretches.get(index)
             if stretch and edits.keys().isdisjoint(stretch.indices):
-                layer, index = stretch.layer, stretch.indices[-1]
+                site, run, index = stretch.site, stretch.run, stretch.indices[-1]
                 reached = [name for name, own in stretch.sources.items() if not own.isdisjoint(changed)]
             else:
-                layer = self._layers[index]
-                reached = [] if changed.keys().isdisjoint(layer.site.inputs) else list(layer.site.outputs)
-            inputs = {name: changed.get(name, clean[name]) for name in layer.site.inputs}
-            results = layer.run(inputs) if reached else clean
+                site, run = self._sites[index], self._runs[index]
+                reached = [] if changed.keys().isdisjoint(site.inputs) else list(site.outputs)
+            inputs = {name: changed.get(name, clean[name]) for name in site.inputs}
+            results = run(inputs) if reached else clean
             if edit := edits.get(index):
-                changed |= edit({name: results[name] for name in layer.site.outputs})
+                changed |= edit({name: results[name] for name in site.outputs})
             else:
                 changed |= {name: results[name] for name in reached}
-            for name in layer.site.inputs:
+            for name in site.inputs:
                 if self._last_reader[name] <= index and name not in self._graph.outputs:
                     changed.pop(name, None)
             index += 1
         return {name: changed[name] for name in self._graph.outputs if name in changed}
 
     def _stretch(self, indices: range) -> _Stretch:
-        sites, sources = [self._layers[index].site for index in indices], dict[str, set[str]]()
+        sites, sources = [self._sites[index] for index in indices], dict[str, set[str]]()
         for site in sites:
             read = {source for name in site.inputs for source in sources.get(name, (name,))}
             sources |= dict.fromkeys(site.outputs, read)
@@ -93,7 +78,7 @@ class Layerwise:
         }
         nodes = {node.name: node for site in sites for node in site.nodes}
         site = layer_site(self._graph, sites[0].name, list(nodes.values()), sources)
-        return _Stretch(indices, FloatLayer(self._graph, site), sources)
+        return _Stretch(indices, site, site.in_float(self._graph), sources)
 
 
 def _small_neighbours(graph: Graph, sites: Sequence[FusedLayer]) -> Iterator[range]:

@@ -10,12 +10,11 @@ from npubench.models.graph import Graph, Tensors
 from npubench.quant.analysis.fused_layers import FusedLayer, last_readers
 from npubench.quant.analysis.isolation import Probe, weights, with_own_error
 from npubench.quant.analysis.layers import LayerFigures, Report
-from npubench.quant.analysis.layerwise import FloatLayer
 from npubench.quant.analysis.losses import repeated
 from npubench.quant.analysis.meters import Baseline
 from npubench.quant.analysis.target import AnalysisTarget
-from npubench.quant.calibration.observers import map_in_order
 from npubench.quant.metrics.outputs import Distance
+from npubench.quant.threads import map_in_order
 
 _FEWEST_THREADED_VALUES = 10_000
 
@@ -64,23 +63,23 @@ class _Trial:
     """One layer in float, on the chip, and in float with the chip's weights."""
 
     def __init__(self, target: AnalysisTarget, site: FusedLayer) -> None:
-        self._target, self._layer = target, FloatLayer(target.graph, site)
+        self._target, self._site, self._in_float = target, site, site.in_float(target.graph)
         measured = bool(site.nodes and site.tensor)
         self._lowered = target.lowered(site) if measured else None
         rounded = target.with_stored_weights(site) if measured else None
         self._rounded = Executor(rounded, threads=1) if rounded else None
 
     def advance(self, clean: Tensors) -> None:
-        clean |= self._layer.run(clean)
+        clean |= self._in_float(clean)
 
     def measure(
         self, figures: LayerFigures, clean: Tensors, probe: Probe
     ) -> tuple[Tensors, Distance, Distance | None]:
         self.advance(clean)
-        tensor = self._layer.site.tensor
+        tensor = self._site.tensor
         figures.profile.add(clean[tensor])
         baseline = Baseline(clean[tensor])
-        outputs = with_own_error(self._target, self._layer, self._lowered, clean, probe)
-        feeds = {name: clean[name] for name in self._layer.site.inputs}
+        outputs = with_own_error(self._target, self._site, self._in_float, self._lowered, clean, probe)
+        feeds = {name: clean[name] for name in self._site.inputs}
         weight = baseline.distance(self._rounded.run(feeds)[tensor]) if self._rounded else None
         return outputs, baseline.distance(outputs[tensor]), weight

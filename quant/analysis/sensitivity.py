@@ -1,22 +1,31 @@
 """Each layer's effect on the outputs, within a budget that grows only as fast as the model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
+from math import ceil, log
+from typing import Literal
 
 from npubench.models.graph import Tensors
-from npubench.quant.analysis.groups import Group, search
-from npubench.quant.analysis.isolation import Probe
+from npubench.quant.analysis.isolation import Probe, clipped, moved, stored, weights
 from npubench.quant.analysis.layers import LayerFigures, Report, by_effect, shares, worst_few
-from npubench.quant.analysis.losses import Loss
-from npubench.quant.analysis.reruns import Part, Reruns
+from npubench.quant.analysis.layerwise import Layerwise
+from npubench.quant.analysis.losses import Loss, LossMeter
 from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.analysis.work import float_work
+from npubench.quant.threads import map_in_order
 
 # In multiply-accumulates: eight probes through ResNet-18.
 _WORK = 5.5e11
 _FEWEST_RUNS_OF_A_PROBE = 64
 _FEWEST_PROBES = 2
+#: Layers that are measured together, by index.
+Group = tuple[int, ...]
+
+_PARTS = 8
+#: A layer's whole error, what storing its output does, or what clipping alone does.
+Part = Literal["own", "storage", "clipping"]
 
 
 def affordable_probes(target: AnalysisTarget) -> int:
@@ -38,7 +47,7 @@ def measure_sensitivity(
     at = dict(zip(indices, layers, strict=True))
     suspects = [index for index, layer in at.items() if _has_error(layer)]
     allowed = max(_FEWEST_RUNS_OF_A_PROBE, int(_WORK / float_work(target.graph)) // len(probes))
-    reruns, found = Reruns(target, probes, alone, samples, states, threads), dict[tuple[Group, Part], Loss]()
+    reruns, found = _Reruns(target, probes, alone, samples, states, threads), dict[tuple[Group, Part], Loss]()
     done, total = count(1), min(allowed, len(suspects)) * len(probes)
 
     def on_run() -> None:
@@ -71,3 +80,79 @@ def _apportion(loss: Loss, members: Sequence[LayerFigures]) -> None:
     for layer, share in zip(members, parts, strict=True):
         layer.loss = replace(loss, ratio=loss.ratio * share if share else 0.0)
         layer.measured = len(members) == 1
+
+
+def search(
+    layers: Sequence[int], allowed: int, measure: Callable[[list[Group]], Mapping[Group, float]]
+) -> dict[Group, float]:
+    """The loss of each of some groups that hold every layer once, from about `allowed` measurements.
+
+    Where that is too few for one each, runs of neighbours are measured together, and the worst runs are split
+    until the worst of all is a single layer.
+    """
+    if len(layers) <= allowed:
+        return dict(measure([(layer,) for layer in layers]))
+    losses = dict(measure(_split(tuple(layers), allowed // 2)))
+    rounds = ceil(log(max(map(len, losses)), _PARTS))
+    for_each_round = allowed / 2 / rounds
+    # Later rounds only make sure that the first place is measured.
+    for round_ in range(2 * rounds + 1):
+        ranked = sorted(losses, key=lambda group: -losses[group])
+        if round_ >= rounds and len(ranked[0]) == 1:
+            break
+        parts: list[Group] = []
+        for group in ranked:
+            if len(group) > 1 and len(parts) < for_each_round:
+                parts += _split(group, _PARTS)
+                del losses[group]
+        losses |= measure(parts)
+    return losses
+
+
+def _split(group: Group, parts: int) -> list[Group]:
+    length = ceil(len(group) / parts)
+    return [group[start : start + length] for start in range(0, len(group), length)]
+
+
+class _Reruns:
+    """Sites go by their index in `target.sites`. `probes` stand for that many `samples`, and `alone` has
+    their tensors with the error of the layer that writes each, and no other.
+    """
+
+    def __init__(
+        self,
+        target: AnalysisTarget,
+        probes: Sequence[Probe],
+        alone: Sequence[Tensors],
+        samples: int,
+        states: Collection[str],
+        threads: int,
+    ) -> None:
+        self._target, self._states, self._threads = target, states, threads
+        self._probes = list(zip(probes, alone, weights(probes, samples), strict=True))
+        self._model = Layerwise(target.graph, target.sites, threads)
+
+    def losses(
+        self, jobs: Sequence[tuple[Group, Part]], on_run: Callable[[], None] = lambda: None
+    ) -> dict[tuple[Group, Part], Loss]:
+        """What the outputs lose by that part of the error of each group of sites."""
+        meters = {job: LossMeter(self._target.graph, self._states) for job in jobs}
+
+        def measure(alone: Tensors, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
+            edit = partial(_edit, self._target, job[1], alone, clean)
+            meters[job].add(clean, self._model.rerun(clean, dict.fromkeys(job[0], edit)), weight)
+
+        for probe, alone, weight in self._probes if jobs else ():
+            clean = self._model.run(probe.feeds)
+            for _ in map_in_order(partial(measure, alone, weight, clean), jobs, self._threads):
+                on_run()
+        return {job: meter.loss() for job, meter in meters.items()}
+
+
+def _edit(target: AnalysisTarget, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
+    if part != "own":
+        return stored(target, results) if part == "storage" else clipped(target, results)
+    return {
+        name: alone[name] if values is clean[name] else moved(values, clean[name], alone[name])
+        for name, values in results.items()
+    }

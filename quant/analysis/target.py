@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.data.sequence import Run
+from npubench.models.graph import Array, Graph
 from npubench.quant.analysis.fused_layers import FusedLayer
 
 if TYPE_CHECKING:
     from npubench.quant.analysis.layers import LayerFigures
 
-RunLayer = Callable[[Mapping[str, Array]], Tensors]
 #: Changes to a backend's settings, as `--set` spells them. Each costs more than the one before.
 Ladder = Sequence[Mapping[str, str]]
 
@@ -32,6 +32,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The cause of an error, with what to do about it. `code` is stable, for programs."""
+
     code: str
     message: str
     next_step: str
@@ -41,8 +43,8 @@ class Diagnosis:
 class LayerEvidence:
     """What was measured of one of the worst layers.
 
-    `from_storage`: rounding and clipping its output make most of its effect. `from_clipping`: clipping makes
-    most of that.
+    `from_storage`: rounding and clipping its output make most of its sensitivity. `from_clipping`: clipping
+    makes most of that.
     `levels` holds the typical size of each live channel's values, from the least to the greatest.
     """
 
@@ -56,25 +58,33 @@ class LayerEvidence:
 
 
 class AnalysisTarget(ABC):
-    """`sites` are in execution order, and together compute all of `graph`."""
+    """A simulated chip that can run one fused layer at a time.
+
+    `sites` are in execution order, and together compute all of `graph`.
+    """
 
     graph: Graph
     sites: list[FusedLayer]
 
     @abstractmethod
     def storage(self, tensor: str) -> Storage | None:
-        """None for a tensor that is kept as it is."""
+        """A tensor's number format, or None for one that is kept as it is."""
 
     @abstractmethod
-    def lowered(self, site: FusedLayer) -> RunLayer:
+    def lowered(self, site: FusedLayer) -> Run:
         """The layer alone on the chip, from real values to real values."""
 
-    @abstractmethod
     def with_stored_weights(self, site: FusedLayer) -> Graph | None:
-        """The layer in float, but with the weights that the chip has. None if it has no weights."""
+        """The layer in float, but with the weights that the chip has. None if they are not measured."""
+        return None
+
+    def real(self, name: str, tapped: Array) -> Array:
+        """The real values of an inner tap, which may come as the chip stores it to save memory."""
+        return tapped
 
     @abstractmethod
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis: ...
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+        """Why one of the worst layers loses accuracy, and what to do about it."""
 
     def remedies(self, ranked: Sequence["LayerFigures"]) -> Iterable[Ladder]:
         """Settings that are worth trying, given the layers with the worst first."""

@@ -3,15 +3,16 @@
 Each is undone in turn, and is believed only if that brings the board much closer to what it should give.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from math import inf, isclose, isfinite
 
 import numpy as np
 
-from npubench.models.graph import Array
+from npubench.models.graph import Array, TensorSpec
 from npubench.quant.analysis.target import Diagnosis
+from npubench.quant.comparison.quantization import Quantization
 from npubench.quant.metrics.outputs import channel_axis
 
 #: How many times less error each supposed mistake must leave.
@@ -20,19 +21,7 @@ _EXACT = 1e-12
 _FEWEST_VALUES_FOR_A_LINE = 8
 _MOST_AXES_PERMUTED = 4
 _MOST_CHANNELS_MATCHED = 64
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """As libnoe describes a buffer: real = (q + zero) / scale."""
-
-    scale: float
-    zero: int
-    dtype: str
-
-    def decode(self, stored: Array) -> Array:
-        values: Array = np.add(stored, self.zero, dtype=np.float32) * (np.float32(1) / np.float32(self.scale))
-        return values
+Mistake = tuple[Diagnosis, Callable[[Array], Array]]
 
 
 @dataclass(frozen=True)
@@ -205,3 +194,69 @@ def _scaling_mistake(
         measured,
         f"{fix} If these are raw buffers and the board's differ, give them with --quantization.",
     )
+
+
+def explain_non_finite(count: int, values: int, in_float: bool, in_simulator: bool) -> Diagnosis:
+    """`count` of the board's `values` are not finite. The flags tell which other runs have such values."""
+    share = f"All {values:,}" if count == values else f"{count:,} of {values:,}"
+    found = f"{share} values are NaN or infinite"
+    if in_float:
+        return Diagnosis(
+            "non-finite-in-float",
+            f"{found}, and the float model gives such values too.",
+            "Look in the model or its input data, not on the board.",
+        )
+    if in_simulator:
+        return Diagnosis(
+            "fp16-overflow",
+            f"{found}, and the simulator gives such values too: a layer overflows float16.",
+            "Run `bench analyze` on this backend to find the layer, and keep it in float32.",
+        )
+    return Diagnosis(
+        "non-finite-on-board",
+        f"{found}, but none of the simulator's. The likely causes are a layer that overflows float16, a "
+        "buffer read with the wrong type, and a buffer that was never written.",
+        "Take the type from the tensor's descriptor. Check each call's status, and wait for the inference "
+        "to end before reading. Then look for overflow with `bench analyze --backend ascend`.",
+    )
+
+
+def input_mistakes(spec: TensorSpec, quantization: Quantization | None) -> Iterator[Mistake]:
+    if spec.is_float:
+        yield from _of_pictures(spec) if len(spec.shape) == 4 else ()
+        yield from _of_scale(spec.name, quantization)
+
+
+def _of_pictures(spec: TensorSpec) -> Iterator[Mistake]:
+    axis = channel_axis(spec.shape)
+    if axis is not None and spec.shape[axis] == 3:
+        message = f"The board was fed {spec.name} with its channels reversed, as BGR is to RGB."
+        fix = "Swap them. OpenCV reads pictures as BGR."
+        yield Diagnosis("input-swapped-channels", message, fix), lambda x: np.flip(x, axis)
+    given, wanted, order = ("NCHW", "NHWC", (0, 3, 1, 2)) if axis == 3 else ("NHWC", "NCHW", (0, 2, 3, 1))
+    message = f"The board was fed {spec.name} as {given}, but the model takes {wanted}."
+    fix = "Transpose it, and make it contiguous before copying its bytes."
+    yield Diagnosis("input-swapped-layout", message, fix), lambda x: x.transpose(order).reshape(x.shape)
+
+
+def _of_scale(name: str, quantization: Quantization | None) -> Iterator[Mistake]:
+    fix = "Preprocess on the board as for --input."
+    yield (
+        Diagnosis("input-missed-scale", f"The board was fed {name} 255 times too large.", fix),
+        lambda x: x * 255,
+    )
+    yield (
+        Diagnosis("input-missed-scale", f"The board was fed {name} 255 times too small.", fix),
+        lambda x: x / 255,
+    )
+    if quantization is None:
+        return
+    scale, zero = quantization.scale, quantization.zero
+    fix = f"Feed round(x * scale - zero_point); the simulator's are {scale:.6g} and {zero}."
+    message = f"The board was fed {name} cast to integers, not quantized."
+    yield Diagnosis("input-missed-scale", message, fix), lambda x: (np.trunc(x) + zero) / scale
+    if zero:
+        message = f"The board was fed {name} without its zero point."
+        yield Diagnosis("input-missed-zero-point", message, fix), lambda x: x + zero / scale
+        message = f"The board was fed {name} with its zero point added, where NOE subtracts it."
+        yield Diagnosis("input-missed-zero-point", message, fix), lambda x: x + 2 * zero / scale

@@ -1,9 +1,10 @@
 """The estimate for one model on one device."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from npubench.quant.cost.caveats import Doubt, doubts
 from npubench.quant.cost.device import BYTES, Device, DeviceFile, load_device
 from npubench.quant.cost.layers import Work, kernels
 from npubench.quant.cost.operators import PRODUCTS
-from npubench.quant.cost.timing import BOUNDS, demand
+from npubench.quant.cost.timing import BOUNDS, Demand, demand
+
+if TYPE_CHECKING:
+    from npubench.quant.cost.fitting import AnyDemand, AnyWork
 
 
 @dataclass(frozen=True)
@@ -100,11 +104,27 @@ def estimate(
 ) -> Estimate:
     """`device_name` is a built-in device or a device file. `precisions` is keyed by ONNX node name, and a
     layer that it leaves out has the device's own. `aipp` says that Ascend's AIPP delivers the pictures."""
-    return CostModel(graph, load_device(device_name), precisions, aipp).estimate()
+    return NpuCostModel(graph, load_device(device_name), precisions, aipp).estimate()
 
 
-class CostModel:
-    """One graph as it would be built for one device. `small_channel` is ATC's `--enable_small_channel`."""
+class CostModel(ABC):
+    """One model as it would run on one device: the work of its layers, and what they ask of the device."""
+
+    device: DeviceFile
+    works: Sequence["AnyWork"]
+    demand: "AnyDemand"
+    batch: int
+
+    @abstractmethod
+    def estimate(self) -> Estimate:
+        """The time of each layer and of the whole, with its range."""
+
+
+class NpuCostModel(CostModel):
+    """A roofline model of one graph on one NPU. `small_channel` stores images in blocks of four channels."""
+
+    device: Device
+    demand: Demand
 
     def __init__(
         self,
@@ -122,6 +142,7 @@ class CostModel:
                 f"The work of {name_some(unsized)} depends on the data, so no time follows from the shapes. "
                 "Export that part with fixed shapes, and estimate it alone."
             )
+        self.works = [kernel.work for kernel in self.kernels]
         self.batch = next((spec.shape[0] for spec in graph.input_specs if len(spec.shape) == 4), 1)
         self._factors, self._results = self._precisions(precisions or {})
         self.demand = demand(

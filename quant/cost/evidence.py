@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from math import ceil, sqrt
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.cost.caveats import NOTICEABLE
-from npubench.quant.cost.device import WIDENING, Device, Evidence, Table
+from npubench.quant.cost.device import WIDENING, DeviceFile, Evidence, Table
 from npubench.quant.cost.fitting import Timing, fit, left_out_ms
-from npubench.quant.cost.ncnn.device import NcnnDevice
 
 _COVERAGE = 0.8
 # One ResNet-50 on one chip is published at 0.73 ms and at 1.20 ms, so no range is narrower than this.
@@ -20,7 +19,7 @@ _FEW_TIMINGS = 15
 # A timing this many times its estimate is taken to show a slow operator.
 _OUTLIER = 3
 
-DeviceT = TypeVar("DeviceT", Device, NcnnDevice)
+DeviceT = TypeVar("DeviceT", bound=DeviceFile)
 
 
 class Fitted(NamedTuple, Generic[DeviceT]):
@@ -29,6 +28,14 @@ class Fitted(NamedTuple, Generic[DeviceT]):
     device: DeviceT
     fitted_ms: Array
     left_out_ms: Array | None
+
+
+class BoardFit(NamedTuple):
+    """A refitted device with its timings. `notes` say what was left out or assumed."""
+
+    fitted: Fitted[Any]
+    timings: list[Timing]
+    notes: list[str]
 
 
 def fit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
@@ -66,8 +73,7 @@ def fit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
 def refit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
     """As `fit_device`, for a `base` that was fitted itself: the models behind it stay familiar."""
     result = fit_device(base, timings)
-    old: Evidence = base.evidence
-    new: Evidence = result.device.evidence
+    old, new = base.evidence, result.device.evidence
     both = {
         "macs": (min(*old.macs, *new.macs), max(*old.macs, *new.macs)),
         "batches": (min(*old.batches, *new.batches), max(*old.batches, *new.batches)),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from npubench.models.graph import Graph, Node
 from npubench.quant.core.fusion import FusedGroup, fuse
+from npubench.quant.core.patterns import recognise
 from npubench.quant.core.work import Product, matrix_product
 from npubench.quant.cost.operators import (
     COPYING,
@@ -15,7 +16,6 @@ from npubench.quant.cost.operators import (
     REORDERING,
     RESHAPING,
 )
-from npubench.quant.targets.noe.patterns import recognise
 
 #: Feature maps are stored, and matrices multiplied, in blocks of this many channels.
 BLOCK = 16

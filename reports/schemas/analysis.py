@@ -1,13 +1,13 @@
-"""The contents of `analysis.json`. A figure that NaN or infinity has spoilt is null."""
+"""The contents of `analysis.json`. A metric that is not finite is null."""
 
 import shlex
-from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
 from npubench.findings import Finding
-from npubench.reports.result import ChipEstimate, Document, Output, Record, Verdict, Workload
+from npubench.reports.result import ChipEstimate, Output, Verdict, Workload
+from npubench.reports.schemas.base import Record, StampedDocument
 
 
 class Error(Record):
@@ -132,11 +132,13 @@ class Remedy(Record):
         return shlex.join(word for setting in self.settings for word in ("--set", setting))
 
 
-class Analysis(Document):
+class Analysis(StampedDocument):
+    """Where a backend loses a model's accuracy, layer by layer, and what gets it back."""
+
+    FILE = "analysis.json"
+    KEY = "ranked_by"
+
     schema_version: Literal[2] = 2
-    created: datetime
-    command: list[str] | None = None
-    environment: dict[str, JsonValue]
     workload: Workload
     backend: str
     kind: Literal["measured", "simulator"]

@@ -1,13 +1,13 @@
-"""The contents of `compare.json`. A figure that NaN or infinity has spoilt is null."""
+"""The contents of `compare.json`. A metric that is not finite is null."""
 
-from datetime import datetime
 from typing import Literal
 
 from pydantic import JsonValue
 
 from npubench.findings import Finding
-from npubench.reports.result import Document, Output, Verdict, Workload
+from npubench.reports.result import Output, Verdict, Workload
 from npubench.reports.schemas.analysis import Cause, Error
+from npubench.reports.schemas.base import StampedDocument
 
 Agreement = Literal["agrees", "mistake", "differs", "non-finite"]
 
@@ -29,10 +29,11 @@ class BoardOutput(Output):
     """Where the board's NaN or infinite values are likely to come from."""
 
 
-class Comparison(Document):
-    created: datetime
-    command: list[str] | None = None
-    environment: dict[str, JsonValue]
+class Comparison(StampedDocument):
+    """A board's outputs against the float reference and a simulator."""
+
+    FILE = "compare.json"
+
     workload: Workload
     board: list[str]
     """The paths that the board's outputs were read from."""

@@ -1,6 +1,7 @@
 """An analysis as tables that fit 80 columns."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from textwrap import TextWrapper
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
@@ -8,11 +9,11 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import cosine, count, decibels, error, share
+from npubench.reports.figures import cosine, count, decibels, duration, error, share
 from npubench.reports.result import Workload
 from npubench.reports.schemas.analysis import Analysis, Cause, Error, Layer
 from npubench.reports.summary import verdict_line
-from npubench.reports.terminal.text import STYLES, duration, labelled, notices, plain, table
+from npubench.reports.terminal.text import STYLES, labelled, notices, plain, print_folder, table
 
 _ORDER = {
     "effect": "their effect on the outputs",
@@ -22,20 +23,24 @@ _ORDER = {
 
 
 def print_analysis(analysis: Analysis, top: int, console: Console | None = None) -> None:
-    """`top` is how many layers to list."""
+    """Print an analysis, with its `top` worst layers."""
     heading = describe_subject(analysis.workload, analysis.samples, analysis.backend, analysis.kind)
     sections = [[labelled(heading)], _outputs(analysis), _layers(analysis, top), _sweep(analysis)]
-    print_sections(
-        [*sections, listed(analysis.findings), _causes(analysis), _remedies(analysis)], console or Console()
-    )
+    sections += listed(analysis.findings), _causes(analysis), _remedies(analysis)
+    print_sections(sections, analysis.folder, console or Console())
 
 
-def print_sections(sections: Iterable[Iterable[RenderableType]], console: Console) -> None:
+def print_sections(
+    sections: Iterable[Iterable[RenderableType]], folder: Path | None, console: Console
+) -> None:
+    """Print the sections that have content, a line apart, and then where the record went."""
     for index, parts in enumerate(filter(None, map(list, sections))):
         console.print(*[""] * bool(index), *parts, sep="\n", crop=False)
+    print_folder(console, folder)
 
 
 def describe_subject(workload: Workload, samples: int, backend: str, kind: str) -> dict[str, str]:
+    """The heading's lines: what ran, where, and on which data."""
     source = workload.evaluation
     noun = ("synthetic " if source.synthetic else "") + ("frame" if workload.state else "sample")
     lines = {
@@ -53,13 +58,14 @@ def describe_subject(workload: Workload, samples: int, backend: str, kind: str) 
 
 
 def listed(findings: Sequence[Finding]) -> Iterator[RenderableType]:
+    """The section of findings."""
     if findings:
         yield notices((finding.severity, "", finding.message) for finding in findings)
 
 
 def _outputs(analysis: Analysis) -> Iterator[RenderableType]:
-    figures = ("cosine", "MSE", "SQNR dB", "top-1")
-    grid = table("output", *figures, right=figures)
+    metrics = ("cosine", "MSE", "SQNR dB", "top-1")
+    grid = table("output", *metrics, right=metrics)
     for x in analysis.outputs:
         grid.add_row(
             plain(x.name), cosine(x.cosine), error(x.mse), decibels(x.sqnr_db), share(x.top1_agreement)
@@ -76,7 +82,7 @@ def _sqnr(found: Error | None) -> str:
     return decibels(found.sqnr_db) if found else ""
 
 
-def _figures(layer: Layer) -> dict[str, str]:
+def _metrics(layer: Layer) -> dict[str, str]:
     effect, rate = layer.effect, layer.clipping_rate
     return {
         "share": f"{effect.share:.0%}" if effect else "",
@@ -93,12 +99,12 @@ def _layers(analysis: Analysis, top: int) -> Iterator[RenderableType]:
     layers = analysis.layers[:top]
     if not layers:
         return
-    rows = list(map(_figures, layers))
-    figures = [header for header in rows[0] if any(row[header] for row in rows)]
-    grid = table("layer", *figures, right=figures)
+    rows = list(map(_metrics, layers))
+    metrics = [header for header in rows[0] if any(row[header] for row in rows)]
+    grid = table("layer", *metrics, right=metrics)
     grid.collapse_padding = True
     for layer, row in zip(layers, rows, strict=True):
-        grid.add_row(plain(layer.name), *(row[header] for header in figures))
+        grid.add_row(plain(layer.name), *(row[header] for header in metrics))
     yield Text(
         f"The worst {len(layers)} of {count(len(analysis.layers), 'layer')}, by {_ORDER[analysis.ranked_by]} "
         "(SQNR in dB)"
@@ -121,6 +127,7 @@ def _causes(analysis: Analysis) -> Iterator[RenderableType]:
 
 
 def explained(subject: Text, cause: Cause) -> Iterator[RenderableType]:
+    """A cause and its next step, under its subject."""
     yield Text.assemble(subject, f": {cause.code}")
     yield _Indented(f"{cause.message}\nNext: {cause.next_step}")
 
@@ -140,8 +147,8 @@ class _Indented:
 def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
     if not analysis.sweep:
         return
-    figures = ("MSE", "SQNR dB", "top-1")
-    grid = table("weights", "activations", "strategy", *figures, "", right=figures)
+    metrics = ("MSE", "SQNR dB", "top-1")
+    grid = table("weights", "activations", "strategy", *metrics, "", right=metrics)
     for trial in analysis.sweep:
         grid.add_row(
             "per-channel" if trial.per_channel else "per-tensor",
@@ -158,7 +165,7 @@ def _sweep(analysis: Analysis) -> Iterator[RenderableType]:
     yield Text(f"The quantizer's settings, best first, on {count(best.samples, 'sample')}")
     yield grid
     if not best.current:
-        yield Text("For the best, set in the cfg or with --set noe.KEY=VALUE:")
+        yield plain(f"For the best, set in the cfg or with --set {analysis.backend}.KEY=VALUE:")
     for key, value in best.settings.items():
         if value != current.settings[key]:
             yield plain(f"  {key} = {value}")
@@ -168,8 +175,8 @@ def _remedies(analysis: Analysis) -> Iterator[RenderableType]:
     if not analysis.remedies:
         return
     current = analysis.remedies[0]
-    figures = ("SQNR dB", *([current.estimate.device] if current.estimate else ()))
-    grid = table("settings", "verdict", *figures, right=figures)
+    metrics = ("SQNR dB", *([current.estimate.device] if current.estimate else ()))
+    grid = table("settings", "verdict", *metrics, right=metrics)
     for remedy in analysis.remedies:
         time = [duration(remedy.estimate.ms)] if remedy.estimate and current.estimate else []
         verdict = Text(remedy.verdict, STYLES.get(remedy.verdict, ""))

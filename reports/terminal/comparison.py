@@ -35,15 +35,16 @@ _CONCLUSIONS = {
 
 
 def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+    """Print each output's distances, the mistakes that were found, and the conclusion."""
     heading = describe_subject(comparison.workload, comparison.samples, comparison.backend, comparison.kind)
     heading["board"] = ", ".join(comparison.board)
-    sections = [_figures(comparison), listed(comparison.findings), _conclusion(comparison)]
-    print_sections([[labelled(heading)], *sections], console or Console())
+    sections = [_metrics(comparison), listed(comparison.findings), _conclusion(comparison)]
+    print_sections([[labelled(heading)], *sections], comparison.folder, console or Console())
 
 
-def _figures(comparison: Comparison) -> Iterator[RenderableType]:
-    figures = ("cosine", "MSE", "SQNR dB")
-    grid = table("output", "", *figures, right=figures)
+def _metrics(comparison: Comparison) -> Iterator[RenderableType]:
+    metrics = ("cosine", "MSE", "SQNR dB")
+    grid = table("output", "", *metrics, right=metrics)
     grid.columns[1].no_wrap = True
     other = "simulator" if comparison.kind == "simulator" else comparison.backend
     for output in comparison.outputs:

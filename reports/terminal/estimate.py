@@ -1,54 +1,55 @@
 """estimate.json on a terminal."""
 
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.terminal.text import duration, figure, plain, print_footer, size, table
+from npubench.reports.figures import duration, size, three_digits
+from npubench.reports.schemas.estimate import EstimateRecord
+from npubench.reports.terminal.text import plain, print_footer, table
 
 
-def print_estimate(estimate: Mapping[str, Any], top: int, path: Path) -> None:
+def print_estimate(estimate: EstimateRecord, top: int) -> None:
+    """Print the totals, and the `top` slowest layers."""
     console = Console(highlight=False)
-    device = estimate["device"]
-    if threads := estimate["threads"]:
+    device = estimate.device
+    if threads := estimate.threads:
         device += f" with {threads} thread{'s' * (threads > 1)}"
-    headline = plain(f"{estimate['workload']} on {device}: {duration(estimate['ms'])}", "bold")
-    span = f", likely {duration(estimate['low_ms'])} to {duration(estimate['high_ms'])} (estimated)"
+    headline = plain(f"{estimate.workload} on {device}: {duration(estimate.ms)}", "bold")
+    span = f", likely {duration(estimate.low_ms)} to {duration(estimate.high_ms)} (estimated)"
     console.print(Text.assemble(headline, span))
     console.print(
-        f"{_macs(estimate['macs'])} MACs, {size(estimate['weight_bytes'])} of weights, "
-        f"{size(estimate['peak_activation_bytes'])} of activations at the peak, "
-        f"{size(estimate['ddr_bytes'])} of DDR traffic"
+        f"{_macs(estimate.macs)} MACs, {size(estimate.weight_bytes)} of weights, "
+        f"{size(estimate.peak_activation_bytes)} of activations at the peak, "
+        f"{size(estimate.ddr_bytes)} of DDR traffic"
     )
     shares: Counter[str] = Counter()
-    for layer in estimate["layers"]:
-        shares[layer["bound"]] += layer["ms"] / estimate["ms"]
+    for layer in estimate.layers:
+        shares[layer.bound] += layer.ms / estimate.ms
     bounds = ", ".join(f"{bound} {share:.0%}" for bound, share in shares.most_common() if share >= 0.005)
     console.print(f"Time by what bounds each layer: {bounds}")
     if top:
         console.print()
         console.print(_slowest(estimate, top))
-    print_footer(console, [Finding("caveat", caveat) for caveat in estimate["caveats"]], [path])
+    files = [estimate.folder / estimate.FILE] if estimate.folder else []
+    print_footer(console, [Finding("caveat", caveat) for caveat in estimate.caveats], files)
 
 
-def _slowest(estimate: Mapping[str, Any], top: int) -> Table:
-    figures = ("ms", "share", "MACs", "DDR")
-    rows = table("layer", "operator", "type", "bound", *figures, right=figures)
+def _slowest(estimate: EstimateRecord, top: int) -> Table:
+    numbers = ("ms", "share", "MACs", "DDR")
+    rows = table("layer", "operator", "type", "bound", *numbers, right=numbers)
     for column in rows.columns[2:4]:
         column.no_wrap = True
-    for layer in sorted(estimate["layers"], key=lambda layer: -layer["ms"])[:top]:
+    for layer in sorted(estimate.layers, key=lambda layer: -layer.ms)[:top]:
         rows.add_row(
-            *(plain(layer[key]) for key in ("name", "op", "precision", "bound")),
-            figure(layer["ms"]),
-            f"{layer['ms'] / estimate['ms']:.0%}",
-            _macs(layer["macs"]) if layer["macs"] else "",
-            size(layer["ddr_bytes"]) if layer["ddr_bytes"] else "",
+            *map(plain, (layer.name, layer.op, layer.precision, layer.bound)),
+            three_digits(layer.ms),
+            f"{layer.ms / estimate.ms:.0%}",
+            _macs(layer.macs) if layer.macs else "",
+            size(layer.ddr_bytes) if layer.ddr_bytes else "",
         )
     return rows
 
@@ -56,5 +57,5 @@ def _slowest(estimate: Mapping[str, Any], top: int) -> Table:
 def _macs(count: int) -> str:
     for unit, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= scale:
-            return f"{figure(count / scale)} {unit}"
+            return f"{three_digits(count / scale)} {unit}"
     return str(count)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from timings import ascend_timings, cix_timings, unseen_timings
 
-from npubench.quant.cost.device import CIX, FOLDER, Device, Parameters, Table, load_device
+from npubench.quant.cost.device import FOLDER, Device, Parameters, Table, load_device
 from npubench.quant.cost.evidence import Fitted, error_range, fit_device
 from npubench.quant.cost.fitting import Timing, left_out_ms
 
@@ -25,6 +25,7 @@ START = Parameters(
     buffer_bytes=64,
     reorder_bytes=16,
 )
+CIX = "CixP1"
 TIMED = ("Ascend310", "Ascend310P3", "Ascend310B1", CIX)
 SUMMARY = (
     "Device | Rows | Families | Median error | a + b*MACs | Range | Top / bottom | In the range | Nested"

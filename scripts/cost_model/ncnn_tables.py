@@ -11,8 +11,8 @@ from pathlib import Path
 import ncnn
 
 from npubench.backends.ncnn.session import blob_shapes
-from npubench.bench.estimate.benchncnn import parse_runs
 from npubench.quant.cost.ncnn.benchmarks import TABLE
+from npubench.quant.cost.ncnn.benchncnn import parse_runs
 from npubench.quant.cost.ncnn.layers import Work, layer_work
 from npubench.quant.cost.ncnn.operators import FREE
 from npubench.quant.targets.ncnn.param import parse_layers

@@ -4,26 +4,20 @@ from typing import Any
 
 import click
 
-from npubench.bench.cli.options.common import out_option
-from npubench.bench.cli.options.inspection import as_arguments, inspection_options
-from npubench.reports.figures import visible
+from npubench.bench.cli.options.common import command_line, out_option
+from npubench.bench.cli.options.inspection import inspection_options
 
 
 @click.command()
 @click.option(
-    "--backend",
-    metavar="NAME",
-    default="noe",
-    help="noe (the default), ascend, ncnn-arm, ncnn-cpu or ncnn-gpu.",
+    "--backend", metavar="NAME", help="The backend to look into (default: noe, the first quantizer)."
 )
 @click.option(
     "--effects/--no-effects",
     default=True,
     help="Rank layers by their effect on the outputs (the default), or sooner by their own error.",
 )
-@click.option(
-    "--sweep/--no-sweep", default=True, help="Try the quantizer's other settings (noe; the default)."
-)
+@click.option("--sweep/--no-sweep", default=True, help="Try the backend's other settings (the default).")
 @click.option(
     "--probes",
     type=click.IntRange(1),
@@ -32,7 +26,7 @@ from npubench.reports.figures import visible
 )
 @click.option("--top", type=click.IntRange(1), metavar="N", default=10, help="Layers to print (default 10).")
 @inspection_options
-@out_option("analysis.json", "report.html")
+@out_option()
 def command(top: int, **keywords: Any) -> None:
     """Find the layers that lose the accuracy, and why.
 
@@ -47,6 +41,4 @@ def command(top: int, **keywords: Any) -> None:
     from npubench.bench.analyze.analyze import analyze
     from npubench.reports.terminal.analysis import print_analysis
 
-    analysis, folder = analyze(**as_arguments(keywords))
-    print_analysis(analysis, top)
-    click.echo(visible(f"\nWritten to {folder}"))
+    print_analysis(analyze(command=command_line(), **keywords), top)

@@ -4,9 +4,8 @@ from typing import Any
 
 import click
 
-from npubench.bench.cli.options.common import out_option
-from npubench.bench.cli.options.inspection import as_arguments, inspection_options
-from npubench.reports.figures import visible
+from npubench.bench.cli.options.common import command_line, out_option
+from npubench.bench.cli.options.inspection import inspection_options
 
 
 @click.command()
@@ -18,9 +17,7 @@ from npubench.reports.figures import visible
     help="What the board gave: an msame or ais_bench folder, raw buffers, npy or npz. Repeat with NAME= to "
     "give each output its own.",
 )
-@click.option(
-    "--backend", metavar="NAME", help="What the board runs (default: the nearer of ascend and noe)."
-)
+@click.option("--backend", metavar="NAME", help="What the board runs (default: the NPU that comes nearest).")
 @click.option(
     "--quantization",
     metavar="NAME=SCALE,ZERO_POINT,TYPE",
@@ -28,7 +25,7 @@ from npubench.reports.figures import visible
     help="A raw output's format on the board, where it is not the simulator's.",
 )
 @inspection_options
-@out_option("compare.json")
+@out_option()
 def command(**keywords: Any) -> None:
     """Score a board's outputs, and tell quantization loss from a bug.
 
@@ -43,6 +40,4 @@ def command(**keywords: Any) -> None:
     from npubench.bench.compare.compare import compare
     from npubench.reports.terminal.comparison import print_comparison
 
-    comparison, folder = compare(**as_arguments(keywords))
-    print_comparison(comparison)
-    click.echo(visible(f"\nWritten to {folder}"))
+    print_comparison(compare(command=command_line(), **keywords))

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.backend import backend_options
 from npubench.bench.cli.options.common import out_option
 from npubench.bench.cli.options.workload import workload_options
 
@@ -32,10 +32,8 @@ from npubench.bench.cli.options.workload import workload_options
     help="Layers to list, slowest first (default 10).",
 )
 @workload_options
-@out_option("estimate.json")
-def command(
-    target: str | None, device: str | None, threads: int | None, top: int, out: str | bool, **keywords: Any
-) -> None:
+@out_option()
+def command(top: int, **keywords: Any) -> None:
     """Estimate a model's latency on the real chip, with a range.
 
     Lists the layers that cost most and what bounds each. It needs no data, except to fix a dynamic shape.
@@ -47,14 +45,7 @@ def command(
       bench estimate build.cfg
       bench estimate model.onnx --device RaspberryPi5-CPU --threads 2
     """
-    from npubench.bench.estimate.estimating import estimate_workload, write_estimate
-    from npubench.bench.output_folder import output_folder
-    from npubench.bench.workload.target import resolve_workload
+    from npubench.bench.estimate.estimating import estimate
     from npubench.reports.terminal.estimate import print_estimate
 
-    options = take_options(keywords)
-    workload = resolve_workload(target, **keywords)
-    with output_folder(out, workload.name or workload.model.stem) as folder:
-        assert folder
-        document = write_estimate(estimate_workload(workload, device, options, threads), workload, folder)
-    print_estimate(document, top, folder / "estimate.json")
+    print_estimate(estimate(**keywords), top)

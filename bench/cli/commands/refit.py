@@ -1,11 +1,10 @@
 """`bench refit`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from npubench.bench.cli.options.backend import backend_options, take_options
+from npubench.bench.cli.options.backend import backend_options
 
 
 @click.command()
@@ -20,7 +19,7 @@ from npubench.bench.cli.options.backend import backend_options, take_options
 )
 @backend_options
 @click.option("--out", metavar="FILE.json", required=True, help="The device file to write.")
-def command(timings: tuple[str, ...], device: str, big_cores: int | None, out: str, **keywords: Any) -> None:
+def command(**keywords: Any) -> None:
     """Fit a device's cost model to timings from your own board.
 
     For an NPU, TIMINGS is a CSV with the columns model and ms (or fps), or an ais_bench summary as
@@ -34,5 +33,6 @@ def command(timings: tuple[str, ...], device: str, big_cores: int | None, out: s
       bench refit benchncnn.txt --device RK3588-CPU --out my-board.json
     """
     from npubench.bench.estimate.refitting import refit
+    from npubench.reports.terminal.refit import print_refit
 
-    refit(device, timings, take_options(keywords), Path(out).expanduser(), big_cores)
+    print_refit(refit(**keywords))

@@ -1,7 +1,5 @@
 """The device file of a board's CPU or GPU under ncnn."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -14,8 +12,8 @@ from npubench.quant.cost.device import (
     Positive,
     Precision,
     Table,
+    built_in_processor,
     device_names,
-    plain_name,
 )
 
 DEFAULT_BOARD = "OrionO6"
@@ -102,7 +100,7 @@ def board_device(board: str | Path, gpu: bool = False) -> NcnnDevice | None:
     """
     if not gpu:
         return board_cpu(board)
-    name = _built_in(board)
+    name = built_in_processor(board)
     if name and (path := NCNN_FOLDER / f"{name.rpartition('-')[0]}-GPU.json").is_file():
         return NcnnDevice.read(path)
     device = load_ncnn_device(board)
@@ -116,7 +114,7 @@ def board_cpu(board: str | Path) -> NcnnDevice:
 
 def load_ncnn_device(name: str | Path) -> NcnnDevice:
     """A built-in device by its name, in any case, or else a device file. A board's name means its CPU."""
-    if built_in := _built_in(name):
+    if built_in := built_in_processor(name):
         return NcnnDevice.read(NCNN_FOLDER / f"{built_in}.json")
     path = Path(name).expanduser()
     if not path.suffix and not path.is_file():
@@ -130,18 +128,4 @@ def load_ncnn_device(name: str | Path) -> NcnnDevice:
 
 def board_files(board: str | Path) -> list[Path]:
     """The user's device file, if `board` names one."""
-    return [] if _built_in(board) else [Path(board).expanduser()]
-
-
-def is_ncnn_device(name: str | Path) -> bool:
-    if _built_in(name):
-        return True
-    with suppress(OSError, ValueError, TypeError):
-        return "runtime" in json.loads(Path(name).expanduser().read_bytes())
-    return False
-
-
-def _built_in(name: str | Path) -> str | None:
-    names = {plain_name(each): each for each in device_names(NCNN_FOLDER)}
-    plain = plain_name(name) if isinstance(name, str) and "/" not in name else ""
-    return names.get(plain) or names.get(f"{plain}cpu")
+    return [] if built_in_processor(board) else [Path(board).expanduser()]

@@ -13,12 +13,13 @@ from npubench.quant.cost.caveats import (
     unfitted_precisions,
     unlike_the_fitted,
 )
-from npubench.quant.cost.estimate import Estimate, LayerEstimate, peak_bytes
+from npubench.quant.cost.estimate import CostModel, Estimate, LayerEstimate, peak_bytes
 from npubench.quant.cost.ncnn.device import NcnnDevice
 from npubench.quant.cost.ncnn.layers import Shapes, Work, layer_work
 from npubench.quant.cost.ncnn.operators import ALIKE, FREE
 from npubench.quant.cost.ncnn.timing import (
     BOUNDS,
+    Demand,
     Flags,
     allows_winograd,
     demand,
@@ -33,8 +34,15 @@ from npubench.quant.targets.ncnn.param import NcnnLayer
 _MUCH_FASTER = 1.3
 
 
-class NcnnCostModel:
-    """One .param as ncnn would run it on one device. `threads` defaults to ncnn's own count."""
+class NcnnCostModel(CostModel):
+    """One .param as ncnn would run it on one device.
+
+    `threads` defaults to ncnn's own count. `nodes` has the ONNX nodes that each layer stands for.
+    """
+
+    device: NcnnDevice
+    works: list[Work]
+    demand: Demand
 
     def __init__(
         self,
@@ -43,22 +51,23 @@ class NcnnCostModel:
         device: NcnnDevice,
         threads: int | None = None,
         flags: Flags | None = None,
+        nodes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._all_layers, self._shapes, self._device, self._flags = layers, shapes, device, flags or Flags()
-        self._threads = threads or device.big_cores
+        self._all_layers, self._shapes, self.device, self._flags = layers, shapes, device, flags or Flags()
+        self._threads, self._nodes = threads or device.big_cores, nodes or {}
+        self.batch = max((shape[0] for shape in shapes.values()), default=1)
         # A net that only passes its input on still has to be run.
         self._layers = [layer for layer in layers if layer.type not in FREE] or list(layers[-1:])
-        self._works = [layer_work(layer, shapes) for layer in self._layers]
-        self._precisions = [precision(work, device, self._flags) for work in self._works]
-        self._demand = demand(self._works, device, self._threads, self._flags)
-        self._ms = self._demand.ms(device.parameters)
+        self.works = [layer_work(layer, shapes) for layer in self._layers]
+        self._precisions = [precision(work, device, self._flags) for work in self.works]
+        self.demand = demand(self.works, device, self._threads, self._flags)
+        self._ms = self.demand.ms(device.parameters)
 
-    def estimate(self, nodes: Mapping[str, Sequence[str]] | None = None) -> Estimate:
-        """`nodes` has the ONNX nodes that each layer stands for, where they are known."""
-        device, flags, layers = self._device, self._flags, []
-        parts = np.array(self._demand.parts_ms(device.parameters)).T.tolist()
-        for index, (layer, work, own) in enumerate(zip(self._layers, self._works, parts, strict=True)):
-            sources = tuple((nodes or {}).get(layer.name, ()))
+    def estimate(self) -> Estimate:
+        device, flags, layers = self.device, self._flags, []
+        parts = np.array(self.demand.parts_ms(device.parameters)).T.tolist()
+        for index, (layer, work, own) in enumerate(zip(self._layers, self.works, parts, strict=True)):
+            sources = tuple(self._nodes.get(layer.name, ()))
             layers.append(
                 LayerEstimate(
                     name=sources[0] if sources else layer.name,
@@ -70,7 +79,7 @@ class NcnnCostModel:
                     parts_ms=dict(zip(BOUNDS, own, strict=True)),
                     macs=work.macs,
                     weight_bytes=weight_bytes(work, device, flags),
-                    ddr_bytes=round(self._demand.ddr_bytes[index]),
+                    ddr_bytes=round(self.demand.ddr_bytes[index]),
                 )
             )
         doubts = self._doubts([layer.name for layer in layers])
@@ -79,14 +88,14 @@ class NcnnCostModel:
         )
 
     def _doubts(self, names: list[str]) -> Iterator[Doubt]:
-        device, works, ms = self._device, self._works, self._ms
+        device, works, ms = self.device, self.works, self._ms
         yield from self._about_the_host(names) if device.is_gpu else self._about_the_threads()
         yield from (Doubt(message, 1, 1) for message in device.evidence.caveats)
         if unknown := sorted({work.op for work in works if work.kernel == "unknown"}):
             yield Doubt(f"Only one pass over the data of {name_some(unknown)} is counted.", 1, UNMODELLED)
         operators = ["" if work.kernel == "unknown" else work.op for work in works]
-        batch = max((shape[0] for shape in self._shapes.values()), default=1)
-        yield from unlike_the_fitted(device, operators, ms, sum(work.macs for work in works), batch, ALIKE)
+        macs = sum(work.macs for work in works)
+        yield from unlike_the_fitted(device, operators, ms, macs, self.batch, ALIKE)
         fitted = [device.precision, *["int8"] * device.timed_int8]
         yield from unfitted_precisions(self._precisions, ms, fitted)
         if self._flags.bf16_storage and not (device.fp16 and self._flags.fp16_storage):
@@ -98,7 +107,7 @@ class NcnnCostModel:
             )
 
     def _about_the_threads(self) -> Iterator[Doubt]:
-        threads, cores, timed = self._threads, self._device.big_cores, self._device.timed_threads
+        threads, cores, timed = self._threads, self.device.big_cores, self.device.timed_threads
         others = {count: self._total_ms(count) for count in sorted({1, cores, *timed})}
         fastest = min(others, key=others.__getitem__)
         if self._ms.sum() > _MUCH_FASTER * others[fastest]:
@@ -119,7 +128,7 @@ class NcnnCostModel:
             yield Doubt(message)
 
     def _about_the_host(self, names: list[str]) -> Iterator[Doubt]:
-        if left := [name for name, work in zip(names, self._works, strict=True) if not on_gpu(work)]:
+        if left := [name for name, work in zip(names, self.works, strict=True) if not on_gpu(work)]:
             yield Doubt(
                 f"{len(left)} of {len(names)} layers count as run on the CPU with {_count(self._threads)}, "
                 f"with the waits and copies around them: {name_some(left)}.",
@@ -128,12 +137,10 @@ class NcnnCostModel:
             )
 
     def _total_ms(self, threads: int) -> float:
-        return float(
-            demand(self._works, self._device, threads, self._flags).ms(self._device.parameters).sum()
-        )
+        return float(demand(self.works, self.device, threads, self._flags).ms(self.device.parameters).sum())
 
     def _peak_bytes(self) -> int:
-        size, shared, steps = element_bytes(Work(""), self._device, self._flags), dict[str, str](), []
+        size, shared, steps = element_bytes(Work(""), self.device, self._flags), dict[str, str](), []
         for layer in self._all_layers:
             reads = [shared.get(blob, blob) for blob in layer.bottoms]
             if layer.type == "Split":

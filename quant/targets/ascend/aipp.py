@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ascend.rounding import to_fp16
+from npubench.quant.core.float16 import to_fp16
 
 InputFormat = Literal["YUV420SP_U8", "XRGB8888_U8", "RGB888_U8", "YUV400_U8"]
 

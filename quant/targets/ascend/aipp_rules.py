@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from npubench.errors import InputError
+from npubench.quant.core.float16 import FP16_MAX
 from npubench.quant.targets.ascend.aipp import CHANNELS, Aipp
-from npubench.quant.targets.ascend.rounding import FP16_MAX
 from npubench.quant.targets.ascend.soc import Soc
 
 _NARROW_YUV_TO_BGR = (298, 516, 0, 298, -100, -208, 298, 0, 409)

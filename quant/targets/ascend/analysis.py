@@ -4,15 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Node
+from npubench.quant.analysis.formats import explain_half, half_storage
 from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site, sites_ending_at
-from npubench.quant.analysis.half import explain_half, half_storage
-from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, RunLayer, Storage
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
+from npubench.quant.core.float16 import FP16_OVERFLOW, to_fp16
 from npubench.quant.targets.ascend.execution import Simulation
 from npubench.quant.targets.ascend.layers import fused_layers
 from npubench.quant.targets.ascend.operators import CUBE
 from npubench.quant.targets.ascend.precision import Formats, Precision
-from npubench.quant.targets.ascend.rounding import FP16_OVERFLOW, to_fp16
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class _Decided(Precision):
 
 
 class AscendTarget(AnalysisTarget):
+    """A graph's fused layers as an Ascend NPU runs them under one precision mode."""
+
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph, self._formats = graph, precision.plan(graph)
         self._precision = _Decided(**vars(precision), decided=self._formats)
@@ -47,7 +50,7 @@ class AscendTarget(AnalysisTarget):
     def storage(self, tensor: str) -> Storage | None:
         return self._half if tensor in self._in_half and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: FusedLayer) -> RunLayer:
+    def lowered(self, site: FusedLayer) -> Run:
         simulation = Simulation(site.graph(self.graph), self._precision, count_overflows=False, threads=1)
         return lambda feeds: simulation.run(feeds)[0]
 
@@ -65,7 +68,7 @@ class AscendTarget(AnalysisTarget):
     def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         kept = site.nodes or self.graph.consumers()[site.tensor]
         how = f"list {', '.join(node.name for node in kept)} in a keep_dtype file, one name a line."
-        for name, values in site.graph(self.graph).constants.items():
+        for name, values in sorted(site.graph(self.graph).constants.items()):
             largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
             if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and not evidence.from_storage:
                 return Diagnosis(

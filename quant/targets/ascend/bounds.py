@@ -6,8 +6,8 @@ from math import inf
 import numpy as np
 
 from npubench.models.graph import Node, Tensors
+from npubench.quant.core.float16 import FP16_MAX
 from npubench.quant.targets.ascend.operators import AVERAGING, NAN_FREE, SQUASHING, selects
-from npubench.quant.targets.ascend.rounding import FP16_MAX
 
 # Room for the error of long fp32 sums, and for the rounding of weights.
 _SUM_MARGIN = 1.05

@@ -18,9 +18,10 @@ from onnx import helper
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.models.serde import to_proto
+from npubench.quant.core.float16 import FP16_OVERFLOW
 from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.precision import Precision
-from npubench.quant.targets.ascend.rounding import COUNT, FP16_OVERFLOW, PEAK, Watch
+from npubench.quant.targets.ascend.rounding import COUNT, PEAK, Watch
 from npubench.storage import scratch_folder
 
 _LOG_FATAL_ONLY = 4
@@ -40,19 +41,21 @@ class Simulation:
         count_overflows: bool = True,
         threads: int | None = None,
     ) -> None:
-        self._load = partial(_Loaded, graph, precision, taps, threads)
-        self._loaded = self._load(PEAK if count_overflows else None)
+        load = partial(_Loaded, graph, precision, taps, threads)
+        self._loaded = load(PEAK if count_overflows else None)
+        # This holds the float graph with its weights, so it is kept only while it may be needed.
+        self._load_counting = partial(load, COUNT) if count_overflows else None
 
     def run(self, feeds: Mapping[str, Array]) -> tuple[Tensors, dict[str, int]]:
         """The outputs and taps, and the overflow count of each layer that had any."""
-        loaded = self._loaded
+        load_counting, loaded = self._load_counting, self._loaded
         tensors, seen = loaded.run(feeds)
         if loaded.watch is COUNT:
             return tensors, {layer: int(count) for layer, count in seen.items() if count}
-        if all(peak < FP16_OVERFLOW for peak in seen.values()):
+        if load_counting is None or all(peak < FP16_OVERFLOW for peak in seen.values()):
             return tensors, {}
         # Most models never get here, and so never pay for counting.
-        self._loaded = self._load(COUNT)
+        self._loaded, self._load_counting = load_counting(), None
         return self.run(feeds)
 
 

@@ -12,16 +12,14 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import bodies
+from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW, is_fp16_mask
 from npubench.quant.core.fusion import FusedGroup
 from npubench.quant.targets.ascend import rounding, subgraphs
 from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers
 from npubench.quant.targets.ascend.operators import SETTINGS, selects
 from npubench.quant.targets.ascend.precision import Formats, Precision
-from npubench.quant.targets.ascend.rounding import FP16_MAX, FP16_OVERFLOW, Watch
-
-# A constant at or below this stands for minus infinity in a mask, which -65504 does just as well.
-_MASK_VALUE = -1e6
+from npubench.quant.targets.ascend.rounding import Watch
 
 
 @dataclass(frozen=True)
@@ -171,7 +169,7 @@ class _Lowering:
         values = self.source.constants[name]
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
         bound = max(-low, high)
-        is_mask = low <= _MASK_VALUE and high < FP16_OVERFLOW and name in self.before_softmax
+        is_mask = is_fp16_mask(low, high) and name in self.before_softmax
         saturate = self.saturates or self.precision.clip_weights
         if not bound < FP16_OVERFLOW:
             bound = FP16_MAX if saturate else inf

@@ -1,4 +1,4 @@
-"""Rounding to fp16, on arrays and as ONNX nodes."""
+"""Rounding to fp16 and watching for overflow, as ONNX nodes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,19 +7,7 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array
-
-FP16_MAX = 65504.0
-#: The smallest magnitude that rounds to infinity.
-FP16_OVERFLOW = 65520.0
-
-
-def to_fp16(values: Array, saturate: bool = True) -> Array:
-    with np.errstate(over="ignore"):
-        half = values.astype(np.float16)
-    # Testing the bits is quicker than `isfinite` on float16.
-    if saturate and ((half.view(np.uint16) & 0x7FFF) >= 0x7C00).any():
-        return np.asarray(np.nan_to_num(half))
-    return half
+from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW
 
 
 def count_overflows(values: Array) -> int:

@@ -1,37 +1,41 @@
-"""The Cix NPU, one layer at a time."""
+"""The Cix NPU one layer at a time, and the cfg settings to sweep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array, Graph
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site
-from npubench.quant.analysis.half import half_storage
-from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, RunLayer, Storage
-from npubench.quant.core.params import QuantParams
+from npubench.quant.analysis.fused_layers import FusedLayer
+from npubench.quant.analysis.quantized import QuantAnalysis
+from npubench.quant.analysis.sweep import Choice, Sweep
+from npubench.quant.analysis.target import Diagnosis, LayerEvidence
+from npubench.quant.calibration.methods import CalibrationMethod
+from npubench.quant.calibration.statistics import Statistics
+from npubench.quant.core.layers import LINEAR, regroup_transposed
+from npubench.quant.core.program import Program
 from npubench.quant.targets.noe.causes import explain
-from npubench.quant.targets.noe.compiler import build_program, port
-from npubench.quant.targets.noe.operators import LINEAR
-from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.quant.targets.noe.program import QuantizedPort, Simulator
-from npubench.quant.targets.noe.step import LayerPlan
+from npubench.quant.targets.noe.lowering import build_both
+from npubench.quant.targets.noe.plan import NoePlan, make_plan
+from npubench.quant.targets.noe.ranges import choose_ranges
+from npubench.quant.targets.noe.step import NoeLayerPlan
+
+# In the order of a Choice's fields.
+_SWEPT_KEYS = (
+    "quantize_method_for_weight",
+    "quantize_method_for_activation",
+    "calibration_strategy_for_activation",
+)
+_METHODS = ("mean", "extrema", "5std", "0.9percentile", "aciq_gauss", "aciq_laplace", "kld")
 
 
-class NoeTarget(AnalysisTarget):
-    def __init__(self, plan: QuantPlan) -> None:
-        self.plan, self.graph = plan, plan.network.graph
-        layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
-        self.sites = [*input_sites(self.graph), *layers]
-        self._steps = {site.outputs: step for site, step in zip(layers, plan.steps, strict=True)}
-        self._storages = {name: _storage(port(plan, name)) for site in self.sites for name in site.outputs}
+class NoeAnalysis(QuantAnalysis):
+    """A Cix plan's analysis, with the vendor's weights, causes and settings."""
 
-    def storage(self, tensor: str) -> Storage | None:
-        return self._storages.get(tensor)
-
-    def lowered(self, site: FusedLayer) -> RunLayer:
-        return Simulator(build_program(self.plan.only(self._steps[site.outputs])), threads=1).run
+    plan: NoePlan
+    _steps: Mapping[tuple[str, ...], NoeLayerPlan]
 
     def with_stored_weights(self, site: FusedLayer) -> Graph | None:
         step = self._steps[site.outputs]
@@ -50,31 +54,40 @@ class NoeTarget(AnalysisTarget):
     def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         return explain(self.plan, site, self._steps.get(site.outputs), evidence)
 
+    def sweep(self) -> Sweep:
+        return _NoeSweep(self.plan, self.statistics)
 
-def _storage(stored: QuantizedPort) -> Storage | None:
-    if stored.format:
-        return _integer_storage(stored.format)
-    return half_storage(saturate=False) if stored.buffer_dtype == "float16" else None
-
-
-def _integer_storage(stored: QuantParams) -> Storage:
-    step, limits = np.float32(1) / stored.scale, stored.centred_limits
-
-    def store(values: Array) -> Array:
-        scaled = np.atleast_1d(np.multiply(values, stored.scale, dtype=np.float32))
-        np.clip(np.rint(scaled, out=scaled), *limits, out=scaled)
-        scaled *= step
-        return scaled.reshape(values.shape).astype(values.dtype, copy=False)
-
-    return Storage(stored.dtype.name, float(limits[0] * step), float(limits[1] * step), store, float(step))
+    def _lower_both(self, taps: Sequence[str]) -> tuple[Program, Program]:
+        return build_both(self.plan, taps)
 
 
-def _weighted(builder: GraphBuilder, step: LayerPlan) -> str:
+class _NoeSweep(Sweep):
+    """A cfg's overrides for single layers stay as they are."""
+
+    methods = tuple(map(CalibrationMethod.parse, _METHODS))
+
+    def __init__(self, plan: NoePlan, statistics: dict[str, Statistics]) -> None:
+        self._network, self._settings, self._statistics = plan.network, plan.settings, statistics
+        self.current = Choice(*(getattr(plan.settings.base, key) for key in _SWEPT_KEYS))
+
+    def plan(self, choice: Choice) -> NoePlan:
+        settings = replace(self._settings, base=replace(self._settings.base, **_by_key(choice)))
+        return make_plan(self._network, settings, choose_ranges(self._network, settings, self._statistics))
+
+    def settings(self, choice: Choice) -> dict[str, str]:
+        return {key: str(value) for key, value in _by_key(choice).items()}
+
+
+def _by_key(choice: Choice) -> dict[str, Any]:
+    return dict(zip(_SWEPT_KEYS, vars(choice).values(), strict=True))
+
+
+def _weighted(builder: GraphBuilder, step: NoeLayerPlan) -> str:
     """The layer before its activation, with the real weights that its integers and multipliers stand for."""
     assert step.weights
     layer, values = step.layer, step.weights.values
-    unit = np.broadcast_to(step.weights.scales.rescale.factor / step.output.scale, len(values))
-    gain = (unit * step.formats[0].scale).astype(np.float32)
+    unit = np.broadcast_to(step.weights.scales.rescale.factor / step.output.reciprocal, len(values))
+    gain = (unit * step.formats[0].reciprocal).astype(np.float32)
     gain = gain.reshape(-1, *[1] * (values.ndim - 1))
 
     def weight(arrange: Callable[[Array], Array] = np.asarray) -> str:
@@ -86,12 +99,7 @@ def _weighted(builder: GraphBuilder, step: LayerPlan) -> str:
         case "Convolution":
             return builder.add("Conv", x, weight(), bias, **layer.attributes)
         case "ConvTranspose":
-            groups = (
-                (values * gain)
-                .reshape(layer.attributes.get("group", 1), -1, *values.shape[1:])
-                .swapaxes(1, 2)
-            )
-            stored = groups.reshape(-1, *groups.shape[2:]).astype(np.float32)
+            stored = regroup_transposed(values * gain, layer.attributes.get("group", 1)).astype(np.float32)
             return builder.add(layer.op, x, stored, bias, **layer.attributes)
         case "FullyConnected":
             return builder.add("Add", builder.add("MatMul", x, weight(np.transpose)), bias)

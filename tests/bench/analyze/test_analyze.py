@@ -66,19 +66,19 @@ def test_the_command_writes_and_prints_fused_layers_worst_first(fused, tmp_path)
 
 def test_the_sweeps_rows_are_what_those_settings_give(fused):
     model, data = fused
-    sweep = analyze(model, input=data, effects=False, threads=1)[0].sweep
+    sweep = analyze(model, input=data, effects=False, threads=1).sweep
     assert len({(x.per_channel, x.symmetric) for x in sweep}) == 4
     assert len({x.strategy for x in sweep}) == 7
     assert [x.error.mse for x in sweep] == sorted(x.error.mse for x in sweep)
     trial = next(x for x in sweep if x.strategy == "aciq_laplace")
-    alone = analyze(model, input=data, options={"noe": trial.settings}, effects=False, sweep=False)[0]
+    alone = analyze(model, input=data, options={"noe": trial.settings}, effects=False, sweep=False)
     assert alone.outputs[0].mse == trial.error.mse
 
 
 def test_weight_and_activation_error_follow_their_own_bits(fused):
     model, data = fused
     settings = {"weight_bits": 4, "calibration_strategy_for_activation": "extrema"}
-    last = by_name(analyze(model, input=data, options={"noe": settings}, sweep=False)[0])["last"]
+    last = by_name(analyze(model, input=data, options={"noe": settings}, sweep=False))["last"]
     assert last.weight.mse > 10 * last.activation.mse
     assert last.own.mse == pytest.approx(last.weight.mse + last.activation.mse, rel=0.2)
     assert last.clipping_rate == 0
@@ -90,7 +90,7 @@ def test_clipping_is_counted_and_named(tmp_path):
     builder.add("Relu", builder.input("x", (1, 100)), output="y")
     model, data = saved(tmp_path, builder.finish(["y"]), [np.linspace(0, 2, 100)])
     np.save(tmp_path / "calib.npy", np.linspace(0, 1, 100, dtype=np.float32)[None])
-    analysis = analyze(model, input=data, calib=tmp_path / "calib.npy", sweep=False)[0]
+    analysis = analyze(model, input=data, calib=tmp_path / "calib.npy", sweep=False)
     assert by_name(analysis)["x"].clipping_rate == 0.5
     assert analysis.layers[0].cause.code == "clipping"
     assert "range-drift" in codes(analysis)
@@ -103,7 +103,7 @@ def test_scores_that_vanish_beside_boxes_rank_the_concat_first(tmp_path):
     scores = builder.add("MatMul", x, np.eye(5, dtype=np.float32)[:, 4:])
     builder.add("Concat", boxes, scores, axis=2, name="join", output="y")
     model, data = saved(tmp_path, builder.finish(["y"]), np.random.default_rng(0).random((4, 100, 5)))
-    analysis = analyze(model, input=data, sweep=False)[0]
+    analysis = analyze(model, input=data, sweep=False)
     first = analysis.layers[0]
     assert analysis.outputs[0].cosine > 0.9999
     assert (first.name, first.cause.code, first.effect.channel) == ("join", "unlike-ranges", 4)
@@ -116,7 +116,7 @@ def test_overflow_in_one_sample_of_many_names_the_first_layer(mode, tmp_path):
     data = np.ones((40, *graph.input_specs[0].shape[1:]))
     data[33] = 300
     model, data = saved(tmp_path, graph, data)
-    analysis = analyze(model, input=data, backend="ascend", options={"ascend": {"overflow_mode": mode}})[0]
+    analysis = analyze(model, input=data, backend="ascend", options={"ascend": {"overflow_mode": mode}})
     first = analysis.layers[0]
     assert (first.type, first.cause.code, analysis.first_divergence) == ("Mul", "fp16-overflow", first.name)
     assert analysis.probes[0] == 33
@@ -133,7 +133,7 @@ def test_state_and_a_cfg_are_honoured_as_by_bench_run(tmp_path):
     cfg = tmp_path / "build.cfg"
     cfg.write_text("[Parser]\ninput_model = model.onnx\n[Optimizer]\nweight_bits = 5\n")
     workload = {"input": data, "state": {"h": "next"}, "backend": "noe"}
-    analysis = analyze(cfg, **workload)[0]
+    analysis = analyze(cfg, **workload)
     run = npubench.run(cfg, time_budget=0.01, **workload).runs[0]
     assert analysis.options["weight_bits"] == "5"
     assert [x.mse for x in analysis.outputs] == pytest.approx([x.mse for x in run.outputs], rel=1e-4)
@@ -150,7 +150,7 @@ def test_ncnn_gives_the_first_layer_that_diverges(tmp_path):
     x = net.builder.add("Relu", net.conv(lifted, np.eye(faults.CHANNELS), bias=-100, name="lower"))
     model, data = net.write(net.healthy(x, 2), tmp_path, samples=2)
     options = {"ncnn": {"bf16_storage": True}}
-    analysis = analyze(model, input=data, backend="ncnn", options=options)[0]
+    analysis = analyze(model, input=data, backend="ncnn", options=options)
     first = analysis.layers[0]
     assert (analysis.kind, analysis.ranked_by) == ("measured", "accumulated")
     assert (first.name, first.cause.code, first.own) == ("lower", "diverges", None)
@@ -179,7 +179,7 @@ def test_layers_after_a_shape_that_follows_the_data_are_run_but_not_listed(tmp_p
     )
     builder.add("ReduceSum", builder.add("Sqrt", kept), output="y")
     model, data = saved(tmp_path, builder.finish(["y"]), np.random.default_rng(0).normal(size=(3, 16)))
-    analysis = analyze(model, input=data, backend="ascend")[0]
+    analysis = analyze(model, input=data, backend="ascend")
     assert set(by_name(analysis)) == {"x", "scale"}
     assert "unmeasured-layers" in codes(analysis)
     assert 40 < by_name(analysis)["scale"].effect.sqnr_db < 200
@@ -190,7 +190,7 @@ def test_tensors_with_no_axes_are_layers_too(tmp_path):
     mean = builder.add("ReduceMean", builder.input("x", (1, 8)), keepdims=0, name="mean")
     y = builder.add("Tanh", builder.add("Sigmoid", mean, name="gate"), name="last")
     model, data = saved(tmp_path, builder.finish([y]), np.random.default_rng(0).normal(size=(6, 8)))
-    layers = by_name(analyze(model, calib=data, threads=1)[0])
+    layers = by_name(analyze(model, calib=data, threads=1))
     assert set(layers) == {"x", "mean", "gate", "last"}
     assert layers["last"].effect.sqnr_db == pytest.approx(layers["last"].own.sqnr_db)
 

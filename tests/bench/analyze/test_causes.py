@@ -23,9 +23,7 @@ def analysed(code, folder, blocks, probes=2, **settings):
     fault, backend, side = CASES[code]
     model, data = faults.planted(fault, folder, list(CASES).index(code), blocks, side)
     options = {backend: settings}
-    return analyze(
-        model, input=data, backend=backend, options=options, sweep=False, probes=probes, threads=1
-    )[0]
+    return analyze(model, input=data, backend=backend, options=options, sweep=False, probes=probes, threads=1)
 
 
 @pytest.mark.parametrize("code", CASES)

@@ -12,7 +12,7 @@ from npubench.bench.cli import main
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.loading import load_model
 from npubench.quant.cost.device import load_device
-from npubench.quant.cost.estimate import CostModel
+from npubench.quant.cost.estimate import NpuCostModel
 
 from support.costs import chain, conv, network
 from support.graphs import save
@@ -56,7 +56,7 @@ def compiled(name, **settings):
     model, folder = load_model(Path("net.onnx")), Path("artifact")
     folder.mkdir()
     backend = backend_type(name)(parse_options(name, settings), threads=1)
-    return backend.compile(model, RandomDataset(model.graph.input_specs), folder).facts["estimate"]
+    return vars(backend.compile(model, RandomDataset(model.graph.input_specs), folder).estimate)
 
 
 def refit(*timings, device="Ascend310B4", code=0):
@@ -119,12 +119,12 @@ def test_a_refit_predicts_a_model_that_it_was_not_given():
         [(16, 8, 12), (32, 16, 2), (64, 64, 3), (128, 32, 2), (48, 96, 1), (16, 32, 6)]
     ):
         lines.append(
-            f"{save(chain(*sizes), Path(f'{index}.onnx'))},{CostModel(chain(*sizes), board).estimate().ms}"
+            f"{save(chain(*sizes), Path(f'{index}.onnx'))},{NpuCostModel(chain(*sizes), board).estimate().ms}"
         )
     Path("times.csv").write_text("\n".join(lines))
     assert "left out" in refit("times.csv")
     truth, document = (
-        CostModel(chain(32, 16), board).estimate().ms,
+        NpuCostModel(chain(32, 16), board).estimate().ms,
         estimated("net.onnx", "--device", "board.json"),
     )
     assert estimated("net.onnx", "--device", "Ascend310B4")["ms"] < 0.6 * truth

@@ -66,7 +66,7 @@ def test_a_row_carries_the_estimate_of_the_command():
         NcnnArmBackend(NcnnArmOptions(**settings), 1), load_model(Path("net.onnx")).graph, Path()
     )
     document = estimated("net.onnx", *(f"--set=ncnn-arm.{key}={value}" for key, value in settings.items()))
-    assert row.facts["estimate"].items() <= document.items()
+    assert vars(row.estimate).items() <= document.items()
     assert (document["device"], document["threads"]) == ("RK3568-CPU", 2)
     assert document["layers"][0]["precision"] == "float32"
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from npubench.quant.analysis.groups import search
+from npubench.quant.analysis.sensitivity import search
 
 
 @pytest.mark.parametrize("depth", [10, 65, 500, 20_000])

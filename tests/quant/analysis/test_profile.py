@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from npubench.quant.analysis.profile import Profile
+from npubench.quant.analysis.meters import Profile
 
 
 @pytest.mark.parametrize("side", [5, 151])

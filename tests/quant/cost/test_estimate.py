@@ -3,7 +3,7 @@ import pytest
 
 from npubench.errors import InputError, UnsupportedError
 from npubench.quant.cost.device import device_names, load_device
-from npubench.quant.cost.estimate import CostModel, estimate
+from npubench.quant.cost.estimate import NpuCostModel, estimate
 from npubench.quant.targets.ascend.soc import SOCS
 
 from support.costs import chain, conv, network, ones
@@ -95,7 +95,7 @@ def test_a_concat_through_a_block_needs_conversions(device, channels, converts):
 def test_only_small_channel_makes_the_first_convolution_cheaper():
     graph = network(lambda net, x: conv(net, x, 3, 64, 7, "conv"), (1, 3, 224, 224))
     plain, default, fed = (
-        layer(CostModel(graph, load_device(P3), None, *flags).estimate(), "conv").parts_ms["matrix"]
+        layer(NpuCostModel(graph, load_device(P3), None, *flags).estimate(), "conv").parts_ms["matrix"]
         for flags in ((False, False), (True, False), (True, True))
     )
     assert default == plain

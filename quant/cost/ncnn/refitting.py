@@ -1,17 +1,14 @@
 """Fitting a board's CPU or GPU to benchncnn's output."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean, median
-from typing import NamedTuple
 
-from npubench.bench.estimate.benchncnn import parse_runs
-from npubench.bench.estimate.board_timings import read_text
 from npubench.errors import InputError
 from npubench.findings import name_some
-from npubench.quant.cost.evidence import Fitted, refit_device
+from npubench.quant.cost.evidence import BoardFit, Fitted, refit_device
 from npubench.quant.cost.fitting import Timing
 from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, is_usable, run_timings, timed_by
+from npubench.quant.cost.ncnn.benchncnn import parse_runs
 from npubench.quant.cost.ncnn.device import NcnnDevice
 
 # A GPU that fails answers at once. No model that ran is this many times as far ahead of its estimate as
@@ -19,17 +16,9 @@ from npubench.quant.cost.ncnn.device import NcnnDevice
 _TOO_FAST = 30
 
 
-class BoardFit(NamedTuple):
-    """`notes` say what was left out or assumed."""
-
-    fitted: Fitted[NcnnDevice]
-    timings: list[Timing]
-    notes: list[str]
-
-
-def refit_board(base: NcnnDevice, sources: Sequence[str], board: str, big_cores: int | None) -> BoardFit:
-    """For a GPU, the runs on the CPU fit its host first."""
-    runs, notes = _read_runs(sources)
+def refit_board(base: NcnnDevice, logs: Mapping[str, str], board: str, big_cores: int | None) -> BoardFit:
+    """Fit `base` to benchncnn's logs, by file name. For a GPU, the runs on the CPU fit its host first."""
+    runs, notes = _read_runs(logs)
     on_cpu, on_gpu = ([run for run in runs if run.gpu == gpu] for gpu in (False, True))
     if not (on_gpu if base.is_gpu else on_cpu):
         unit, other = ("GPU", "CPU") if base.is_gpu else ("CPU", "GPU")
@@ -54,8 +43,8 @@ def refit_board(base: NcnnDevice, sources: Sequence[str], board: str, big_cores:
     return BoardFit(*_refit(gpu, f"{board}-GPU", on_gpu), notes)
 
 
-def _read_runs(sources: Sequence[str]) -> tuple[list[Run], list[str]]:
-    parsed = [parse_runs(read_text(Path(source).expanduser()), source) for source in sources]
+def _read_runs(logs: Mapping[str, str]) -> tuple[list[Run], list[str]]:
+    parsed = [parse_runs(text, origin) for origin, text in logs.items()]
     runs, notes = [run for found, _ in parsed for run in found], []
     if any(little for _, little in parsed):
         notes.append("Runs on the little cores (powersave = 1) were left out.")

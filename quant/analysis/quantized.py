@@ -1,0 +1,94 @@
+"""Any quantizer's plan, one layer at a time."""
+
+from collections.abc import Mapping, Sequence
+
+from npubench.errors import UnsupportedError
+from npubench.models.data.sequence import Run
+from npubench.models.graph import Array, Tensors
+from npubench.quant.analysis.formats import (
+    Advice,
+    explain_half,
+    explain_integers,
+    half_storage,
+    integer_storage,
+)
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site
+from npubench.quant.analysis.sweep import Sweep
+from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
+from npubench.quant.calibration.statistics import Statistics
+from npubench.quant.core.plan import LayerPlan, QuantPlan
+from npubench.quant.core.program import Program, QuantizedPort, Simulator
+from npubench.quant.core.target import QuantTarget
+
+_ADVICE = Advice("keep it in a wider format", "choose a method that clips", "calibrate it by its extremes")
+
+
+class QuantAnalysis(AnalysisTarget):
+    """The analysis of a `QuantTarget`'s plan. `statistics` are the calibration's, and none for saved ranges.
+
+    A subclass adds the vendor's own causes and a `sweep`. A target that cannot `lower` overrides `load`,
+    `load_tapped` and `real`.
+    """
+
+    _steps: Mapping[tuple[str, ...], LayerPlan]
+
+    def __init__(self, target: QuantTarget, plan: QuantPlan, statistics: dict[str, Statistics]) -> None:
+        self.quantizer, self.plan, self.statistics, self.graph = target, plan, statistics, plan.network.graph
+        layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
+        self.sites = [*input_sites(self.graph), *layers]
+        self._steps = dict(zip((site.outputs for site in layers), plan.steps, strict=True))
+        ports = {name: plan.port(name) for site in self.sites for name in site.outputs}
+        self._storages = {name: _storage(port) for name, port in ports.items()}
+        self._inner = {x: ports[x] for x in ports.keys() - {*self.graph.inputs, *self.graph.outputs}}
+
+    def storage(self, tensor: str) -> Storage | None:
+        return self._storages.get(tensor)
+
+    def lowered(self, site: FusedLayer) -> Run:
+        return self.load(self.plan.only(self._steps[site.outputs]), threads=1)
+
+    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+        if not evidence.storage.step:
+            return explain_half(evidence, "see `bench backends --settings`.")
+        if site.nodes and not evidence.from_storage:
+            message = "Its weights and integer arithmetic lose more than the rounding of its output does."
+            return Diagnosis("arithmetic", message, _ADVICE.wider.capitalize())
+        return explain_integers(evidence, _ADVICE)
+
+    def sweep(self) -> Sweep | None:
+        """The quantizer's other settings, if it has any to try. It is asked only if there are statistics."""
+        return None
+
+    def load(self, plan: QuantPlan, threads: int) -> Run:
+        """Load a plan, to run from real values to real values."""
+        return Simulator(self._lower(plan), threads).run
+
+    def load_tapped(self, taps: Sequence[str], threads: int) -> tuple[Run, Run]:
+        """Load the plan as it is, and so that it also gives its inputs and `taps`, each to pass to `real`."""
+        plain, program = self._lower_both(taps)
+        simulator = Simulator(program, threads)
+
+        def tapped(feeds: Tensors) -> Tensors:
+            seen = {port.name: port.encode(feeds[port.name]) for port in program.inputs}
+            seen |= simulator.execute(seen)
+            ends = (port for port in (*program.inputs, *program.outputs) if port.name not in self._inner)
+            return seen | {port.name: port.decode(seen[port.name]) for port in ends}
+
+        return Simulator(plain, threads).run, tapped
+
+    def real(self, name: str, tapped: Array) -> Array:
+        return self._inner[name].decode(tapped) if name in self._inner else tapped
+
+    def _lower(self, plan: QuantPlan, taps: Sequence[str] = ()) -> Program:
+        if (program := self.quantizer.lower(plan, taps)) is None:
+            raise UnsupportedError("This backend's quantizer cannot be simulated layer by layer.")
+        return program
+
+    def _lower_both(self, taps: Sequence[str]) -> tuple[Program, Program]:
+        return self._lower(self.plan), self._lower(self.plan, taps)
+
+
+def _storage(port: QuantizedPort) -> Storage | None:
+    if port.format:
+        return integer_storage(port.format)
+    return half_storage(saturate=False) if port.buffer_dtype == "float16" else None
