@@ -12,7 +12,7 @@ import numpy as np
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
 from npubench.models.serde import bodies
-from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW, is_fp16_mask
+from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW, is_fp16_mask, to_fp16
 from npubench.quant.core.fusion import FusedGroup
 from npubench.quant.targets.ascend import rounding, subgraphs
 from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
@@ -176,7 +176,7 @@ class _Lowering:
             # An open end of a Clip is often written as the largest float.
             if not is_mask and node.op != "Clip":
                 self.clipped_weights[node.name] += rounding.count_overflows(values)
-        stored = self.builder.cast(rounding.to_fp16(values, saturate), np.float32)
+        stored = self.builder.cast(to_fp16(values, saturate), np.float32)
         return _Value(stored, True, float(np.float16(bound)), is_mask)
 
     def _round(self, value: _Value, layer: str, nan_free: bool) -> _Value:
