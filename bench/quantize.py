@@ -139,7 +139,3 @@ def _add_accuracy(record: QuantizedModel, plan: QuantPlan, accuracy: dict[str, D
                 record.samples = max(record.samples, measured.samples)
                 for tensor in (buffer, record.tensors.get(port.name, buffer)):
                     tensor.cosine, tensor.mse = measured.cosine, measured.mse
-
-
-def noe_options(workload, settings):  # SHIM
-    return parse_options("noe", workload.options.get("noe", {}) | dict(settings))

@@ -103,7 +103,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
         options = self.options
         if options.ranges:
             raise InputError("Tuning chooses the ranges itself. Leave out `ranges`.")
-        return NoeTuner(options.settings(), options.read_cfg(), options.findings())
+        return NoeTuner(self.quant_target(), options.exact_ranges)
 
     @classmethod
     def devices(cls) -> "NpuDevices":

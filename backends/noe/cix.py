@@ -10,6 +10,7 @@ CIX = Container(".cix", "cixbuild", version=1)
 
 
 def write_cix(path: Path, program: Program) -> None:
+    """Save a program as a simulated `.cix`."""
     ports = {
         "inputs": [port.to_json() for port in program.inputs],
         "outputs": [port.to_json() for port in program.outputs],
@@ -18,6 +19,7 @@ def write_cix(path: Path, program: Program) -> None:
 
 
 def read_cix(data: bytes, origin: str) -> Program:
+    """The program in a simulated `.cix`. `origin` names it in errors."""
     parts = CIX.read(data, origin)
     ports = json.loads(parts["ports.json"])
     inputs, outputs = (tuple(map(QuantizedPort.from_json, ports[side])) for side in ("inputs", "outputs"))

@@ -23,6 +23,8 @@ _CALIBRATION_KEYS = (
 
 
 class BaseNoeOptions(Options):
+    """The settings that are npubench's own. `NoeOptions` adds a field for each [Optimizer] key."""
+
     cfg: Path | None = Field(None, description="A cixbuild file to take the settings from.")
     working_folder: Path | None = Field(
         None, exclude=True, description="Where the cfg's opt_config starts from, if it is not beside the cfg."
@@ -59,11 +61,13 @@ class BaseNoeOptions(Options):
         return own + (cfg.places(cfg.optimizer["opt_config"]) if cfg and cfg.opt_config else [])
 
     def settings(self) -> Settings:
+        """The quantizer's settings: those stated, over the cfg's or the recommended ones."""
         stated, cfg = self._stated(), self.read_cfg()
         settings = cfg.settings(stated) if cfg else Settings.parse(RECOMMENDED | stated)
         return replace(settings, exact_ranges=self.exact_ranges)
 
     def findings(self) -> list[Finding]:
+        """What to know about the cfg and the saved ranges."""
         found = list(cfg.findings()) if (cfg := self.read_cfg()) else []
         if self.ranges:
             # The name alone: a finding is cached, and may come from another machine's copy of the file.

@@ -23,6 +23,7 @@ class InputRanges:
         self.bounds: Bounds = {}
 
     def add(self, feeds: Mapping[str, Array]) -> None:
+        """Widen the bounds to hold one sample."""
         for name, values in feeds.items():
             if values.dtype.kind == "f" and values.size:
                 low, high = self.bounds.get(name, (np.inf, -np.inf))
@@ -30,6 +31,8 @@ class InputRanges:
 
 
 class RangeCheck:
+    """Compares the inputs' ranges with those that were `calibrated`."""
+
     def __init__(self, calibrated: Bounds) -> None:
         self._calibrated = calibrated
         self._seen = InputRanges()
@@ -37,6 +40,7 @@ class RangeCheck:
         self._outside: Counter[str] = Counter()
 
     def add(self, feeds: Mapping[str, Array]) -> None:
+        """Count one sample."""
         self._seen.add({name: feeds[name] for name in self._calibrated})
         for name, (low, high) in self._calibrated.items():
             values, margin = feeds[name], _MARGIN * (high - low)
@@ -44,6 +48,7 @@ class RangeCheck:
             self._outside[name] += int(np.count_nonzero((values < low - margin) | (values > high + margin)))
 
     def findings(self) -> Iterator[Finding]:
+        """A warning for each input that leaves its calibrated range, or uses little of it."""
         for name, (low, high) in self._seen.bounds.items():
             floor, ceiling = self._calibrated[name]
             share = self._outside[name] / self._values[name]

@@ -28,11 +28,14 @@ _KLD_CANDIDATES = 10
 
 @dataclass(frozen=True)
 class CalibrationMethod:
+    """A rule that picks a range: extremes, deviations, ACIQ (Banner et al., 2018) or least KL divergence."""
+
     kind: str
     number: float = 1.0
 
     @classmethod
     def parse(cls, text: str) -> "CalibrationMethod":
+        """The method that a cfg's text names, or `ValueError`."""
         match = _SPELLING.fullmatch(text)
         if match is None:
             raise ValueError(
@@ -52,6 +55,7 @@ class CalibrationMethod:
 
     @property
     def detail(self) -> Detail:
+        """The statistics that it needs."""
         return _DETAIL.get(self.kind, Detail.EXTREMES)
 
     def ranges(self, seen: Statistics, bits: int, symmetric: bool) -> tuple[Array, Array]:
@@ -60,6 +64,7 @@ class CalibrationMethod:
         return np.minimum(low, 0), np.maximum(high, 0)
 
     def ends(self, seen: Statistics, bits: int, symmetric: bool) -> tuple[Array, Array]:
+        """Each row's low and high end."""
         if self.kind == "mean":
             return seen.low, seen.high
         if self.kind in ("extrema", "percentile"):

@@ -27,7 +27,10 @@ Stream = Callable[[Tensors, int], Iterable[tuple[str, Array]]]
 
 @dataclass(frozen=True)
 class ObserverSettings:
-    """`floor` says that the tensor is never negative, which saves looking for its smallest value."""
+    """What to measure of one tensor.
+
+    `floor` says that the tensor is never negative, which saves looking for its smallest value.
+    """
 
     detail: Detail
     momentum: float
@@ -41,7 +44,10 @@ def gather_statistics(
     batch_size: int,
     threads: int,
 ) -> dict[str, Statistics]:
-    """Memory does not depend on the number of samples, nor the result on `threads`."""
+    """Run the samples through the float model, and return each watched tensor's statistics.
+
+    Memory does not depend on the number of samples, nor the result on `threads`.
+    """
     at_once = min(threads, _MOST_BATCHES_AT_ONCE, -(-len(samples) // batch_size))
     # Whole inferences side by side use the cores better than one inference split between them.
     observer = _Observer(model, watches, threads // at_once)

@@ -22,7 +22,9 @@ class Detail(IntEnum):
 
 @dataclass(frozen=True)
 class Statistics:
-    """Float32 arrays with one entry for each row: a whole activation, or a channel of weights.
+    """What calibration has seen of a tensor.
+
+    Float32 arrays with one entry for each row: a whole activation, or a channel of weights.
 
     `smallest` and `largest` are over all data. The rest are moving averages over batches, and each batch's
     histogram spans its own extremes.
@@ -38,13 +40,16 @@ class Statistics:
     histogram: Array | None = None
 
     def within(self, floor: float, ceiling: float) -> "Statistics":
+        """These statistics with the extremes clipped."""
         ends = ("smallest", "largest", "low", "high")
         return replace(self, **{end: getattr(self, end).clip(floor, ceiling) for end in ends})
 
     def extremes_of(self, row: int) -> "Statistics":
+        """One row's extremes."""
         return Statistics(*(end[row : row + 1] for end in (self.smallest, self.largest, self.low, self.high)))
 
     def followed_by(self, batch: "Statistics", momentum: float | Array) -> "Statistics":
+        """These statistics after one more batch."""
         kept, taken = np.asarray(momentum, np.float32), np.asarray(1 - momentum, np.float32)
         averages = {
             field.name: kept * old + taken * getattr(batch, field.name)
@@ -71,14 +76,17 @@ class BatchSummary:
         self._histograms: list[Array] = []
 
     def add_extremes(self, smallest: Array, largest: Array) -> None:
+        """Count a part of which only the extremes are known."""
         self._extremes.append((smallest, largest))
 
     def first_pass(self, part: Array) -> None:
+        """Measure a part's extremes and moments."""
         self.add_extremes(part.min(axis=1), part.max(axis=1))
         if self.detail >= Detail.MOMENTS:
             self._moments.append((part.shape[1], part.mean(axis=1), part.var(axis=1)))
 
     def second_pass(self, part: Array) -> None:
+        """Measure a part's deviation and histogram."""
         if self.detail >= Detail.DEVIATION:
             distance = part - self._mean()[:, None]
             self._deviations.append(np.abs(distance, out=distance).mean(axis=1))
@@ -86,6 +94,7 @@ class BatchSummary:
             self._histograms.append(np.stack(list(map(_histogram, part, *self._span()))))
 
     def statistics(self) -> Statistics:
+        """The whole batch's statistics."""
         smallest, largest = self._span()
         found = Statistics(smallest, largest, smallest, largest)
         if self.detail >= Detail.MOMENTS:

@@ -28,19 +28,23 @@ class Expr:
 
     @cached_property
     def name(self) -> str:
+        """The tensor's name, with its axes in order."""
         return (
             self.builder.add("Transpose", self.tensor, perm=list(self.order)) if self.order else self.tensor
         )
 
     @classmethod
     def of(cls, builder: GraphBuilder, values: ArrayLike) -> "Expr":
+        """A constant."""
         array = np.asarray(values)
         return cls(builder, builder.constant(array), array.dtype)
 
     def named(self, name: str, dtype: DTypeLike | None = None) -> "Expr":
+        """Another tensor of the same graph."""
         return Expr(self.builder, name, self.dtype if dtype is None else np.dtype(dtype))
 
     def apply(self, op: str, *others: "Expr | ArrayLike", **attributes: Any) -> "Expr":
+        """The result of an ONNX operator on this and `others`."""
         operands = [other if isinstance(other, Expr) else np.asarray(other, self.dtype) for other in others]
         if op in _ELEMENTWISE and all(
             other.order == self.order if isinstance(other, Expr) else not other.ndim for other in operands
@@ -77,29 +81,37 @@ class Expr:
         return self.apply("Round")
 
     def floor(self) -> "Expr":
+        """Round down."""
         return self.apply("Floor")
 
     def clip(self, low: float, high: float) -> "Expr":
+        """Hold within the limits."""
         return self.apply("Clip", low, high)
 
     def cast(self, dtype: DTypeLike) -> "Expr":
+        """Convert to another type."""
         return self if self.dtype == dtype else self.each("Cast", dtype=dtype, to=element_type(dtype))
 
     def reshape(self, shape: Sequence[int]) -> "Expr":
+        """Give another shape."""
         return self.named(self.builder.reshape(self.name, shape))
 
     def transpose(self, order: Sequence[int]) -> "Expr":
+        """Permute the axes, without a node until one is needed."""
         if list(order) == sorted(order):
             return self
         whole = [self.order[axis] for axis in order] if self.order else list(order)
         return replace(self, order=() if whole == sorted(whole) else tuple(whole))
 
     def reduce(self, op: str, axes: Sequence[int]) -> "Expr":
+        """Apply a Reduce operator."""
         return self.named(self.builder.reduce(op, self.name, axes))
 
     def take(self, indices: ArrayLike, axis: int) -> "Expr":
+        """Gather along an axis."""
         return self.apply("Gather", Expr.of(self.builder, np.asarray(indices, np.int64)), axis=axis)
 
     def slice(self, starts: Sequence[int], ends: Sequence[int]) -> "Expr":
+        """Slice the leading axes."""
         bounds = (Expr.of(self.builder, np.array(bound, np.int64)) for bound in (starts, ends))
         return self.apply("Slice", *bounds)

@@ -14,19 +14,23 @@ class FusedGroup:
 
     @property
     def head(self) -> Node:
+        """The first node."""
         return self.nodes[0]
 
     @property
     def name(self) -> str:
+        """The first node's name."""
         return self.head.name
 
     @property
     def inputs(self) -> list[str]:
+        """The tensors read from outside."""
         inner = {name for node in self.nodes for name in node.outputs}
         return list(dict.fromkeys(name for node in self.nodes for name in node.reads if name not in inner))
 
     @property
     def outputs(self) -> list[str]:
+        """The last node's outputs."""
         return [name for name in self.nodes[-1].outputs if name]
 
 

@@ -20,8 +20,11 @@ _INEXACT_OPTIMIZERS = (
 
 @dataclass(frozen=True)
 class QuantizedPort:
-    """An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they
-    are related by quantization."""
+    """A program's input or output.
+
+    An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they are
+    related by quantization.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -30,21 +33,21 @@ class QuantizedPort:
     format: QuantParams | None = None
 
     @property
-    def scale(self) -> float:
-        return self.reciprocal
-
-    @property
     def reciprocal(self) -> float:
+        """The format's 1 / scale, or 1."""
         return float(self.format.reciprocal) if self.format else 1.0
 
     @property
     def zero(self) -> int:
+        """The format's negated zero point, or 0."""
         return self.format.zero if self.format else 0
 
     def encode(self, values: Array) -> Array:
+        """Real values as the buffer holds them."""
         return self.format.quantize(values) if self.format else values.astype(self.buffer_dtype, copy=False)
 
     def decode(self, buffer: Array) -> Array:
+        """A buffer as real values."""
         values = self.format.dequantize(buffer) if self.format else buffer
         return values.astype(self.dtype, copy=self.format is None).reshape(self.shape)
 
@@ -65,6 +68,8 @@ class QuantizedPort:
 
 @dataclass(frozen=True)
 class Program:
+    """A serialized ONNX graph that computes a chip's arithmetic, with its inputs and outputs."""
+
     graph: bytes
     inputs: tuple[QuantizedPort, ...]
     outputs: tuple[QuantizedPort, ...]
@@ -90,6 +95,7 @@ class Simulator:
         self._executor = Executor(program.graph, threads, _INEXACT_OPTIMIZERS)
 
     def execute(self, buffers: Mapping[str, Array]) -> Tensors:
+        """Run from buffers to buffers."""
         feeds = {
             port.name: buffers[port.name]
             if port.format
@@ -100,5 +106,6 @@ class Simulator:
         return {port.name: results[port.name].astype(port.buffer_dtype, copy=False) for port in self.outputs}
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        """Run from real values to real values."""
         results = self.execute({port.name: port.encode(feeds[port.name]) for port in self.inputs})
         return {port.name: port.decode(results[port.name]) for port in self.outputs}

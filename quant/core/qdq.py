@@ -22,6 +22,7 @@ _WAITING = "com.microsoft"
 
 
 def qdq_model(plan: QuantPlan) -> onnx.ModelProto:
+    """The plan's float graph with QuantizeLinear and DequantizeLinear around each layer."""
     model = _Writer(plan).write()
     opset = plan.network.graph.opset
     if opset < _SIXTEEN_BIT_OPSET and any(node.domain == _WAITING for node in model.graph.node):
@@ -81,7 +82,7 @@ class _Writer:
             if name in self._graph.constants and step.on_integers and not stored.whole:
                 values = stored.quantize(self._graph.constants[name])
                 local[name] = self._dequantize(
-                    values, 1 / stored.reciprocal, np.array(-stored.zero, stored.dtype)
+                    values, stored.scale, np.array(stored.zero_point, stored.dtype)
                 )
         nodes = layer.source
         if step.weights and layer.op in LINEAR:
@@ -135,9 +136,9 @@ class _Writer:
         return weights[0] if groups == 1 else self._builder.add("Concat", *weights, axis=0)
 
     def _round_trip(self, name: str, stored: QuantParams, output: str | None = None) -> str:
-        step, limits = np.float32(1 / stored.reciprocal), integer_limits(stored.storage_bits, stored.signed)
+        step, limits = stored.scale, integer_limits(stored.storage_bits, stored.signed)
         # A range that starts above zero has a zero point that its type cannot hold.
-        zero = np.clip(-stored.zero, *limits).astype(stored.dtype)
+        zero = np.clip(stored.zero_point, *limits).astype(stored.dtype)
         offset = np.float32((stored.zero + int(zero)) * step)
         if stored.bits != stored.storage_bits:
             name = self._builder.add("Clip", name, *stored.dequantize(stored.limits))

@@ -14,6 +14,7 @@ SCHEMA_VERSION = 1
 
 
 def describe_plan(plan: QuantPlan) -> dict[str, Any]:
+    """The part of quant.json that a plan decides. Its `scale` and `zp` are in cixbuild's convention."""
     graph = plan.network.graph
     return {
         "schema_version": SCHEMA_VERSION,
@@ -43,6 +44,7 @@ def _describe_tensor(plan: QuantPlan, name: str) -> dict[str, Any]:
 
 
 def read_ranges(path: Path, network: LayerGraph) -> dict[str, Range]:
+    """The ranges in a saved quant.json, which must cover `network`."""
     try:
         saved = json.loads(path.read_bytes())
         if saved["schema_version"] > SCHEMA_VERSION:

@@ -30,10 +30,12 @@ class Filter:
 
     @property
     def is_depthwise(self) -> bool:
+        """Whether each channel is a group."""
         return 1 < self.window.group == len(self.weight) and self.weight.shape[1] == 1
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether it is a plain matrix product over the channels."""
         return self.weight[0, 0].size == 1 and self.window == Window.plain(self.weight.ndim - 2)
 
 

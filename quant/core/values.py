@@ -57,6 +57,7 @@ class Value:
 
     @classmethod
     def from_bytes(cls, data: Expr, stored: QuantParams, shape: tuple[int, ...]) -> "Value":
+        """The value whose `bytes` are `data`."""
         return cls(stored, shape, _unpack(data, 1, byte_zero(stored)), data)
 
     @classmethod
@@ -90,11 +91,13 @@ class Value:
 
     @classmethod
     def quantizing(cls, real: Expr, stored: QuantParams, shape: tuple[int, ...]) -> "Value":
+        """Quantize real values."""
         raw = (real * stored.reciprocal - stored.zero).round().clip(*stored.limits)
         return cls.from_centred(raw + stored.zero, stored, shape)
 
     @classmethod
     def constant(cls, builder: GraphBuilder, values: Array, stored: QuantParams) -> "Value":
+        """Quantize a constant."""
         raw = stored.quantize(values)
         if byte_zero(stored) is None:
             value = cls(stored, raw.shape, Expr.of(builder, raw).cast(np.float32) + stored.zero)
@@ -106,10 +109,12 @@ class Value:
 
     @property
     def is_scalar_constant(self) -> bool:
+        """Whether this is one known number."""
         return self.table is not None and self.source is None
 
     @property
     def origin(self) -> "Value":
+        """The value that `table` is indexed by."""
         return self.source or self
 
     @property
@@ -118,12 +123,14 @@ class Value:
         return (self.format.levels if self.table is None else self.table) + self.format.zero
 
     def times(self, factor: float) -> Expr:
+        """q + zero, multiplied by `factor`."""
         if self.bytes is None:
             return self.centred if factor == 1 else self.centred * factor
         return _unpack(self.bytes, factor, byte_zero(self.format))
 
     def real(self) -> Expr:
-        return self.times(float(np.float32(1) / self.format.reciprocal))
+        """The real values."""
+        return self.times(float(self.format.scale))
 
     def raw(self) -> Expr:
         """q in float32."""
@@ -144,6 +151,7 @@ class Value:
         return Value.from_bytes(move(self.bytes), self.format, shape)
 
     def channels(self, picked: Array) -> "Value":
+        """Some channels, in the order given."""
         whole, picked = (self.shuffled[0], self.shuffled[1][picked]) if self.shuffled else (self, picked)
         builder, (order, undo) = self.centred.builder, channels_last(len(self.shape))
         shape = (self.shape[0], len(picked), *self.shape[2:])
@@ -161,6 +169,7 @@ class Value:
         return self.origin.looked_up(composed, stored) if self.source else self.looked_up(table, stored)
 
     def looked_up(self, table: Array, stored: QuantParams) -> "Value":
+        """The result of one lookup of q in `table`."""
         table = table.astype(np.int64)
         if self.shuffled:
             whole, picked = self.shuffled

@@ -37,6 +37,7 @@ class Window:
 
     @classmethod
     def plain(cls, rank: int, group: int = 1) -> "Window":
+        """The window with no stride, dilation or padding."""
         return cls([1] * rank, [1] * rank, [0] * 2 * rank, group)
 
     def places(self, kernel: Sequence[int], inside: Sequence[int], outputs: ArrayLike) -> tuple[Array, Array]:

@@ -22,12 +22,18 @@ class Product(NamedTuple):
 
 
 def multiply_accumulates(node: Node, graph: Graph) -> int:
-    """For convolutions, matrix products and recurrent layers; 0 for everything else."""
+    """A node's multiply-accumulates.
+
+    For convolutions, matrix products and recurrent layers; 0 for everything else.
+    """
     return prod(matrix_product(node, graph))
 
 
 def matrix_product(node: Node, graph: Graph) -> Product:
-    """Empty for a node that has none, and for one whose shapes depend on the data."""
+    """A node's work as matrix products.
+
+    Empty for a node that has none, and for one whose shapes depend on the data.
+    """
     if any(name and name not in graph.specs for name in (*node.inputs, *node.outputs)):
         return Product()
     shapes = [graph.specs[name].shape if name else () for name in node.inputs]

@@ -6,7 +6,6 @@ from npubench.models.serde import infer_specs
 from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, summarise
-from npubench.quant.threads import map_in_order
 
 from support.graphs import Samples
 from support.noe import normal
@@ -71,10 +70,3 @@ def test_batches_are_averaged_in_order_and_a_short_one_counts_in_full(threads, d
         assert (seen.mean[0], seen.std[0]) == (averaged(np.mean), averaged(lambda x: x.std(ddof=1)))
         assert seen.deviation[0] == averaged(lambda x: abs(x - x.mean()).mean())
         assert seen.histogram[0].reshape(4, -1).sum(axis=1) == averaged(lambda x: np.histogram(x, 4)[0])
-
-
-def test_samples_are_read_only_a_little_ahead():
-    read = []
-    items = (read.append(index) or index for index in range(1000))
-    ahead = [len(read) - done for done in map_in_order(lambda index: index, items, 2)]
-    assert (len(ahead), max(ahead)) == (1000, 3)

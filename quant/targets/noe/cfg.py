@@ -87,7 +87,10 @@ _ADDED_POSTPROCESS = re.compile(r"ssd(_resnet)?|yolo2|yolo3_(tiny|full)|(caffe_)
 
 @dataclass(frozen=True)
 class Cfg:
-    """Keys are lower case, and empty values are left out because they mean the default."""
+    """The sections of a cixbuild cfg.
+
+    Keys are lower case, and empty values are left out because they mean the default.
+    """
 
     path: Path
     parser: Mapping[str, str]
@@ -106,6 +109,7 @@ class Cfg:
         return self.places(name)[0]
 
     def path_findings(self, name: str) -> Iterator[Finding]:
+        """A warning if cixbuild would read another file of that name."""
         own, *others = self.places(name)
         if others and not own.samefile(others[0]) and not filecmp.cmp(own, others[0], shallow=False):
             yield Finding(
@@ -116,12 +120,14 @@ class Cfg:
 
     @property
     def model(self) -> Path:
+        """The ONNX file."""
         if "input_model" not in self.parser:
             raise InputError(f"{self.path} names no model. Add input_model = FILE.onnx under [Parser].")
         return self.file(self.parser["input_model"])
 
     @property
     def opt_config(self) -> Path | None:
+        """The file of settings for single layers, if there is one."""
         return self.file(self.optimizer["opt_config"]) if "opt_config" in self.optimizer else None
 
     def names(self, key: str) -> tuple[str, ...]:
@@ -130,6 +136,7 @@ class Cfg:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
+        """The inputs' shapes, as listed."""
         text = self.parser.get("input_shape", "")
         if not re.fullmatch(r"(\[[\d,\s]*\][,\s]*)*", text):
             raise InputError(f"{self.path}: input_shape = {text} should look like [1,3,224,224],[1,5].")
@@ -149,6 +156,7 @@ class Cfg:
             raise InputError(f"In {self.path}: {error}") from error
 
     def findings(self) -> Iterator[Finding]:
+        """What to know about the cfg's keys and paths."""
         known = [*_READ, *_HARMLESS, *_NOT_SIMULATED]
         for key in (key for key in self.optimizer if key not in known):
             guess = "".join(f" Did you mean {near}?" for near in get_close_matches(key, known, 1))
@@ -182,6 +190,7 @@ class Cfg:
 
 
 def read_cfg(path: Path) -> Cfg:
+    """Read a cfg, or raise `InputError`."""
     # An indented key is a key, as pasted from a web page, and not more of the line before.
     text = re.sub(r"(?m)^[ \t]+(?=\w+\s*=|\[[A-Za-z]+\])", "", _read_text(path))
     ini = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))

@@ -22,16 +22,21 @@ _SMALLEST_PERCENTILE = 50
 
 
 def is_approximate(step: NoeLayerPlan) -> bool:
+    """Whether an integer layer takes the float fallback."""
     return step.kernel is None and not step.float_type
 
 
 def is_float(step: NoeLayerPlan) -> bool:
-    """Layers that only handle indices and shapes were never candidates."""
+    """Whether a layer was left in float.
+
+    Layers that only handle indices and shapes were never candidates.
+    """
     tensors = (*step.layer.reads, *filter(None, step.layer.outputs))
     return bool(step.float_type) and any(step.graph.specs[name].is_float for name in tensors)
 
 
 def has_unlike_ranges(step: NoeLayerPlan, plan: NoePlan) -> bool:
+    """Whether a Concat joins a tensor with one of far wider range."""
     if step.layer.op != "Concat" or step.float_type or step.output.bits > 8:
         return False
     spans = [plan.ranges[name].high - plan.ranges[name].low for name in step.operands]
@@ -39,6 +44,7 @@ def has_unlike_ranges(step: NoeLayerPlan, plan: NoePlan) -> bool:
 
 
 def plan_findings(plan: NoePlan) -> Iterator[Finding]:
+    """The findings about a plan."""
     steps = plan.steps
 
     def about(

@@ -23,10 +23,12 @@ _FEWEST_POSITIONS = 512
 
 
 def parts(length: int, step: int) -> list[slice]:
+    """Slices that divide `length` into steps."""
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def for_each(compute: Callable[[_Part], None], pieces: Sequence[_Part], spread: Spread) -> None:
+    """Compute every piece, on several threads if there are several."""
     list((spread if len(pieces) > 1 else map)(np.errstate(all="ignore")(compute), pieces))
 
 
@@ -50,7 +52,10 @@ def convolve(
     dtype: DTypeLike,
     spread: Spread,
 ) -> Array:
-    """`taps` is the view that `windows` gives."""
+    """A convolution with its bias and activation, band by band.
+
+    `taps` is the view that `windows` gives.
+    """
     batch, channels, depth = len(taps), weight.shape[1], weight[0].size
     groups, (height, *others) = taps.shape[1] // channels, taps.shape[weight.ndim :]
     matrix, offsets = weight.reshape(groups, -1, depth).astype(np.float64), bias.reshape(groups, -1, 1)

@@ -31,7 +31,10 @@ _VALUES_RESIZED_AT_ONCE = 1 << 16
 
 
 def cost(network: NoeLayerGraph) -> int:
-    """Of one sample, in multiply-accumulates."""
+    """The float pass's work for one sample.
+
+    Of one sample, in multiply-accumulates.
+    """
     graph = network.graph
     taps = sum(
         graph.specs[layer.outputs[0]].size * (1 if layer.weight is None else prod(layer.weight.shape[2:]))
@@ -52,7 +55,10 @@ class _Job:
 
 
 class FloatPass:
-    """Layers without a formula of the vendor's own run on ONNX Runtime. Several samples may go at once."""
+    """The float model, layer by layer, with the vendor's roundings.
+
+    Layers without a formula of the vendor's own run on ONNX Runtime. Several samples may go at once.
+    """
 
     def __init__(self, network: NoeLayerGraph) -> None:
         self._graph, self._layers = network.graph, network.layers

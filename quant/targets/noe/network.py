@@ -84,10 +84,6 @@ def _as_written(numbers: dict[str, float]) -> dict[str, float]:
     return {key: round(value, 6) for key, value in numbers.items()}
 
 
-def lone_graph(graph: Graph, layer: Operator) -> Graph:  # SHIM
-    return layer.graph(graph)
-
-
 def _check_supported(node: Node, graph: Graph) -> None:
     if node.domain:
         reason = f"it belongs to the operator set {node.domain}"

@@ -80,6 +80,7 @@ class Planner:
                 self.float_types[name] = float_type
 
     def step(self, layer: Operator, rule: Rule) -> NoeLayerPlan:
+        """Plan the next layer."""
         settings = self._settings.for_layer(layer.name, *rule.types)
         operands = tuple(
             name for name in layer.inputs[: rule.operands] if name and self._graph.specs[name].is_float

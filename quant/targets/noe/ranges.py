@@ -63,6 +63,7 @@ def measures_exactly(network: NoeLayerGraph, settings: Settings, samples: int) -
 def choose_ranges(
     network: NoeLayerGraph, settings: Settings, statistics: Mapping[str, Statistics]
 ) -> dict[str, Range]:
+    """Each activation's range, by its own calibration method."""
     # ONNX Runtime's approximations of these overshoot 1 by an ulp.
     bounded = {layer.outputs[0] for layer in network.layers if layer.op in ("Sigmoid", "Tanh")}
     return {
@@ -72,6 +73,7 @@ def choose_ranges(
 
 
 def constant_range(values: Array, settings: LayerSettings) -> Range:
+    """The range of a constant operand."""
     with np.errstate(all="ignore"):
         return _range(
             summarise(as_row(values), settings.calibration_strategy_for_activation.detail), settings

@@ -34,8 +34,10 @@ def requantize(
     floor: bool = False,
     possible: Array | None = None,
 ) -> Value:
-    """`bound` is the accumulator's largest magnitude, and `possible` lists every value it can take, if
-    known."""
+    """An accumulator as a value in the output's format.
+
+    `bound` is the accumulator's largest magnitude, and `possible` lists every value it can take, if known.
+    """
     factor = None
     if bound <= FLOAT32_WHOLE and stored.bits == 8:
         reach = np.full(rescale.multiplier.size, bound)

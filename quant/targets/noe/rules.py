@@ -44,10 +44,12 @@ class Widths(Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """The first `operands` inputs are data, or all of them if None.
+    """An entry of the operator table.
 
-    With no `kernel`, the layer is dequantized, computed in float and quantized: the float fallback,
-    where the vendor's is not known. With `floating`, it has no integer form at all.
+    The first `operands` inputs are data, or all of them if None.
+
+    With no `kernel`, the layer is dequantized, computed in float and quantized: the float fallback, where the
+    vendor's is not known. With `floating`, it has no integer form at all.
     """
 
     type: str
@@ -60,6 +62,7 @@ class Rule:
 
     @property
     def types(self) -> tuple[str, ...]:
+        """The names by which a selector picks the layer."""
         return (self.type, self.function) if self.function else (self.type,)
 
 
@@ -142,6 +145,7 @@ _RANKERS = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "TopK"})
 
 
 def rules_for(layers: Sequence[Operator], graph: Graph) -> list[Rule]:
+    """Each layer's rule."""
     ranked, read = set[str](), {name for layer in layers for name in layer.reads}
     for layer in reversed(layers):
         if layer.op in _RANKERS or not ranked.isdisjoint(layer.outputs):

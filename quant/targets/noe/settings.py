@@ -106,6 +106,7 @@ class LayerSettings:
 
     @property
     def activation_method(self) -> QuantScheme:
+        """The activations' scheme, which is symmetric at 16 bits."""
         method = self.quantize_method_for_activation
         return (
             QuantScheme("symmetric_restricted_range")
@@ -115,6 +116,7 @@ class LayerSettings:
 
     @property
     def fit_bits(self) -> int:
+        """The width of a rescale's multiplier."""
         return self.multiplier_bits or self.activation_bits
 
 
@@ -135,9 +137,11 @@ class Override:
 
     @property
     def selector(self) -> str:
+        """The selector as a cfg spells it."""
         return f"{{{self.pattern.pattern}}}" if self.pattern else f"[{', '.join(sorted(self.types))}]"
 
     def picks(self, name: str, types: Iterable[str]) -> bool:
+        """Whether it applies to a layer."""
         return (
             bool(self.pattern.match(name))
             if self.pattern
@@ -147,7 +151,10 @@ class Override:
 
 @dataclass(frozen=True)
 class Settings:
-    """`by_layer` is an `opt_config` file's content. `text` is what the settings were parsed from."""
+    """The [Optimizer] section, parsed.
+
+    `by_layer` is an `opt_config` file's content. `text` is what the settings were parsed from.
+    """
 
     base: LayerSettings = field(default_factory=LayerSettings)
     overrides: tuple[Override, ...] = ()
@@ -163,7 +170,10 @@ class Settings:
     def parse(
         cls, text: Mapping[str, str], by_layer: Mapping[str, Mapping[str, str]] | None = None
     ) -> "Settings":
-        """Both arguments are keyed by the names in `KEYS`."""
+        """Read a cfg's lines and an `opt_config`'s, or raise `InputError`.
+
+        Both arguments are keyed by the names in `KEYS`.
+        """
         base, overrides = {}, list[Override]()
         for key, line in text.items():
             if key != "calibration_batch_size":
@@ -202,7 +212,9 @@ class Settings:
         return [self.overrides[at] for at in sorted(likely) if self.overrides[at].picks(name, types)]
 
     def for_layer(self, name: str, *types: str) -> LayerSettings:
-        """`types` is the vendor's layer type, then for an Activation its function.
+        """The settings of one layer.
+
+        `types` is the vendor's layer type, then for an Activation its function.
 
         The type beats the function, which beats the first matching name; `opt_config` beats them all.
         """

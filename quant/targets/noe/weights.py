@@ -6,7 +6,7 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.calibration.statistics import summarise
-from npubench.quant.core.params import QuantParams, integer_limits, scale_and_zero
+from npubench.quant.core.params import QuantParams, integer_limits, reciprocal_and_zero
 from npubench.quant.core.plan import QuantizedWeights
 from npubench.quant.targets.noe.rescale import Rescale
 from npubench.quant.targets.noe.settings import LayerSettings
@@ -14,17 +14,15 @@ from npubench.quant.targets.noe.settings import LayerSettings
 
 @dataclass(frozen=True)
 class WeightScales:
-    """One entry for each output channel. Where the shared shift failed, `pooled` channels share each
-    scale."""
+    """A layer's weight scales, in the vendor's convention, and its rescale.
+
+    One entry for each output channel. Where the shared shift failed, `pooled` channels share each scale.
+    """
 
     reciprocal: Array
     zero: Array
     rescale: Rescale
     pooled: int = 0
-
-    @property
-    def scale(self) -> Array:  # SHIM
-        return self.reciprocal
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,10 @@ def choose_scales(
     settings: LayerSettings,
     transposed: bool = False,
 ) -> WeightScales:
-    """`source` and `target` are the scales of the layer's input and output."""
+    """Choose the weights' scales, pooling channels until one shift fits all.
+
+    `source` and `target` are the reciprocals of the layer's input and output.
+    """
     method, strategy = settings.quantize_method_for_weight, settings.calibration_strategy_for_weight
     channels = len(weight)
     several = method.per_channel or groups > 1
@@ -63,7 +64,7 @@ def choose_scales(
         ends = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
         scale, zero = (
             np.repeat(part, length)[:channels]
-            for part in scale_and_zero(*ends, method, settings.weight_bits, True)
+            for part in reciprocal_and_zero(*ends, method, settings.weight_bits, True)
         )
         rescale = Rescale.fit(target / (source * scale), settings.fit_bits)
         if not (several and settings.unify_shifts_for_aiff):
@@ -83,6 +84,7 @@ def quantize_weights(
     settings: LayerSettings,
     transposed: bool = False,
 ) -> NoeWeights:
+    """Quantize a layer's weights and biases as the vendor does."""
     scales = choose_scales(weight, groups, source.reciprocal, target.reciprocal, settings, transposed)
     limits = integer_limits(settings.weight_bits, True, settings.quantize_method_for_weight.restricted)
     rows = weight.reshape(len(weight), -1) * scales.reciprocal[:, None]

@@ -9,12 +9,12 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.quant.core import sums as sum_kernels
 from npubench.quant.core.params import QuantParams
-from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.requantize import float32_factors
 from npubench.quant.targets.noe.rescale import Rescale
 
 from support import noe as rules
-from support.noe import normal, plan_for, simulator_for
+from support.noe import normal
+from support.vendor_terms import build_program, plan_for, simulator_for
 
 WIDTHS = [
     {},

@@ -50,6 +50,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def table(step: NoeLayerPlan, x: Value) -> Value:
+    """An activation as an interpolated lookup table."""
     items = 1 << min(x.format.bits, step.settings.lut_items_in_bits)
     points = spread(*x.format.limits, items - x.format.restricted)
     if x.format.restricted:
@@ -75,16 +76,19 @@ def interpolated(entries: Array, bits: int) -> Array:
 
 
 def relu(step: NoeLayerPlan, x: Value) -> Value:
+    """Relu or Relu6."""
     rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.output.bits)
     return requantize(x.centred, x.format.magnitude, rescale, step.output, x.shape, floor=True)
 
 
 def leaky_relu(step: NoeLayerPlan, x: Value) -> Value:
+    """LeakyRelu."""
     rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.settings.fit_bits)
     return activate(step, x.centred, x.format.magnitude, rescale, step.layer)
 
 
 def prelu(step: NoeLayerPlan, x: Value) -> Value:
+    """PRelu, with integer slopes."""
     unit = 1 << _PRELU_SLOPE_BITS
     slope = np.clip(np.rint(step.graph.constants[step.layer.inputs[1]] * unit), -32768, 32767) / unit
     rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.output.bits)
@@ -94,6 +98,7 @@ def prelu(step: NoeLayerPlan, x: Value) -> Value:
 
 
 def clip(step: NoeLayerPlan, x: Value) -> Value:
+    """Clip, with bounds finer than the output's levels."""
     out = step.output
     rescale = Rescale.fit(out.reciprocal / x.format.reciprocal, out.bits)
     fine = 1 << (_CLIP_EXTRA_BITS if out.bits == 8 else 0)

@@ -29,6 +29,7 @@ class Alignment:
 
 
 def are_aligned(a: QuantParams, b: QuantParams) -> bool:
+    """Whether the vendor takes two formats to have one scale."""
     return (
         bool(max(a.reciprocal, b.reciprocal) / (min(a.reciprocal, b.reciprocal) + _EPSILON) <= 1)
         and a.zero == b.zero
@@ -36,6 +37,7 @@ def are_aligned(a: QuantParams, b: QuantParams) -> bool:
 
 
 def binary(step: NoeLayerPlan, a: Value, b: Value) -> Value:
+    """Add, Sub, Mul, Max or Min."""
     op, activation = step.layer.op, step.layer.activation
     alignment = align(step, a.format, b.format)
     gain_a, gain_b = alignment.gains
@@ -82,6 +84,7 @@ def _exact_product(large: Value, small: Value, step: NoeLayerPlan, rescale: Resc
 
 
 def align(step: NoeLayerPlan, a: QuantParams, b: QuantParams) -> Alignment:
+    """How an elementwise layer brings its operands to one scale."""
     op, out, bits = step.layer.op, step.output, step.settings.fit_bits
     if op == "Mul":
         return Alignment((1, 1), Rescale.fit(out.reciprocal / (a.reciprocal * b.reciprocal), bits))
@@ -102,6 +105,7 @@ def align(step: NoeLayerPlan, a: QuantParams, b: QuantParams) -> Alignment:
 
 
 def concat(step: NoeLayerPlan, *parts: Value) -> Value:
+    """Concat, rescaling each part to the output's format."""
     out = step.output
     scales = [stored.reciprocal for stored in (*step.formats, out)]
     same_zero = all(stored.zero == out.zero for stored in step.formats)

@@ -14,6 +14,7 @@ from npubench.quant.targets.noe.step import NoeLayerPlan
 
 
 def convolution(step: NoeLayerPlan, x: Value) -> Value:
+    """A convolution with its fused activation."""
     assert step.weights
     weight = step.weights.values
     window = Window.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
@@ -23,7 +24,10 @@ def convolution(step: NoeLayerPlan, x: Value) -> Value:
 
 
 def transposed_convolution(step: NoeLayerPlan, x: Value) -> Value:
-    """One ordinary convolution gives each output phase its own channels, which are then interleaved."""
+    """A transposed convolution.
+
+    One ordinary convolution gives each output phase its own channels, which are then interleaved.
+    """
     assert step.weights
     options, rank = step.layer.attributes, len(x.shape) - 2
     strides = np.array(options.get("strides", [1] * rank))

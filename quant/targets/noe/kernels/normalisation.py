@@ -27,7 +27,10 @@ def group_size(layer: Node, graph: Graph) -> int:
 
 
 def hidden_format(size: int, settings: LayerSettings) -> QuantParams:
-    """Covers the most standard deviations that one of `size` values can lie from their mean."""
+    """The format of the standardised values.
+
+    Covers the most standard deviations that one of `size` values can lie from their mean.
+    """
     bits = settings.activation_bits
     reach = sqrt(size) * 2.0 ** (_narrowing(size) if bits == 8 else 0)
     return QuantParams.from_reciprocal(
@@ -39,6 +42,7 @@ def hidden_format(size: int, settings: LayerSettings) -> QuantParams:
 
 
 def normalise(step: NoeLayerPlan, x: Value) -> Value:
+    """Instance, group or layer normalisation."""
     size = group_size(step.layer, step.graph)
     stored, rows = hidden_format(size, step.settings), x.raw().reshape([-1, size])
     total = rows.cast(wide_enough(size << stored.bits)).reduce("ReduceSum", [1])

@@ -29,11 +29,13 @@ def is_spatial_mean(node: Node, graph: Graph) -> bool:
 
 
 def global_average(step: NoeLayerPlan, x: Value) -> Value:
+    """Global average pooling."""
     count = prod(x.shape) // prod(step.shape)
     return _summed(step, x, Rescale.fit(np.float32(1) / np.float32(count), _POOL_BITS))
 
 
 def reduction(step: NoeLayerPlan, x: Value) -> Value:
+    """ReduceMean or ReduceSum."""
     count = prod(x.shape) // prod(step.shape) if step.layer.op == "ReduceMean" else 1
     ratio = np.float32(1 / count) * (step.output.reciprocal / x.format.reciprocal)
     return _summed(step, x, Rescale.fit(ratio, step.output.bits))
@@ -55,6 +57,7 @@ def _summed(step: NoeLayerPlan, x: Value, rescale: Rescale) -> Value:
 
 
 def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
+    """Max pooling."""
     kernel = tuple(step.layer.attributes["kernel_shape"])
     window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
     # ONNX Runtime refuses padding as wide as the kernel, which a dilated `ceil_mode` window can need.
@@ -77,6 +80,7 @@ def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
 
 
 def average_pool(step: NoeLayerPlan, x: Value) -> Value:
+    """Average pooling."""
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
     window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
     counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])

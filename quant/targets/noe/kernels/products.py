@@ -14,6 +14,7 @@ _LONGEST_INT32_SUM = (1 << 31) // 255**2
 
 
 def fully_connected(step: NoeLayerPlan, x: Value) -> Value:
+    """A product with constant weights."""
     assert step.weights
     weight, bias, builder = step.weights.values, step.weights.bias, x.centred.builder
     zero = byte_zero(x.format)
@@ -30,6 +31,7 @@ def fully_connected(step: NoeLayerPlan, x: Value) -> Value:
 
 
 def matmul(step: NoeLayerPlan, a: Value, b: Value) -> Value:
+    """A product of two tensors."""
     bound = a.shape[-1] * a.format.magnitude * b.format.magnitude
     total = a.centred.cast(wide_enough(bound)).apply("MatMul", b.centred.cast(wide_enough(bound)))
     target = step.output.reciprocal * step.layer.attributes.get("factor", np.float32(1))
@@ -43,6 +45,7 @@ def matmul(step: NoeLayerPlan, a: Value, b: Value) -> Value:
 
 
 def batch_norm(step: NoeLayerPlan, x: Value) -> Value:
+    """A gain and an offset for each channel."""
     return scale_and_shift(step, x.centred, x.format.magnitude)
 
 

@@ -31,6 +31,7 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 
 
 def is_plain_resize(node: Node, graph: Graph) -> bool:
+    """Whether the Resize kernel covers this layer."""
     inside, outside, options = (
         graph.specs[node.inputs[0]].shape,
         graph.specs[node.outputs[0]].shape,
@@ -46,6 +47,7 @@ def is_plain_resize(node: Node, graph: Graph) -> bool:
 
 
 def resize(step: NoeLayerPlan, x: Value) -> Value:
+    """Nearest or bilinear Resize."""
     options = step.layer.attributes
     if options.get("mode", "nearest") == "nearest":
         pick = _NEAREST[options.get("nearest_mode", "round_prefer_floor")]

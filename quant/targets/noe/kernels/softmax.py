@@ -16,6 +16,7 @@ _LOG2_E = np.float32(1.442695)
 
 
 def final_softmax(step: NoeLayerPlan, x: Value) -> Value:
+    """Softmax by a table of exponentials."""
     stored, axis = x.format, step.layer.attributes.get("axis", -1)
     widest = (1 << stored.bits) - 1
     drops = spread(0, widest, 1 << min(stored.bits, step.settings.lut_items_in_bits)) - widest
@@ -36,6 +37,7 @@ def final_softmax(step: NoeLayerPlan, x: Value) -> Value:
 
 
 def inner_softmax(step: NoeLayerPlan, x: Value) -> Value:
+    """Softmax by powers of two."""
     axis = step.layer.attributes.get("axis", -1)
     top = 31 - floor(log2(x.shape[axis]))
     drops = np.arange(1 - (1 << x.format.bits), 1)

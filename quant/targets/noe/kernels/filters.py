@@ -1,1 +1,0 @@
-from npubench.quant.core.window import *  # noqa  SHIM

@@ -1,1 +1,0 @@
-from npubench.quant.core.sums import *  # noqa  SHIM

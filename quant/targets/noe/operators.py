@@ -1,1 +1,0 @@
-from npubench.quant.core.layers import *  # noqa  SHIM

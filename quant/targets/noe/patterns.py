@@ -1,1 +1,0 @@
-from npubench.quant.core.patterns import *  # noqa  SHIM

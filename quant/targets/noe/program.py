@@ -1,1 +1,0 @@
-from npubench.quant.core.program import *  # noqa  SHIM

@@ -1,1 +1,0 @@
-from npubench.quant.core.qdq import *  # noqa  SHIM

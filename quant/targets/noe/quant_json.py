@@ -1,1 +1,0 @@
-from npubench.quant.core.quant_json import *  # noqa  SHIM

@@ -1,1 +1,0 @@
-from npubench.quant.core.values import *  # noqa  SHIM
