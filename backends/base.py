@@ -73,10 +73,8 @@ class Artifact:
             reason = str(error) if isinstance(error, NpubenchError) else f"The cost model raised {error!r}."
             finding = Finding("no-estimate", f"The time on the chip could not be estimated. {reason}")
             return replace(self, findings=(*self.findings, finding))
-        latency = EstimatedLatency(
-            full.device, full.ms, full.low_ms, full.high_ms, full.caveats, full.threads
-        )
-        return replace(self, estimate=latency, facts=self.facts | {"estimate": full.summary()})
+        brief = EstimatedLatency(full.device, full.ms, full.low_ms, full.high_ms, full.caveats, full.threads)
+        return replace(self, estimate=brief)
 
 
 class Session(ABC):

@@ -60,9 +60,3 @@ class NoeClient:
     def _check(self, status: int) -> None:
         if status:
             raise RuntimeError(self.npu.noe_get_error_message(status))
-
-
-def Client(path: str | os.PathLike[str], threads: int) -> NoeClient:
-    from npubench.backends.noe import libnoe
-
-    return NoeClient(libnoe, libnoe.NPU(threads), path)

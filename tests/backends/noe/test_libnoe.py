@@ -23,7 +23,7 @@ IN, OUT = libnoe.NOE_TENSOR_TYPE_INPUT, libnoe.NOE_TENSOR_TYPE_OUTPUT
 
 @pytest.fixture(scope="module")
 def cix(tmp_path_factory):
-    return quantize(CASE / "build.cfg", settings={}, threads=1, out=tmp_path_factory.mktemp("cix")).files[0]
+    return quantize(CASE / "build.cfg", threads=1, out=tmp_path_factory.mktemp("cix")).files[0]
 
 
 @pytest.fixture
