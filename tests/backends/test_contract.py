@@ -18,12 +18,15 @@ from npubench.models.executor import Executor
 from npubench.models.graph import Node, TensorSpec
 from npubench.quant.metrics.outputs import distance
 
+from support import plugin
 from support.contract import inspect_outputs, outputs_survive_later_runs, run_on_views
 from support.graphs import Samples, model_of
 
 # Enough for int8, and far above what a swapped, stale or transposed output gets.
 LEAST_SQNR_DB = 25
 SHAPE = (1, 4, 6, 10)
+# Someone else's simulator must pass too.
+THIRD_PARTY = "acme"
 
 
 def network(rng):
@@ -43,8 +46,14 @@ def network(rng):
     return builder.finish(["a|<b>", "/head/z", "分数"])
 
 
-@pytest.fixture(scope="module", params=backend_names())
-def case(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def third_party(tmp_path_factory):
+    with plugin.installed(tmp_path_factory.mktemp("plugin"), {THIRD_PARTY: plugin.ACME[THIRD_PARTY]}):
+        yield
+
+
+@pytest.fixture(scope="module", params=[*backend_names(), THIRD_PARTY])
+def case(request, third_party, tmp_path_factory):
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("contract")
     model = model_of(network(rng), folder)
     samples = [{name: rng.random(SHAPE, np.float32) for name in model.graph.inputs} for _ in range(4)]
@@ -70,8 +79,11 @@ def case(request, tmp_path_factory):
 
 
 def test_it_names_its_device_and_the_kind_of_its_latency(case):
-    assert case.description.facts["device"]
-    assert (case.description.latency_kind == "simulator") == (case.name in ("ascend", "noe", "ncnn-arm"))
+    device, kind = case.description.facts["device"], case.description.latency_kind
+    assert device
+    assert kind in (["simulator"] if "simulat" in device.lower() else ["measured", "simulator"])
+    if case.name in ("onnxruntime", "ncnn-cpu", "ncnn-gpu", "ascend", "noe"):
+        assert (kind == "simulator") == (case.name in ("ascend", "noe"))
 
 
 def test_the_artifact_lists_its_files(case):

@@ -1,22 +1,17 @@
 import numpy as np
 import pytest
 
-from npubench.backends import registry
 from npubench.models.builder import GraphBuilder
 
-from support import fakes
+from support import fakes, plugin
 from support.graphs import save
 
 
 @pytest.fixture(scope="module")
 def fake_backends(tmp_path_factory):
     """The folder that registers `support.fakes`, already on the path."""
-    folder = fakes.register(tmp_path_factory.mktemp("plugin"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        registry.backend_locations.cache_clear()
+    with plugin.installed(tmp_path_factory.mktemp("plugin"), fakes.BACKENDS) as folder:
         yield folder
-    registry.backend_locations.cache_clear()
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 
 from npubench.bench.workers.host import Host
 from npubench.bench.workers.worker import Worker, WorkerTimeoutError
+from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import BackendError
 
 from support import fakes
@@ -100,3 +101,13 @@ def test_a_worker_has_the_present_folder_and_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("COLOUR", "green")
     with Worker("fake-a", timeout=60) as worker:
         assert worker.call(fakes.surroundings) == (tmp_path, "green")
+
+
+def test_a_worker_is_driven_as_the_manual_of_0_2_0_shows(doubling_model):
+    workload = prepare(resolve_workload(doubling_model))
+    with Worker("onnxruntime", timeout=300) as worker:
+        worker.call(Host.probe, {}, threads=2)
+        compiled = worker.call(Host.compile, workload.model, workload.calibration)
+        worker.call(Host.load, compiled.artifact)
+        worker.call(Host.first_run, next(iter(workload.evaluation)).feeds)
+        assert min(worker.call(Host.time, 0.001).run_ms) > 0

@@ -1,4 +1,4 @@
-"""Backends that go wrong on purpose, and the files that register them as a plug-in would."""
+"""Backends that go wrong on purpose."""
 
 import os
 import signal
@@ -13,16 +13,7 @@ from npubench.backends.base import Artifact, Backend, Inspection, Inspector, Opt
 from npubench.errors import InputError, UnavailableError, UnsupportedError
 
 NAMES = ["fake-a", "fake-b", "fake-c", "fake-d", "fake-e", "fake-f"]
-
-
-def register(folder):
-    """Put `folder` on the path afterwards."""
-    record = folder / "fakes-1.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: fakes\nVersion: 1\n")
-    lines = [f"{name} = support.fakes:Doubler" for name in NAMES] + ["checker = support.fakes:Checker"]
-    (record / "entry_points.txt").write_text("\n".join(["[npubench.backends]", *lines]))
-    return folder
+BACKENDS = dict.fromkeys(NAMES, "support.fakes:Doubler") | {"checker": "support.fakes:Checker"}
 
 
 def die(host):
