@@ -1,7 +1,7 @@
 """Telling the user what a run is doing."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
@@ -52,11 +52,11 @@ class _Bar(_Lines):
 
 
 @contextmanager
-def terminal_progress() -> Iterator[Progress]:
-    """Progress on standard error: a bar in a terminal, and lines in a log."""
+def shown_progress(shown: bool) -> Iterator[Progress]:
+    """Progress on standard error, if `shown`: a bar in a terminal, and lines in a log."""
     console = Console(stderr=True)
-    if not console.is_interactive:
-        yield _Lines(console)
+    if not (shown and console.is_interactive):
+        yield _Lines(console) if shown else Progress()
         return
     columns = (
         bars.TextColumn("{task.description}", markup=False),
@@ -67,8 +67,3 @@ def terminal_progress() -> Iterator[Progress]:
     # A thread that redraws would compete with whatever is being timed.
     with bars.Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         yield _Bar(bar)
-
-
-def shown_progress(shown: bool) -> AbstractContextManager[Progress]:
-    """Progress on standard error, or none."""
-    return terminal_progress() if shown else nullcontext(Progress())

@@ -8,7 +8,7 @@ from npubench.bench.settings import RunSettings
 from npubench.reports.own_files import mark_of, remove_own
 from npubench.reports.result import Result
 
-RESULT_FILE, REPORT_FILE = "result.json", "report.html"
+RESULT_FILE, REPORT_FILE = Result.FILE, "report.html"
 _OTHER_REPORTS = ("report.md", "junit.xml", "result.csv")
 
 

@@ -63,7 +63,7 @@ def result_file(path: str | Path) -> Path:
         # As an unset shell variable gives. It would mean the current folder, perhaps the result itself.
         raise InputError("The name of a result is empty. Give a result.json or its folder.")
     path = Path(path).expanduser()
-    return path / "result.json" if path.is_dir() else path
+    return path / Result.FILE if path.is_dir() else path
 
 
 def load_result(path: str | Path) -> Result:
@@ -75,7 +75,7 @@ def load_result(path: str | Path) -> Result:
 def load_history(folder: Path) -> list[Result]:
     """Every result in or under the folder, oldest first."""
     contents = ((path, read_json(path)) for path in sorted(folder.rglob("[!.]*.json")) if path.is_file())
-    results = [parse(Result, it, path) for path, it in contents if it.keys() >= {"schema_version", "runs"}]
+    results = [parse(Result, it, path) for path, it in contents if Result.is_kind_of(it)]
     if not results:
         raise InputError(f"There is no result in or under {folder}. `bench run --out DIR` writes one.")
     return sorted(results, key=lambda result: result.created.timestamp())

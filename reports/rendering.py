@@ -15,11 +15,7 @@ from npubench.reports.result import Result
 from npubench.reports.schemas.analysis import Analysis
 from npubench.reports.schemas.tuning import Tuning
 
-_REPORTED = _KINDS = {
-    Result: ("result.json", "runs"),
-    Analysis: ("analysis.json", "ranked_by"),
-    Tuning: ("tune.json", "scored_on"),
-}
+_REPORTED = (Result, Analysis, Tuning)
 
 
 @dataclass(frozen=True)
@@ -34,12 +30,10 @@ class Saved:
 def open_saved(path: Path) -> Saved:
     """Read a record that has reports, a folder that holds one, or else every result under a folder."""
     if path.is_dir():
-        file = next(
-            (path / _KINDS[kind][0] for kind in _REPORTED if (path / _KINDS[kind][0]).is_file()), None
-        )
+        file = next((path / kind.FILE for kind in _REPORTED if (path / kind.FILE).is_file()), None)
         return open_saved(file) if file else Saved(path, load_history(path), str(path))
     content = read_json(path)
-    kind = next((kind for kind in _REPORTED if _KINDS[kind][1] in content), Result)
+    kind = next((kind for kind in _REPORTED if kind.is_kind_of(content)), Result)
     return Saved(path.parent, parse(kind, content, path), str(path))
 
 
@@ -75,5 +69,5 @@ def _write_with_neighbours(result: Result, folder: Path, gate: Outcome | None, p
 
 
 def _neighbour(kind: type[D], folder: Path) -> D | None:
-    path = folder / _KINDS[kind][0]
+    path = folder / kind.FILE
     return parse(kind, read_json(path), path) if mark_of(path) else None

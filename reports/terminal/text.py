@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import duration, size, visible  # noqa: F401
+from npubench.reports.figures import visible
 
 STYLES = {
     **dict.fromkeys(("match", "close", "pass"), "green"),

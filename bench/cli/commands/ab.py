@@ -6,13 +6,7 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import backend_options
-from npubench.bench.cli.options.common import (
-    command_line,
-    out_option,
-    progress_option,
-    threads_option,
-    timeout_option,
-)
+from npubench.bench.cli.options.common import command_line, out_option, worker_options
 from npubench.bench.cli.options.workload import workload_keywords
 
 
@@ -39,12 +33,10 @@ from npubench.bench.cli.options.workload import workload_keywords
     default=24.0,
     help="Give up as inconclusive after timing for this long (default 24).",
 )
-@threads_option
-@timeout_option
+@worker_options
 @workload_keywords
 @backend_options
 @out_option()
-@progress_option
 def command(**keywords: Any) -> None:
     """Gate latency: is NEW slower than OLD?
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import backend_options
-from npubench.bench.cli.options.common import out_option, progress_option, threads_option, timeout_option
+from npubench.bench.cli.options.common import out_option, worker_options
 from npubench.bench.cli.options.workload import workload_options
 
 
@@ -13,9 +13,7 @@ from npubench.bench.cli.options.workload import workload_options
 @click.option("--backend", metavar="NAME", required=True, help="ncnn, ascend, noe, or any other one backend.")
 @workload_options
 @backend_options
-@threads_option
-@timeout_option
-@progress_option
+@worker_options
 @out_option()
 def command(**keywords: Any) -> None:
     """Write the files to deploy, and give the vendor's next command.

@@ -6,14 +6,7 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import backend_options
-from npubench.bench.cli.options.common import (
-    command_line,
-    gate_options,
-    out_option,
-    progress_option,
-    threads_option,
-    timeout_option,
-)
+from npubench.bench.cli.options.common import command_line, gate_options, out_option, worker_options
 from npubench.bench.cli.options.workload import workload_options
 
 
@@ -36,11 +29,10 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 )
 @workload_options
 @backend_options
-@threads_option
 @click.option(
     "--time-budget", type=float, metavar="SECONDS", help="How long to time each backend (default 0.5)."
 )
-@timeout_option
+@worker_options
 @click.option(
     "--max-samples",
     metavar="[BACKEND=]N",
@@ -53,7 +45,6 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @gate_options
 @click.option("--scheduler", metavar="ADDRESS", help="Run a suite's cells on this Dask cluster.")
 @click.option("--restart", is_flag=True, help="Redo the finished cells of an interrupted suite.")
-@progress_option
 def command(
     backend: tuple[str, ...], out: str | bool, baseline: str | None, policy: str | None, **keywords: Any
 ) -> None:

@@ -1,13 +1,13 @@
 """The options that give backends their settings."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import wraps
 from typing import Any
 
 import click
 
-from npubench.bench.cli.options.common import Command
+from npubench.bench.cli.options.common import Command, Decorator, combined
 
 # A backend, a key and the value as typed.
 _Stated = tuple[str, str, str]
@@ -30,19 +30,17 @@ def backend_options(command: Command) -> Command:
             stated += [(family, key, text) for text in keywords.pop(flag)]
         return command(options=_gather(stated), **keywords)
 
-    for flag, (family, key, metavar, text) in reversed(_SHORTHANDS.items()):
-        click.option(f"--{flag}", metavar=metavar, multiple=True, help=f"{text} ({family}.{key}).")(
-            with_options
-        )
-    text = "A backend's setting; `bench backends --settings` lists them."
-    return click.option("--set", "options", metavar="BACKEND.KEY=VALUE", multiple=True, help=text)(
-        with_options
+    shorthands = (
+        click.option(f"--{flag}", metavar=metavar, multiple=True, help=f"{text} ({family}.{key}).")
+        for flag, (family, key, metavar, text) in _SHORTHANDS.items()
     )
+    general = set_option("A backend's setting; `bench backends --settings` lists them.", "BACKEND.KEY=VALUE")
+    return combined(general, *shorthands)(with_options)
 
 
-def set_option(text: str) -> Callable[[Command], Command]:
-    """`--set` for a command on one backend, whose name may be left out. `take_settings` reads it."""
-    return click.option("--set", "options", metavar="KEY=VALUE", multiple=True, help=text)
+def set_option(text: str, metavar: str = "KEY=VALUE") -> Decorator:
+    """Add `--set`. A command on one backend, whose name may be left out, reads it with `take_settings`."""
+    return click.option("--set", "options", metavar=metavar, multiple=True, help=text)
 
 
 def take_settings(keywords: dict[str, Any], backend: str, flags: Iterable[str] = ()) -> dict[str, Any]:
@@ -53,10 +51,6 @@ def take_settings(keywords: dict[str, Any], backend: str, flags: Iterable[str] =
     if others := sorted(options.keys() - {backend}):
         raise click.BadParameter(f"settings of {others[0]} have no effect on {backend}", param_hint="'--set'")
     return options.get(backend, {})
-
-
-def take_options(keywords: dict[str, Any]) -> Any:
-    return keywords.pop("options")
 
 
 def _parse(texts: Iterable[str], usual_backend: str = "") -> Iterator[_Stated]:

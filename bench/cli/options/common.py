@@ -2,46 +2,40 @@
 
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from functools import reduce
 from typing import Any
 
 import click
 
 Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+
+def combined(*options: Decorator) -> Decorator:
+    """Several options as one decorator. The help lists them in this order."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
 
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one a core."
 )
 timeout_option = click.option(
-    "--timeout",
-    type=float,
-    metavar="SECONDS",
-    help="Stop a backend whose one step takes longer (default 300).",
+    "--timeout", type=float, metavar="SECONDS", help="The most that a backend's step may take (default 300)."
 )
 progress_option = click.option(
     "-q", "--quiet", "progress", flag_value=False, default=True, help="Show no progress."
 )
+worker_options = combined(threads_option, timeout_option, progress_option)
+gate_options = combined(
+    click.option("--baseline", metavar="RESULT", help="Gate against this earlier result."),
+    click.option("--policy", metavar="FILE.toml", help="The gate's floors and allowed regressions."),
+)
 
 
-def out_option(*names: str) -> Callable[[Command], Command]:
-    """Add `--out`, which gives `out` as `output_folder` takes it."""
-
-    def checked(context: click.Context, option: click.Parameter, out: str | None) -> str | bool:
-        from npubench.reports.own_files import check_replaceable
-
-        if out:
-            check_replaceable(Path(out).expanduser(), names)
-        return out or True
-
+def out_option() -> Decorator:
+    """Add `--out`, which gives `out` as the commands' functions take it."""
     text = "Where the files go (default: a new folder under bench-out/)."
-    return click.option("--out", metavar="DIR", callback=checked, help=text)
-
-
-def gate_options(command: Command) -> Command:
-    """Add `--baseline` and `--policy`."""
-    baseline = click.option("--baseline", metavar="RESULT", help="Gate against this earlier result.")
-    policy = click.option("--policy", metavar="FILE.toml", help="The gate's floors and allowed regressions.")
-    return baseline(policy(command))
+    return click.option("--out", metavar="DIR", callback=lambda _, __, out: out or True, help=text)
 
 
 def command_line() -> list[str]:

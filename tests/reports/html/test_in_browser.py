@@ -7,9 +7,8 @@ from playwright.sync_api import sync_playwright
 
 from npubench.findings import Finding
 from npubench.reports.gate.judge import gate
-from npubench.reports.html import write_analysis_report, write_report, write_trend_report
+from npubench.reports.html import write_analysis_report, write_report, write_trend_report, write_tuning_report
 from npubench.reports.result import Frame
-from npubench.reports.schemas.tuning import write_tuning_report
 
 from support.results import ESTIMATE, analysis, output, result, run, tuning
 
