@@ -1,14 +1,13 @@
-"""The contents of `result.json`. A figure that NaN or infinity has spoilt is null."""
+"""The contents of `result.json`. A metric that is not finite is null."""
 
-from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
-from pydantic_core import to_json
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from npubench.findings import Finding, blockers
-from npubench.reports.own_files import write_own
+from npubench.reports.schemas.base import Document as Document
+from npubench.reports.schemas.base import Record as Record
+from npubench.reports.schemas.base import StampedDocument, escape_surrogates
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -23,28 +22,13 @@ Sketch = Annotated[str, Field(pattern=rf"^{_NUMBER}( {_NUMBER}){{{SKETCH_SIZE - 
 
 _VERSION_1_BACKENDS = ("onnxruntime", "ascend", "noe", "ncnn-cpu", "ncnn-gpu")
 
-
-def _spelt(value: Any) -> Any:
-    """JSON cannot hold the bytes of a file name that is not UTF-8, so they are spelt out."""
-    if isinstance(value, dict):
-        return {_spelt(key): _spelt(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_spelt, value))
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
 # Spelt from the start, so that a run matches its saved baseline.
-WorkloadName = Annotated[str, BeforeValidator(_spelt)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
-
-    def to_json(self) -> str:
-        return to_json(_spelt(self.model_dump()), indent=1, inf_nan_mode="null").decode() + "\n"
+WorkloadName = Annotated[str, BeforeValidator(escape_surrogates)]
 
 
 class Latency(Record):
+    """The time of one inference on this host."""
+
     kind: Literal["measured", "simulator"]
     """`simulator` is this host's time for the simulation, and says nothing about the chip."""
     median_ms: float
@@ -72,6 +56,8 @@ class ChipEstimate(Record):
 
 
 class Cost(Record):
+    """What compiling and loading took."""
+
     compile_ms: float
     cached: bool
     """The artifact came from the cache, and `compile_ms` is from when it was built."""
@@ -85,12 +71,16 @@ class Cost(Record):
 
 
 class Channel(Record):
+    """One channel of an output."""
+
     axis: int
     index: int
     sqnr_db: float
 
 
 class Frame(Record):
+    """An output's metrics on one frame of a sequence."""
+
     index: int
     """Past 1,000 frames, neighbours are pooled, and this is the first of them."""
     cosine: float | None
@@ -99,7 +89,7 @@ class Frame(Record):
 
 
 class ErrorSplit(Record):
-    """For a backend that decodes pictures itself."""
+    """The two parts of an output's error, for a backend that decodes images itself."""
 
     preprocessing_mse: float | None
     """The float model on the backend's pixels, against the reference."""
@@ -108,6 +98,8 @@ class ErrorSplit(Record):
 
 
 class Output(Record):
+    """One output's metrics against the float model."""
+
     name: str
     cosine: float | None
     """Mean over the samples."""
@@ -135,8 +127,10 @@ class Output(Record):
 
 
 class Signature(Record):
-    """The float model's own answers for one output. Each sketch is 127 numbers, and the distance between two
-    sketches estimates that between the answers."""
+    """The float model's own answers for one output.
+
+    Each sketch is 127 numbers, and the distance between two sketches estimates that between the answers.
+    """
 
     output: str
     shape: list[int] | None
@@ -144,7 +138,7 @@ class Signature(Record):
     ids: bool
     """The values are whole numbers that name things, so they are only equal or unequal."""
     labelled: bool
-    """The run's task metrics score this output against labels."""
+    """The run's task metrics score this output against labels that the float model fits."""
     values: Sketch
     variation: Sketch
     """Of the values less their mean over the samples."""
@@ -155,16 +149,60 @@ class Signature(Record):
 
 
 class Estimate(Record):
+    """A metric's value, with its confidence interval."""
+
     value: float | None
     interval: tuple[float, float] | None
     """95 %."""
 
 
-class TaskMetric(Estimate):
+class MetricSpec(Record):
+    """How to show a task's metric, and how to gate it."""
+
     name: str
+    title: str
+    unit: Literal["%", "share", "dB", ""] = ""
+    """A share goes from 0 to 1. So does `%`, which is shown as a percentage."""
+    higher_is_better: bool = True
+    tolerance: float | None = None
+    """The regression from a baseline that the gate allows by default."""
+
+    @property
+    def is_share(self) -> bool:
+        """Whether the metric goes from 0 to 1."""
+        return self.unit in ("%", "share")
+
+    @property
+    def heading(self) -> str:
+        """The title of its column."""
+        return f"{self.title} dB" if self.unit == "dB" else self.title
+
+
+#: A result of version 1 has only these metrics, and records just their names.
+VERSION_1_METRICS: dict[str, dict[str, Any]] = {
+    "top1": {"title": "top-1", "unit": "%", "tolerance": 0.02},
+    "top5": {"title": "top-5", "unit": "%", "tolerance": 0.02},
+    "psnr": {"title": "PSNR", "unit": "dB", "tolerance": 1},
+    "ssim": {"title": "SSIM", "unit": "share", "tolerance": 0.01},
+    "iou": {"title": "IoU", "unit": "share", "tolerance": 0.01},
+    "mae": {"title": "MAE", "unit": "share", "higher_is_better": False, "tolerance": 0.002},
+}
+
+
+class TaskMetric(MetricSpec, Estimate):
+    """One of the task's metrics, for one run."""
+
     against: Literal["labels", "reference"]
     reference: Estimate | None
     """The reference's score against the labels, on the same samples."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, content: Any) -> Any:
+        match content:
+            case {"name": str(name)} if "title" not in content:
+                return VERSION_1_METRICS.get(name, {"title": name}) | content
+        return content
 
 
 class Run(Record):
@@ -209,11 +247,15 @@ class Run(Record):
 
 
 class ModelFile(Record):
+    """The identity of a model file."""
+
     path: str
     digest: str
 
 
 class Data(Record):
+    """The identity of a dataset."""
+
     origin: str
     samples: int
     synthetic: bool
@@ -221,6 +263,8 @@ class Data(Record):
 
 
 class Workload(Record):
+    """The model and the data that runs were scored on."""
+
     name: WorkloadName
     model: ModelFile
     reference: ModelFile
@@ -234,25 +278,16 @@ class Workload(Record):
     findings: list[Finding]
 
 
-class Document(Record):
-    """A record that is a file of its own."""
+class Result(StampedDocument):
+    """What `bench run` found: a run for each workload on each backend."""
 
-    schema_version: int = Field(default=1, ge=1)
+    FILE = "result.json"
+    KEY = "runs"
 
-    def save(self, path: Path) -> None:
-        write_own(path, self.to_json())
-
-
-class Result(Document):
     schema_version: Literal[2] = 2
-    created: datetime
-    command: list[str] | None = None
-    environment: dict[str, JsonValue]
     settings: dict[str, JsonValue]
     workloads: list[Workload]
     runs: list[Run]
-    folder: Path | None = Field(default=None, exclude=True)
-    """Where the result was written. Not stored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -271,6 +306,7 @@ class Result(Document):
         return content
 
     def runs_of(self, workload: Workload) -> list[Run]:
+        """The runs of one workload."""
         return [run for run in self.runs if run.workload == workload.name]
 
     def to_frame(self) -> "DataFrame":

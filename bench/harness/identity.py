@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from pydantic_core import to_json
 
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.files import BUILT_IN, shown
@@ -31,8 +33,14 @@ def describe_evaluation(data: Dataset) -> Data:
 def labels_digest(workload: PreparedWorkload) -> str | None:
     if (labels := workload.labels) is None:
         return None
-    arrays = (np.asarray(labels[index]) for index in range(len(labels)))
+    arrays = (_as_array(labels[index]) for index in range(len(labels)))
     return _digest(map(_outline, arrays) if workload.evaluation.origin.startswith(BUILT_IN) else arrays)
+
+
+def _as_array(label: Any) -> Array:
+    if isinstance(label, np.ndarray | np.generic) and label.dtype.kind in "biuf":
+        return np.asarray(label)
+    return np.frombuffer(to_json(label, fallback=lambda array: array.tolist()), np.uint8)
 
 
 def _outline(array: Array) -> Array:

@@ -11,13 +11,11 @@ from npubench.bench.harness.identity import (
 )
 from npubench.bench.harness.lane import Lane
 from npubench.bench.workload.prepared import PreparedWorkload
-from npubench.quant.verdicts import verdict
 from npubench.reports.result import ChipEstimate, Run, Workload
-
-_ABOUT_CALIBRATION = ("synthetic-calibration", "evaluated-on-calibration")
 
 
 def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
+    """The record of a workload. `calibrated` says whether any backend read the calibration data."""
     return Workload(
         name=workload.name,
         model=describe_model(workload.model),
@@ -28,13 +26,14 @@ def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
         labels_digest=labels_digest(workload),
         state=workload.state,
         task=workload.task.kind if workload.task else None,
-        findings=[found for found in workload.findings if calibrated or found.code not in _ABOUT_CALIBRATION],
+        findings=workload.caveats(calibrated),
     )
 
 
 def describe_run(
     workload: Workload, lane: Lane, entry: Entry | None, is_reference: bool, folder: Path | None
 ) -> Run:
+    """The record of one backend's run. Its files are written into `folder`."""
     run = Run(
         workload=workload.name, backend=lane.backend, status=lane.status, message=lane.message, log=lane.log
     )
@@ -43,8 +42,8 @@ def describe_run(
         run.options_given = sorted(lane.given_options)
     compiler_findings = lane.compiled.artifact.findings if lane.compiled else ()
     run.artifact = dict(lane.compiled.artifact.facts) if lane.compiled else {}
-    if estimate := run.artifact.pop("estimate", None):
-        run.estimate = ChipEstimate.model_validate(estimate)
+    if lane.compiled and (estimate := lane.compiled.artifact.estimate):
+        run.estimate = ChipEstimate.model_validate(estimate, from_attributes=True)
     run.findings = [*workload.findings, *compiler_findings]
     if not (lane.ok and entry and lane.description):
         return run
@@ -52,14 +51,15 @@ def describe_run(
     card = entry.card
     run.samples, run.cost = card.samples, lane.cost()
     run.latency = lane.timings.latency(lane.description.latency_kind)
-    run.outputs, run.task_metrics, run.overflows = card.outputs(), card.task.metrics(), card.overflows()
-    run.signatures = entry.signatures
+    run.outputs, run.overflows = card.outputs(), card.overflows()
+    run.task_metrics, vouched = (card.task.metrics(), card.task.vouched_outputs()) if card.task else ([], [])
+    run.signatures = [
+        each.model_copy(update={"labelled": each.output in vouched}) for each in entry.signatures
+    ]
     run.files = entry.write_files(folder) if folder else {}
-    observed = [*card.findings(), *lane.timings.findings(run.latency)]
-    run.findings += [*observed, *entry.context_findings()]
-    # A compiler's warning names a risk, and the outputs show whether it did harm.
-    observed += [finding for finding in compiler_findings if finding.severity == "error"]
-    run.verdict = verdict((meter.total.sqnr_db for meter in card.judged()), observed)
+    timing_findings = list(lane.timings.findings(run.latency))
+    run.findings += [*card.findings(), *timing_findings, *entry.context_findings()]
+    run.verdict = card.verdict(timing_findings, compiler_findings)
     if is_reference and run.verdict == "match":
         run.verdict = "reference"
     return run

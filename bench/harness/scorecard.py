@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from npubench.bench.harness.task_scores import TaskScores
+from npubench.bench.tasks.scoring import TaskScores
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.models.data.dataset import Sample
 from npubench.models.graph import Tensors
@@ -13,13 +13,19 @@ from npubench.reports.result import Channel, ErrorSplit, Frame, Output
 
 
 class Scorecard(Judge):
-    """One backend's scores on a workload's evaluation samples: of `outputs`, or else of them all."""
+    """One backend's scores on a workload's evaluation samples: of `outputs`, or else of them all.
 
-    def __init__(self, workload: PreparedWorkload, outputs: list[str] | None = None) -> None:
-        self.task = TaskScores(sequence=bool(workload.state))
-        super().__init__(
-            workload.model.graph, workload.state, outputs=outputs, frames=len(workload.evaluation)
-        )
+    Without `task_metrics`, the task is scored only if it has a say in the verdict.
+    """
+
+    def __init__(
+        self, workload: PreparedWorkload, outputs: list[str] | None = None, task_metrics: bool = False
+    ) -> None:
+        graph, task = workload.model.graph, workload.task
+        is_covered = task and set(task.outputs) <= set(outputs or graph.outputs)
+        self.task = TaskScores(task, workload.labels, not task_metrics) if task and is_covered else None
+        frames = len(workload.evaluation)
+        super().__init__(graph, workload.state, outputs=outputs, task=self.task, frames=frames)
         self._preprocessing: defaultdict[str, Distance] = defaultdict(Distance)
         self._arithmetic: defaultdict[str, Distance] = defaultdict(Distance)
 
@@ -28,13 +34,17 @@ class Scorecard(Judge):
         super().add(FloatAnswer(Sample({}), answer) if isinstance(answer, dict) else answer, outputs)
 
     def add_split(self, reference: Tensors, on_same_pixels: Tensors, outputs: Tensors) -> None:
-        """`on_same_pixels` is the float model's answer to the backend's own preprocessed input."""
+        """Split the error into preprocessing's and arithmetic's.
+
+        `on_same_pixels` is the float model's answer to the backend's own preprocessed input.
+        """
         for name in self.meters:
             if reference[name].shape == on_same_pixels[name].shape == outputs[name].shape:
                 self._preprocessing[name] += distance(reference[name], on_same_pixels[name])
                 self._arithmetic[name] += distance(on_same_pixels[name], outputs[name])
 
     def outputs(self) -> list[Output]:
+        """The record of each output."""
         return [self._output(meter) for meter in self.meters.values()]
 
     def _output(self, meter: OutputMeter) -> Output:
@@ -50,7 +60,7 @@ class Scorecard(Judge):
         scored = meter.worst_sample is not None
         return Output(
             name=name,
-            **_figures(meter.total),
+            **_metrics(meter.total),
             max_error=finite_or_none(meter.max_error) if scored else None,
             worst_sample=meter.worst_sample,
             worst_sample_mse=finite_or_none(meter.worst_sample_mse) if scored else None,
@@ -63,14 +73,14 @@ class Scorecard(Judge):
             non_finite=meter.non_finite,
             is_state=name in self._state.values(),
             frames=[
-                Frame(index=point * self._frames_per_point, **_figures(frame))
+                Frame(index=point * self._frames_per_point, **_metrics(frame))
                 for point, frame in enumerate(self._frames[name])
             ],
             split=split,
         )
 
 
-def _figures(total: Distance) -> dict[str, Any]:
+def _metrics(total: Distance) -> dict[str, Any]:
     return {
         "cosine": finite_or_none(total.cosine),
         "mse": finite_or_none(total.mse),

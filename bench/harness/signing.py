@@ -8,6 +8,8 @@ from npubench.reports.result import SKETCH_SIZE, Signature
 
 
 class Signer:
+    """Sketches the float model's answers. The run says later which of them labels vouch for."""
+
     def __init__(self, workload: PreparedWorkload) -> None:
         self._workload, self._samples = workload, 0
         specs = workload.reference.graph.specs
@@ -27,12 +29,12 @@ class Signer:
         ]
 
     def _signature(self, name: str) -> Signature:
-        sketch, shape, task = self._sketches[name], self._shapes[name], self._workload.task
+        sketch, shape = self._sketches[name], self._shapes[name]
         return Signature(
             output=name,
             shape=None if shape is None else list(shape),
             ids=sketch.ids,
-            labelled=self._workload.labels is not None and task is not None and task.output == name,
+            labelled=False,
             values=_spelt(sketch.values),
             variation=_spelt(sketch.variation),
             channels=None if sketch.channels is None else _spelt(sketch.channels),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from npubench.backends.registry import build_files
 from npubench.bench.workload.data import WorkloadData
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
@@ -67,7 +68,7 @@ def _tuned_findings(workload: Workload, origin: Origin, path: Path | None) -> It
         yield Finding(
             "tuned-model", f"{name} is tuned. Scores are against its original, {shown(path)}.", "note"
         )
-    if "cfg" not in workload.backends.get("noe", {}):
+    if not build_files(workload.backends):
         yield Finding(
             "tuned-without-cfg",
             f"The weights of {name} were fitted for noe under the settings and calibration data of its cfg. "

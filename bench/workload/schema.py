@@ -1,12 +1,13 @@
 """The settings of a workload, which are also the keys of a workload `.toml`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 
-from npubench.bench.workload.prepared import TaskKind
+from npubench.bench.tasks.base import TaskSettings
+from npubench.bench.tasks.binding import parse_task_settings
 from npubench.models.data.settings import Layout, Located, PathOrArray, Preprocess, Settings, Source
 
 
@@ -18,26 +19,6 @@ def _as_numbers(value: Any) -> Any:
     if np.asarray(value).dtype.kind not in "biuf":
         raise ValueError("should be a number or a list of numbers")
     return np.asarray(value).tolist()
-
-
-class TaskSettings(Settings):
-    """A `Task` whose kind and outputs may be left for the model and the labels to decide."""
-
-    kind: TaskKind | None = None
-    output: str | None = None
-    foreground: str | None = None
-    value_range: tuple[float, float] = (0.0, 1.0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _check_range(self) -> Self:
-        if self.value_range[0] >= self.value_range[1]:
-            raise ValueError("value_range must go from low to high")
-        return self
 
 
 class Workload(Settings):
@@ -69,7 +50,7 @@ class Workload(Settings):
     input_order: tuple[str, ...] = ()
     #: The tensors to compute, inner ones included, in place of the file's outputs.
     outputs: tuple[str, ...] = ()
-    task: TaskSettings | None = None
+    task: Annotated[SerializeAsAny[TaskSettings], BeforeValidator(parse_task_settings)] | None = None
     preprocess: Preprocess = Preprocess()
     #: Each backend's settings, which that backend validates.
     backends: dict[str, dict[str, Any]] = Field(default_factory=dict)

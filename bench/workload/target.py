@@ -1,31 +1,34 @@
 """Turning a TARGET and the options given with it into a `Workload`."""
 
-import tomllib
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from npubench.bench.workload.schema import TaskSettings, Workload
+from npubench.backends.registry import build_file_reader
+from npubench.bench.tasks import task_options
+from npubench.bench.tasks.base import TaskSettings
+from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
 from npubench.files import relative
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.data.sources import names_in
+from npubench.validation import Problem, problems, read_toml
 
 _Settings = dict[str, Any]
 # An override adds to these tables key by key, and replaces any other setting whole.
 _TABLES = ("shape", "pin", "state", "task", "preprocess", "backends")
-_KEYS = [key for table in (Workload, Source, Preprocess, TaskSettings) for key in table.model_fields]
-_LARGEST_TOML_BYTES = 16 << 20
 #: A `.toml` with this key is a suite.
 SUITE_KEY = "workloads"
 
 
 def resolve_workload(target: str | Path | None = None, **overrides: Any) -> Workload:
-    """`target` is an ONNX file, a workload `.toml`, a cixbuild `.cfg`, a built-in's name, or None for the
-    default. `overrides` are `Workload`'s fields, the keys of `Preprocess`, and `task_output`, `foreground`
-    and `value_range`; one that is None counts as not given.
+    """The workload that a TARGET and options describe.
+
+    `target` is an ONNX file, a workload `.toml`, a cixbuild `.cfg`, a built-in's name, or None for the
+    default. `overrides` are `Workload`'s fields, the keys of `Preprocess`, and `task_output` and the
+    tasks' own options; one that is None counts as not given.
     """
     return _validate(_settings(target, _nest(overrides)), "the options")
 
@@ -40,7 +43,7 @@ def resolve_entry(entry: str | _Settings, suite: Path, **overrides: Any) -> Work
 
 def _nest(overrides: _Settings) -> _Settings:
     nested: _Settings = {}
-    task_keys = {"task_output": "output", "foreground": "foreground", "value_range": "value_range"}
+    task_keys = {"task_output": "output"} | {name: name for name in task_options()}
     for key, value in overrides.items():
         if value is None:
             continue
@@ -58,18 +61,14 @@ def _settings(target: str | Path | None, overrides: _Settings) -> _Settings:
     if target is None or _is_name(target):
         return _built_in(target, overrides)
     path = Path(target).expanduser()
-    match path.suffix.lower():
-        case ".toml":
-            table = read_toml(path)
-            if SUITE_KEY in table:
-                raise InputError(
-                    f"{path} is a suite, which only `bench run` takes. Give one of its workloads."
-                )
-            return _from_table({"name": path.stem} | table, path, overrides)
-        case ".cfg":
-            from npubench.bench.workload.cfg_target import workload_from_cfg
-
-            return _override(_stated(workload_from_cfg(path, "calib" not in overrides)), overrides)
+    if path.suffix.lower() == ".toml":
+        table = read_toml(path, "workload")
+        if SUITE_KEY in table:
+            raise InputError(f"{path} is a suite, which only `bench run` takes. Give one of its workloads.")
+        return _from_table({"name": path.stem} | table, path, overrides)
+    if reader := build_file_reader(path):
+        settings = reader.workload_settings(path, own_calibration="calib" not in overrides)
+        return _override(_stated(_validate(settings, str(path))), overrides)
     return _override({"model": path}, overrides)
 
 
@@ -100,25 +99,6 @@ def _built_in(target: str | Path | None, overrides: _Settings) -> _Settings:
         given = names_in(source) if source else set()
         stated["pin"] = {key: value for key, value in stated["pin"].items() if key not in given}
     return _override(stated, overrides)
-
-
-def read_toml(path: Path) -> _Settings:
-    try:
-        if path.stat().st_size > _LARGEST_TOML_BYTES:
-            raise InputError(
-                f"{path} is over the limit of {_LARGEST_TOML_BYTES >> 20} MB for a workload file."
-            )
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the workload {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        hint = (
-            " Write paths with / or in 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
-        )
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
-    return table
 
 
 def _from_table(table: _Settings, path: Path, overrides: _Settings) -> _Settings:
@@ -171,22 +151,20 @@ def _validate(settings: _Settings, origin: str, folder: Path = Path()) -> Worklo
     try:
         return Workload.model_validate(settings, context={"folder": folder})
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                problems.append(f"unknown key `{key}`{_suggestion(str(problem['loc'][-1]))}")
-            elif problem["type"] == "missing":
-                problems.append(f"`{key}` is missing")
-            else:
-                given = (
-                    f" (got {problem['input']!r})" if isinstance(problem["input"], str | int | float) else ""
-                )
-                problems.append(f"`{key}`: {problem['msg'].removeprefix('Value error, ')}{given}")
-        raise InputError(f"In {origin}: {'; '.join(problems)}.") from error
+        raise InputError(f"In {origin}: {'; '.join(map(_worded, problems(error)))}.") from error
+
+
+def _worded(problem: Problem) -> str:
+    if problem.unknown:
+        return f"unknown key `{problem.key}`{_suggestion(problem.key.rpartition('.')[2])}"
+    if problem.missing:
+        return f"`{problem.key}` is missing"
+    given = f" (got {problem.value!r})" if isinstance(problem.value, str | int | float) else ""
+    return f"`{problem.key}`: {problem.reason}{given}"
 
 
 def _suggestion(key: str) -> str:
-    if key in _KEYS:
+    keys = [key for table in (Workload, Source, Preprocess, TaskSettings) for key in table.model_fields]
+    if key in (keys := [*keys, *task_options()]):
         return " (it belongs in another table)"
-    return "".join(f" (did you mean `{match}`?)" for match in get_close_matches(key.lower(), _KEYS, 1))
+    return "".join(f" (did you mean `{match}`?)" for match in get_close_matches(key.lower(), keys, 1))

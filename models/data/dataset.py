@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from npubench.models.data.geometry import ResizeGeometry
 from npubench.models.graph import Tensors
 
 
@@ -12,12 +13,16 @@ from npubench.models.graph import Tensors
 class Sample:
     """One inference's inputs: C-contiguous, finite, and of the model's own shapes and types.
 
-    `pictures` gives the image file behind each input that was read from one.
+    `pictures` gives the image file behind each input that was read from one. `geometry` says how each
+    input that was made from images was resized, for each row of its batch. `index` is the sample's place in
+    the user's data, and so that of its label.
     """
 
     feeds: Tensors
     pictures: dict[str, Path] = field(default_factory=dict)
     starts_clip: bool = False
+    geometry: dict[str, list[ResizeGeometry]] = field(default_factory=dict)
+    index: int = 0
 
     def carried(self, state: Tensors) -> Tensors:
         """What this frame takes of the state that the one before left: nothing, where a clip starts."""
@@ -29,7 +34,7 @@ class Dataset(ABC):
 
     #: Where the data came from, in words for a report.
     origin: str
-    #: Made-up data, whose accuracy figures say little.
+    #: Made-up data, on which accuracy says little.
     synthetic: bool = False
 
     @abstractmethod

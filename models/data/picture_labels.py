@@ -160,4 +160,4 @@ def _read_pictures(
                     f"{files[start + index]} is in colour, but a matte is grey or has an alpha channel. Save "
                     "masks in black and white, or give --task picture."
                 )
-        yield preprocess(pictures, str(files[start]))
+        yield preprocess(pictures, str(files[start]))[0]

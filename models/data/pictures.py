@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from npubench.errors import InputError
 from npubench.models import limits
 from npubench.models.data.fitting import PICTURE_CHANNELS, layout_of
+from npubench.models.data.geometry import Feed, ResizeGeometry, resize_geometry
 from npubench.models.data.settings import Preprocess
 from npubench.models.executor import default_threads
 from npubench.models.graph import Array
@@ -47,7 +48,7 @@ def read_picture(path: Path | BinaryIO) -> Image.Image:
     return picture
 
 
-def read_together(read: Callable[[int], Array], count: int) -> Iterator[Array]:
+def read_together(read: Callable[[int], Feed], count: int) -> Iterator[Feed]:
     """`read` of each index, a few at once. None goes on while the caller works, since that may be timed."""
     # Many callers want just the first.
     yield read(0)
@@ -104,26 +105,27 @@ class Preprocessor:
     def __repr__(self) -> str:
         return f"Preprocessor({self._settings!r})"
 
-    def __call__(self, pictures: Sequence[Image.Image], where: str) -> Array:
+    def __call__(self, pictures: Sequence[Image.Image], where: str) -> Feed:
         values = np.empty(self.shape, self._dtype)
         rows = values.reshape(self.batch, *self.shape[-3:])
         planes = rows if self._layout == "nchw" else rows.transpose(0, 3, 1, 2)
         order = list(range(self._channels))
         if self._settings.channels == "bgr":
             order[:3] = order[:3][::-1]
-        for row, picture in zip(planes, pictures, strict=True):
-            pixels = self._pixels(picture, where)
+        resizes = [resize_geometry(picture.size, self.size, self._settings, where) for picture in pictures]
+        for row, picture, geometry in zip(planes, pictures, resizes, strict=True):
+            pixels = self._pixels(picture, geometry)
             for channel, source in enumerate(order):
                 row[channel] = self._normalise(pixels[..., source], channel)
-        return values
+        return values, resizes
 
-    def _pixels(self, picture: Image.Image, where: str) -> Array:
+    def _pixels(self, picture: Image.Image, geometry: ResizeGeometry) -> Array:
         if picture.mode == "F":
-            grey = np.asarray(self._resize(picture, where)).clip(0, 255)
+            grey = np.asarray(self._resize(picture, geometry)).clip(0, 255)
             return np.dstack([grey, grey, grey, np.full_like(grey, 255)])
         if picture.mode == "P":
             picture = picture.convert("RGBA")
-        return np.atleast_3d(np.asarray(self._resize(picture.convert(_MODES[self._channels]), where)))
+        return np.atleast_3d(np.asarray(self._resize(picture.convert(_MODES[self._channels]), geometry)))
 
     def _normalise(self, plane: Array, channel: int) -> Array:
         if self._dtype.kind != "f":
@@ -136,41 +138,14 @@ class Preprocessor:
         values: Array = ((levels * settings.scale / 255 - mean) / std).astype(self._dtype)
         return values.take(plane) if is_bytes else values
 
-    def _resize(self, picture: Image.Image, where: str) -> Image.Image:
-        settings = self._settings
-        width, height = self.size
-        resampling = Image.Resampling[settings.interpolation.upper()]
-        match settings.resize:
-            case "none" if picture.size != self.size:
-                raise InputError(
-                    f"{where} is {picture.width}x{picture.height} but {width}x{height} is needed, and resize "
-                    "is none. Choose --resize stretch, crop or letterbox."
-                )
-            case "letterbox":
-                zoom = min(width / picture.width, height / picture.height)
-                inner = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
-                bars = (settings.pad, settings.pad, settings.pad, 255)[: len(picture.getbands())]
-                canvas = Image.new(picture.mode, self.size, bars if len(bars) > 1 else settings.pad)
-                canvas.paste(
-                    picture.resize(inner, resampling), ((width - inner[0]) // 2, (height - inner[1]) // 2)
-                )
-                return canvas
-            case "crop":
-                return _centre_crop(picture, self.size, settings.crop_fraction, resampling)
-        return picture if picture.size == self.size else picture.resize(self.size, resampling)
-
-
-def _centre_crop(
-    picture: Image.Image, size: tuple[int, int], fraction: float, resampling: Image.Resampling
-) -> Image.Image:
-    """Sizes round as in torchvision's Resize and CenterCrop, which published accuracies assume."""
-    width, height = (int(side / fraction) for side in size)
-    if picture.width * height > picture.height * width:
-        width = height * picture.width // picture.height
-    else:
-        height = width * picture.height // picture.width
-    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
-    # Only the kept part is resampled, since a thin strip would grow enormous.
-    across, down = picture.width / width, picture.height / height
-    box = (left * across, top * down, (left + size[0]) * across, (top + size[1]) * down)
-    return picture.resize(size, resampling, box)
+    def _resize(self, picture: Image.Image, geometry: ResizeGeometry) -> Image.Image:
+        left, top, right, bottom = geometry.placement
+        resampling, pad = Image.Resampling[self._settings.interpolation.upper()], self._settings.pad
+        # Only the kept region is resampled, since a thin strip would grow enormous.
+        picture = picture.resize((right - left, bottom - top), resampling, geometry.region)
+        if picture.size == self.size:
+            return picture
+        bars = (pad, pad, pad, 255)[: len(picture.getbands())]
+        canvas = Image.new(picture.mode, self.size, bars if len(bars) > 1 else pad)
+        canvas.paste(picture, (left, top))
+        return canvas

@@ -54,9 +54,13 @@ class StoredDataset(Dataset):
             chain.from_iterable(repeat(streams[0], len(self)) if self.counts[name] == 1 else streams)
             for name, streams in self._columns.items()
         ]
-        for index, values in enumerate(zip(*readers, strict=True)):
+        for index, row in enumerate(zip(*readers, strict=True)):
+            feeds = dict(zip(self._columns, row, strict=True))
             pictures = {name: files[index % len(files)] for name, files in self._pictures.items()}
-            yield Sample(dict(zip(self._columns, values, strict=True)), pictures)
+            geometry = {name: resizes for name, (_, resizes) in feeds.items() if resizes}
+            yield Sample(
+                {name: x for name, (x, _) in feeds.items()}, pictures, geometry=geometry, index=index
+            )
 
     @property
     def files(self) -> list[Path]:

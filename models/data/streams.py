@@ -13,6 +13,7 @@ from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.arrays import AnyArray, StoredArray, check_numeric
 from npubench.models.data.fitting import PICTURE_CHANNELS, Fit, convert, fit_array, layout_of
+from npubench.models.data.geometry import Feed
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.graph import Array
 from npubench.models.inputs import InputSpec, Shape, show_shape, static_specs
@@ -22,6 +23,8 @@ _FEWEST_DECODED = 0.9
 
 
 class Stream(ABC):
+    """The samples that one file, folder or array holds for one input."""
+
     count: int
     shape: Shape
     #: The files or arrays that are read, and whatever else decides the values: what a digest covers.
@@ -35,7 +38,8 @@ class Stream(ABC):
     findings: tuple[Finding, ...] = ()
 
     @abstractmethod
-    def __iter__(self) -> Iterator[Array]: ...
+    def __iter__(self) -> Iterator[Feed]:
+        """Each sample's values, with how its images were resized."""
 
 
 class ArrayStream(Stream):
@@ -50,10 +54,10 @@ class ArrayStream(Stream):
             )
             self.findings = (Finding("transposed-data", message, "note"),)
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Feed]:
         for index, piece in enumerate(self._pieces()):
             where = f"Sample {index} (counting from 0) of {self._array}, for the input {self._spec.name!r},"
-            yield convert(self._fit.arrange(piece), self._spec.dtype, where)
+            yield convert(self._fit.arrange(piece), self._spec.dtype, where), []
 
     def _pieces(self) -> Iterator[Array]:
         if not self.left_out:
@@ -84,10 +88,10 @@ class PixelStream(ArrayStream):
             Finding("uint8-pictures", message, "note" if settings.model_fields_set else "warning"),
         )
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Feed]:
         from npubench.models.data.pictures import from_pixels
 
-        for batch in super().__iter__():
+        for batch, _ in super().__iter__():
             rows = batch.transpose(0, 2, 3, 1) if self._channels_first else batch
             yield self._preprocess([from_pixels(row) for row in rows], f"Each picture of {self._array}")
 
@@ -106,10 +110,10 @@ class PictureStream(Stream):
         self.pictures = files if self.batch == 1 else ()
         self.findings = _sized_by(f"the first picture, {files[0].name}", spec, self.shape)
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Feed]:
         from npubench.models.data.pictures import read_picture, read_together
 
-        def read(index: int) -> Array:
+        def read(index: int) -> Feed:
             files = self._files[index * self.batch : (index + 1) * self.batch]
             return self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
 
@@ -137,7 +141,7 @@ class VideoStream(Stream):
             message = f"Only {frames:,} of about {announced:,} frames of {path} decode. It may be cut short."
             self.findings += (Finding("video-cut-short", message),)
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Feed]:
         from npubench.models.data.pictures import from_pixels
         from npubench.models.data.video import read_frames
 

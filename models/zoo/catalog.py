@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from npubench.checksums import checksums
 from npubench.files import cache_root
+from npubench.locks import lock_folder
 from npubench.storage import CACHE_REMEDY, writing_to
 
 DEFAULT = "matting"
@@ -97,11 +98,10 @@ def _cached(name: str, write: Callable[[Path], None]) -> Path:
     """Made again if it is missing or damaged."""
     path = cache_root() / "zoo" / _edition() / name
     if not _is_whole(path):
-        from filelock import FileLock
-
         with writing_to(cache_root(), CACHE_REMEDY):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(f".{name}.lock")), TemporaryDirectory(dir=path.parent) as scratch:
+            with ExitStack() as held, TemporaryDirectory(dir=path.parent) as scratch:
+                lock_folder(path.parent, held, wait=True)
                 if not _is_whole(path):
                     new = Path(scratch, name)
                     write(new)

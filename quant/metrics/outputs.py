@@ -88,11 +88,13 @@ class Distance:
 
 
 @np.errstate(all="ignore")
-def distance(reference: Array, candidate: Array) -> Distance:
-    """One sample's distance. Two all-zero tensors have cosine 1."""
+def distance(reference: Array, candidate: Array, channels: "Channels | None" = None) -> Distance:
+    """One sample's distance, which `channels` also takes in. Two all-zero tensors have cosine 1."""
     sums = _Sums()
-    for wanted, found in blocks(reference, candidate):
-        sums.add(wanted, found, found - wanted)
+    for wanted, found in blocks(reference, candidate, axis=channels.axis if channels else None):
+        sums.add(wanted, found, error := found - wanted)
+        if channels:
+            channels.add(wanted, found, error)
     return sums.distance()
 
 
@@ -123,6 +125,11 @@ def finite_or_none(value: float) -> float | None:
 def is_score_vector(shape: tuple[int, ...]) -> bool:
     """Whether a shape has just one axis longer than 1, as one sample's class scores have."""
     return sum(size > 1 for size in shape) == 1 and 0 not in shape
+
+
+def is_score_batch(shape: tuple[int, ...]) -> bool:
+    """Whether a shape could hold class scores: one vector, or one for each row of a batch."""
+    return is_score_vector(shape[1:] or shape) and shape[0] > 0
 
 
 def score_rows(spec: TensorSpec) -> int:

@@ -3,7 +3,7 @@
 from math import dist, hypot
 
 from npubench.reports.gate.outcome import Check
-from npubench.reports.result import Run, Signature
+from npubench.reports.result import Signature
 
 FLOAT_CHANGE = "max_float_change"
 # Between what 1 % of noise in every weight does to trained models, and what BGR for RGB does.
@@ -11,7 +11,6 @@ DEFAULT_FLOAT_CHANGE = 0.4
 
 # Variation between samples that is this small beside the values is mostly float32's rounding.
 _LEAST_VARIATION = 1e-4
-_MISFITS = ("labels-offset", "labels-do-not-fit")
 _ADVICE = (
     "The float model itself answers otherwise on the same data{how}. If it was only exported again, check "
     "the export. If it was retrained, give --labels to both runs, set {key} in a policy, or renew the "
@@ -20,6 +19,7 @@ _ADVICE = (
 
 
 def check_float_change(now: Signature, then: Signature, limit: float) -> Check:
+    """Hold the distance between two signatures to `limit`."""
     change, how = _float_change(now, then)
     holds = change <= limit
     advice = "" if holds else _ADVICE.format(how=how, key=FLOAT_CHANGE)
@@ -47,17 +47,6 @@ def _float_change(now: Signature, then: Signature) -> tuple[float, str]:
 def _share_that_differ(change: float) -> float:
     """An id that differs adds 2 to the squared distance."""
     return min(change**2 / 2, 1)
-
-
-def labels_vouch(run: Run, signature: Signature) -> bool:
-    """Labels that the float model does no better on than chance would vouch for anything."""
-    scores = {it.name: it.reference.interval for it in run.task_metrics if it.reference}
-    if not (signature.labelled and scores) or any(it.code in _MISFITS for it in run.findings):
-        return False
-    if "top1" not in scores:
-        return True
-    classes = max((signature.shape or [])[1:] or signature.shape or [2])
-    return (scores["top1"] or (0, 0))[0] > 1 / classes
 
 
 def _change(now: str, then: str, least_size: float = 0) -> float:

@@ -14,11 +14,10 @@ from npubench.reports.gate.float_model import (
     DEFAULT_FLOAT_CHANGE,
     FLOAT_CHANGE,
     check_float_change,
-    labels_vouch,
 )
-from npubench.reports.gate.limits import BY_KEY, DEFAULTS, LATENCY, VERDICTS
+from npubench.reports.gate.limits import BY_KEY, LATENCY, VERDICTS, by_key, gated
 from npubench.reports.gate.outcome import Answer, Check, Outcome
-from npubench.reports.gate.policy import Policy, Rule, load_policy
+from npubench.reports.gate.policy import DeclaredMetrics, Policy, Rule, load_policy
 from npubench.reports.gate.settings import changed_settings
 from npubench.reports.loading import load_result
 from npubench.reports.result import Output, Result, Run, Workload
@@ -30,15 +29,19 @@ _CAVEATS = ("synthetic-input", "synthetic-calibration", "untrained-weights", "ev
 
 
 def gate(result: Result, baseline: Result | None = None, policy: Policy | None = None) -> Outcome:
+    """Hold a result to a baseline and a policy."""
     return _Gate(result, baseline, policy or Policy()).outcome()
 
 
-def load_gate(baseline: str | Path | None, policy: str | Path | None) -> Callable[[Result], Outcome]:
-    """Reads both files now, so that a fault in either shows before a long run."""
-    rules = Policy() if policy is None else load_policy(policy)
+def load_gate(
+    baseline: str | Path | Result | None, policy: str | Path | None, declared: DeclaredMetrics = tuple
+) -> Callable[[Result], Outcome]:
+    """A gate whose files are read now, so that a fault in either shows before a long run."""
+    rules = Policy() if policy is None else load_policy(policy, declared)
     if baseline is None:
         rules.require_absolute()
-    return partial(gate, baseline=None if baseline is None else load_result(baseline), policy=rules)
+    before = load_result(baseline) if isinstance(baseline, str | Path) else baseline
+    return partial(gate, baseline=before, policy=rules)
 
 
 def _answer(holds: bool) -> Answer:
@@ -153,7 +156,7 @@ class _Gate:
             if limit is False:
                 continue
             check = replace(check_float_change(signature, earlier[name], limit), output=name)
-            if check.answer == "pass" or not (same_model or (labels_vouch(run, signature) and not rules)):
+            if check.answer == "pass" or not (same_model or (signature.labelled and not rules)):
                 yield check
             else:
                 why = "though its file is the same" if same_model else "so the labels judge it"
@@ -270,7 +273,7 @@ class _Gate:
 
     def _settings(self, run: Run, output: str | None) -> dict[str, tuple[Any, list[Rule]]]:
         """Each key's limit, and all the rules that set it here."""
-        settings: dict[str, tuple[Any, list[Rule]]] = {key: (limit, []) for key, limit in DEFAULTS.items()}
+        settings: dict[str, tuple[Any, list[Rule]]] = {}
         for rule in self._policy.rules:
             for key, limit in rule.limits.items() if rule.selects(run, output) else ():
                 settings[key] = limit, [*settings.get(key, (None, []))[1], rule]
@@ -279,8 +282,11 @@ class _Gate:
     def _limits(self, run: Run, now: Run | Output, then: Run | Output | None) -> Iterator[Check]:
         output = now.name if isinstance(now, Output) else None
         new_model = run.workload in self._new_models
-        for key, (limit, rules) in self._settings(run, output).items():
-            figure = BY_KEY.get(key)
+        metrics = (metric for each in (then, now) if isinstance(each, Run) for metric in each.task_metrics)
+        figures = BY_KEY | by_key(map(gated, metrics))
+        defaults = {it.regression: (it.default, []) for it in figures.values() if it.default is not None}
+        for key, (limit, rules) in (defaults | self._settings(run, output)).items():
+            figure = figures.get(key)
             if figure is None or (figure.of == "run") != (output is None):
                 continue
             check = (

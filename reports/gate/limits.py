@@ -1,21 +1,23 @@
 """The figures that a policy can bound, and the keys that bound them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import inf, nan
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from npubench.reports.result import Run
+from npubench.reports.result import VERSION_1_METRICS, MetricSpec, Run, Verdict
 
-VERDICTS = ("broken", "degraded", "close", "match")
+#: From worst to best.
+VERDICTS = [verdict for verdict in reversed(get_args(Verdict)) if verdict != "reference"]
 
 
 @dataclass(frozen=True)
 class Figure:
-    """`absolute` is the key of its floor or ceiling, and `regression` that of its allowed change.
+    """A metric as the gate holds it.
 
+    `absolute` is the key of its floor or ceiling, and `regression` that of its allowed change.
     `read` takes an output or a run. It gives None where the figure does not apply, and NaN where it is
-    spoilt. `default` is the regression that is allowed where no rule says otherwise.
+    not finite. `default` is the regression that is allowed where no rule says otherwise.
     """
 
     title: str
@@ -29,6 +31,7 @@ class Figure:
 
     @property
     def higher_is_better(self) -> bool:
+        """Whether its absolute limit is a floor."""
         return self.absolute.startswith("min_")
 
 
@@ -36,8 +39,22 @@ def _or_nan(value: float | None) -> float:
     return nan if value is None else value
 
 
-def _task(name: str) -> Callable[[Run], float | None]:
-    return lambda run: next((_or_nan(it.value) for it in run.task_metrics if it.name == name), None)
+def gated(spec: MetricSpec) -> Figure:
+    """A task's metric, with keys such as `min_NAME` and `max_NAME_drop` that follow from its direction."""
+
+    def read(run: Run) -> float | None:
+        return next((_or_nan(it.value) for it in run.task_metrics if it.name == spec.name), None)
+
+    side, change = ("min", "drop") if spec.higher_is_better else ("max", "increase")
+    suffix, unit, span = ("_db", " dB", _DECIBELS) if spec.unit == "dB" else ("", "", (0, inf))
+    keys = f"{side}_{spec.name}{suffix}", f"max_{spec.name}_{change}{suffix}"
+    span = _SHARE if spec.is_share and spec.higher_is_better else span
+    return Figure(spec.title, "run", read, *keys, spec.tolerance, unit, span)
+
+
+def by_key(figures: Iterable[Figure]) -> dict[str, Figure]:
+    """Each metric under both of its keys."""
+    return {key: figure for figure in figures for key in (figure.absolute, figure.regression)}
 
 
 def _measured_ms(run: Run) -> float | None:
@@ -65,16 +82,11 @@ FIGURES = (
            "min_channel_sqnr_db", "max_channel_sqnr_drop_db", 6, " dB", _DECIBELS),
     Figure("top-1 agreement", "output", lambda it: it.top1_agreement,
            "min_top1_agreement", "max_top1_agreement_drop", 0.02, span=_SHARE),
-    Figure("top-1", "run", _task("top1"), "min_top1", "max_top1_drop", 0.02, span=_SHARE),
-    Figure("top-5", "run", _task("top5"), "min_top5", "max_top5_drop", 0.02, span=_SHARE),
-    Figure("PSNR", "run", _task("psnr"), "min_psnr_db", "max_psnr_drop_db", 1, " dB", _DECIBELS),
-    Figure("SSIM", "run", _task("ssim"), "min_ssim", "max_ssim_drop", 0.01, span=_SHARE),
-    Figure("IoU", "run", _task("iou"), "min_iou", "max_iou_drop", 0.01, span=_SHARE),
-    Figure("MAE", "run", _task("mae"), "max_mae", "max_mae_increase", 0.002),
+    *(gated(MetricSpec.model_construct(name=name, **spec)) for name, spec in VERSION_1_METRICS.items()),
     ESTIMATE,
     LATENCY,
 )
 # fmt: on
 
-BY_KEY = {key: figure for figure in FIGURES for key in (figure.absolute, figure.regression)}
+BY_KEY = by_key(FIGURES)
 DEFAULTS = {figure.regression: figure.default for figure in FIGURES if figure.default is not None}

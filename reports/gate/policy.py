@@ -1,7 +1,7 @@
 """A gate's policy, and reading one from TOML."""
 
-import tomllib
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -11,16 +11,20 @@ from typing import Any
 
 from npubench.errors import InputError
 from npubench.reports.gate.float_model import FLOAT_CHANGE
-from npubench.reports.gate.limits import BY_KEY, VERDICTS
-from npubench.reports.result import Run
+from npubench.reports.gate.limits import BY_KEY, VERDICTS, Figure, by_key, gated
+from npubench.reports.result import MetricSpec, Run
+from npubench.validation import read_toml
 
 _SELECTORS = ("workload", "backend", "variant", "output")
-_KEYS = (*_SELECTORS, "skip", "min_verdict", FLOAT_CHANGE, *BY_KEY)
+_KEYS = (*_SELECTORS, "skip", "min_verdict", FLOAT_CHANGE)
+
+#: Gives the metrics of all the tasks. It is called only for a key that the gate does not know itself.
+DeclaredMetrics = Callable[[], Iterable[MetricSpec]]
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A limit of False lifts what an earlier rule or a default set."""
+    """Limits for the runs that the selectors match. One of False lifts an earlier rule's or a default."""
 
     name: str
     selectors: dict[str, str]
@@ -28,6 +32,7 @@ class Rule:
     skip: bool
 
     def selects(self, run: Run, output: str | None = None) -> bool:
+        """Whether the rule is about this run, or this output of it."""
         names = {
             "workload": run.workload,
             "backend": run.backend,
@@ -43,11 +48,12 @@ class Rule:
 
 @dataclass(frozen=True)
 class Policy:
-    """Later rules win. With no rules, the default tolerances guard accuracy."""
+    """Rules, of which later ones win. With no rules, the default tolerances guard accuracy."""
 
     rules: tuple[Rule, ...] = ()
 
     def skips(self, run: Run, output: str | None = None) -> bool:
+        """Whether a rule exempts this run, or this output of it."""
         return any(rule.skip and rule.selects(run, output) for rule in self.rules)
 
     def has_floor(self, run: Run) -> bool:
@@ -70,35 +76,33 @@ class Policy:
 
 
 def _is_relative(key: str) -> bool:
-    return key == FLOAT_CHANGE or (key in BY_KEY and key == BY_KEY[key].regression)
+    return key == FLOAT_CHANGE or re.search(r"_(drop|increase)(_db|_percent)?$", key) is not None
 
 
-def load_policy(path: str | Path) -> Policy:
-    try:
-        content = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the policy {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"The policy {path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"The policy {path} is not valid TOML: {error}.") from None
+def load_policy(path: str | Path, declared: DeclaredMetrics = tuple) -> Policy:
+    """Read and check a policy file."""
+    content = read_toml(Path(path).expanduser(), "policy")
     tables = content.pop("rule", [])
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"In {path}, start each rule with [[rule]], in double brackets.")
-    rules = [parse_rule(content, f"the top of {path}")] if content else []
-    rules += [parse_rule(table, f"rule {number} of {path}") for number, table in enumerate(tables, 1)]
+    rules = [parse_rule(content, f"the top of {path}", declared)] if content else []
+    rules += [
+        parse_rule(table, f"rule {number} of {path}", declared) for number, table in enumerate(tables, 1)
+    ]
     if not rules:
         raise InputError(f"The policy {path} sets no limit. Add one, such as min_cosine = 0.99.")
     return Policy(tuple(rules))
 
 
-def parse_rule(table: Mapping[str, Any], name: str) -> Rule:
+def parse_rule(table: Mapping[str, Any], name: str, declared: DeclaredMetrics = tuple) -> Rule:
+    """Check one rule's table. `name` says where it stands, for messages."""
+    figures = BY_KEY if table.keys() <= {*_KEYS, *BY_KEY} else BY_KEY | by_key(map(gated, declared()))
     for key, value in table.items():
-        if key not in _KEYS:
-            near = get_close_matches(key.lower(), (*_KEYS, "rule"), n=1)
-            hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(_KEYS)}."
+        if key not in (keys := (*_KEYS, *figures)):
+            near = get_close_matches(key.lower(), (*keys, "rule"), n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(keys)}."
             raise InputError(f"Unknown key {key!r} in {name}. {hint}")
-        if wanted := _fault(key, value):
+        if wanted := _fault(key, value, figures.get(key)):
             raise InputError(f"{key} in {name} cannot be {value!r}. Give {wanted}.")
     selectors = {key: table[key] for key in _SELECTORS if key in table}
     limits = {key: value for key, value in table.items() if key not in (*_SELECTORS, "skip")}
@@ -106,12 +110,12 @@ def parse_rule(table: Mapping[str, Any], name: str) -> Rule:
     if rule.skip == bool(limits):
         raise InputError(f"Give either a limit or skip = true in {name}.")
     for key in limits if "output" in selectors else ():
-        if key == "min_verdict" or (key in BY_KEY and BY_KEY[key].of == "run"):
+        if key == "min_verdict" or (key in figures and figures[key].of == "run"):
             raise InputError(f"{key} is about a whole run. Move it out of {name}, which names an output.")
     return rule
 
 
-def _fault(key: str, value: Any) -> str | None:
+def _fault(key: str, value: Any, figure: Figure | None) -> str | None:
     """What the key wants, if the value is not that."""
     if key in _SELECTORS:
         return None if isinstance(value, str) else "one name in quotes, in which * stands for any text"
@@ -121,7 +125,7 @@ def _fault(key: str, value: Any) -> str | None:
         return None
     if key == "min_verdict":
         return None if value in VERDICTS else f"one of {', '.join(VERDICTS)}"
-    low, high = BY_KEY[key].span if key in BY_KEY else (0, inf)
+    low, high = figure.span if figure else (0, inf)
     low = 0 if _is_relative(key) else low
     if isinstance(value, int | float) and value is not True and low <= value <= high and value < inf:
         return None

@@ -6,7 +6,7 @@ import pytest
 import npubench
 from npubench.bench.analyze.analyze import analyze
 from npubench.bench.workload import prepare, resolve_workload
-from npubench.quant.tuning.scoring import outputs_of
+from npubench.quant.judge import float_answers
 
 from support.data_files import grey_pictures, stacked
 from support.onnx_files import write_onnx
@@ -46,8 +46,10 @@ def test_tuning_and_calibration_start_each_clip_afresh(tmp_path, files, sums, ca
     workload = prepare(resolve_workload(model, **keywords))
     assert stacked(workload.calibration, "h")[:, 0, 0, 0, 0].tolist() == calibration_states
     assert len(workload.calibration) == len(calibration_states)
-    totals = outputs_of(lambda feeds: {"next": feeds["x"] + feeds["h"]}, workload.evaluation, workload.state)
-    assert [outputs["next"].max() for outputs in totals] == sums
+    totals = float_answers(
+        lambda feeds: {"next": feeds["x"] + feeds["h"]}, workload.evaluation, workload.state
+    )
+    assert [answer.outputs["next"].max() for answer in totals] == sums
 
 
 def test_the_reference_and_each_backend_start_each_clip_afresh(tmp_path):
@@ -69,5 +71,5 @@ def test_the_same_frames_in_other_clips_are_other_data(tmp_path):
 def test_analysis_starts_each_clip_afresh(tmp_path):
     # Carried over, the first clip's state would swallow the second's frames in float16.
     model, keywords = described(tmp_path, {"a.npy": [2048, 2048], "b.npy": [1, 1]})
-    analysis, _ = analyze(model, backend="ascend", threads=1, effects=False, sweep=False, **keywords)
+    analysis = analyze(model, backend="ascend", threads=1, effects=False, sweep=False, **keywords)
     assert [output.mse for output in analysis.outputs] == [0, 0]

@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 
 from npubench.bench.workload import prepare, resolve_workload
-from npubench.bench.workload.prepared import Task
 from npubench.errors import InputError
 
 from support.data_files import grey_pictures, pixels, stacked
@@ -144,9 +143,16 @@ def test_pictures_with_no_preprocessing_given_say_what_they_got(tmp_path):
     assert "default-preprocessing" not in codes(prepared(model, input=photos, scale=1))
 
 
+def task_of(workload):
+    """The kind and the output, then the foreground and the range where they are set."""
+    task = workload.task
+    stated = task.settings.model_dump(exclude_unset=True).get("value_range")
+    return (task.kind, *task.outputs, *filter(None, (getattr(task, "foreground", None), stated)))
+
+
 def test_labels_imply_the_task(scorer):
     workload = prepared(scorer, input=FRAMES, labels=[0, 1, 1])
-    assert (workload.task, workload.labels.tolist()) == (Task("classification", "y"), [0, 1, 1])
+    assert (task_of(workload), workload.labels.tolist()) == (("classification", "y"), [0, 1, 1])
     with pytest.raises(InputError, match="Labels need the data"):
         prepared(scorer, shape={"x": "1x2"}, labels=[0])
 
@@ -157,7 +163,7 @@ def test_a_matting_task_finds_its_outputs(tmp_path):
     )
     folder = grey_pictures(tmp_path / "frames", {"0.png": 51})
     workload = prepared(write_onnx(tmp_path / "m.onnx", text), input=folder, labels=folder)
-    assert workload.task == Task("matting", "pha", "fgr")
+    assert task_of(workload) == ("matting", "pha", "fgr")
     np.testing.assert_allclose(workload.labels[0], np.full((1, 1, 4, 4), 0.2), rtol=1e-6)
 
 
@@ -172,28 +178,28 @@ SCORED = "(float[] y, float[] s) { y = ReduceMean<axes=[1]>(x)  s = Flatten(x) }
 @pytest.mark.parametrize(
     ("channels", "body", "label", "task"),
     [
-        (1, GREY, pixels(4, 4), Task("picture", "y")),
-        (1, BOUNDED, pixels(4, 4), Task("picture", "y")),
-        (3, GREY, pixels(4, 4), Task("picture", "y")),
-        (3, BOTH, pixels(4, 4, 3), Task("picture", "rgb")),
-        (1, GREY, MASK, Task("matting", "y")),
-        (1, GREY, MASK // 255, Task("matting", "y")),
-        (3, BOUNDED, pixels(4, 4), Task("matting", "y")),
-        (3, BOTH, MASK, Task("matting", "y", "rgb")),
+        (1, GREY, pixels(4, 4), ("picture", "y")),
+        (1, BOUNDED, pixels(4, 4), ("picture", "y")),
+        (3, GREY, pixels(4, 4), ("picture", "y")),
+        (3, BOTH, pixels(4, 4, 3), ("picture", "rgb")),
+        (1, GREY, MASK, ("matting", "y")),
+        (1, GREY, MASK // 255, ("matting", "y")),
+        (3, BOUNDED, pixels(4, 4), ("matting", "y")),
+        (3, BOTH, MASK, ("matting", "y", "rgb")),
     ],
 )
 def test_labels_tell_a_picture_from_a_matte(tmp_path, channels, body, label, task, as_file):
     model = write_onnx(tmp_path / "m.onnx", f"g (float[1,{channels},4,4] x) => {body}")
     Image.fromarray(label).save(tmp_path / "label.png")
     labels = tmp_path / "label.png" if as_file else label[None]
-    assert prepared(model, input=noise(1, channels, 4, 4), labels=labels).task == task
+    assert task_of(prepared(model, input=noise(1, channels, 4, 4), labels=labels)) == task
 
 
 def test_the_other_task_options_need_no_kind(tmp_path):
     model = write_onnx(tmp_path / "m.onnx", f"g (float[1,3,4,4] x) => {SCORED}")
     data = {"input": noise(1, 3, 4, 4), "labels": MASK[None]}
-    assert prepared(model, **data, task_output="y").task == Task("matting", "y")
-    assert prepared(model, **data, value_range=(-1, 1)).task == Task("picture", "y", None, (-1, 1))
+    assert task_of(prepared(model, **data, task_output="y")) == ("matting", "y")
+    assert task_of(prepared(model, **data, value_range=(-1, 1))) == ("picture", "y", (-1, 1))
 
 
 @pytest.mark.parametrize(

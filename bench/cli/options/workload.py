@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from npubench.bench.tasks import TASKS, task_options
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -89,16 +91,13 @@ _PARAMETERS = [
         "--pin", metavar="NAME=VALUES", multiple=True, callback=_pins, help="Turn an input into a constant."
     ),
     click.option("--reference", metavar="FILE.onnx", help="The float model to score against."),
-    click.option(
-        "--task", type=_choice("classification", "picture", "matting"), help="What the outputs mean."
-    ),
-    click.option("--task-output", metavar="NAME", help="The output with the scores, picture or matte."),
-    click.option("--foreground", metavar="NAME", help="The output that a matte is composited with."),
-    click.option(
-        "--value-range",
-        metavar="LOW,HIGH",
-        callback=_numbers,
-        help="An output picture's range (default 0,1).",
+    click.option("--task", type=_choice(*TASKS), help="What the outputs mean."),
+    click.option("--task-output", metavar="NAME", help="The output that the task scores."),
+    *(
+        click.option(
+            f"--{name.replace('_', '-')}", metavar=metavar, help=text, callback=_numbers if numbers else None
+        )
+        for name, metavar, text, numbers in task_options().values()
     ),
     click.option(
         "--resize",

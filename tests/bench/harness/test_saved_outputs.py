@@ -3,9 +3,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from npubench.bench.harness.pictures import render
 from npubench.bench.harness.saved_outputs import SavedOutputs
-from npubench.bench.workload.prepared import Task
 
 
 def saved(folder, samples):
@@ -38,8 +36,3 @@ def test_samples_are_not_held_in_memory(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2_000_000
-
-
-def test_a_matte_is_composited_on_green():
-    outputs = {"fgr": np.ones((1, 3, 1, 2), np.float32), "pha": np.array([[[[0, 1]]]], np.float32)}
-    assert render(Task("matting", "pha", "fgr"), outputs).tolist() == [[[120, 255, 155], [255, 255, 255]]]

@@ -7,9 +7,8 @@ import pytest
 
 from npubench.bench.harness.signing import Signer
 from npubench.errors import InputError
-from npubench.findings import Finding
 from npubench.reports.gate.judge import gate
-from npubench.reports.result import Estimate, Result, TaskMetric
+from npubench.reports.result import Result
 
 from support.results import policy, result, run
 
@@ -24,11 +23,11 @@ IDS = RNG.integers(500, 1000, (40, 1))
 def signed(answers, digest, static=True, labelled=False, **fields):
     specs = {"y": SimpleNamespace(shape=answers[0].shape)} if static else {}
     model = SimpleNamespace(graph=SimpleNamespace(outputs=["y"], specs=specs))
-    labels, task = [] if labelled else None, SimpleNamespace(output="y")
-    signer = Signer(SimpleNamespace(model=model, reference=model, state={}, labels=labels, task=task))
+    signer = Signer(SimpleNamespace(model=model, reference=model, state={}))
     for answer in answers:
         signer.add({"y": answer})
-    record = result(run(signatures=signer.signatures(), **fields))
+    signatures = [each.model_copy(update={"labelled": labelled}) for each in signer.signatures()]
+    record = result(run(signatures=signatures, **fields))
     record.workloads[0].reference.digest = digest
     return Result.model_validate_json(record.to_json())
 
@@ -161,23 +160,16 @@ def test_the_limit_needs_a_baseline():
         policy({"max_float_change": 0.1}).require_absolute()
 
 
-def top1(value):
-    own = Estimate(value=value, interval=(value - 0.05, value + 0.05))
-    return [TaskMetric(name="top1", against="labels", reference=own, **own.model_dump())]
-
-
 @pytest.mark.parametrize(
     ("fields", "rules", "answer"),
     [
         ({}, [], "pass"),
         ({}, [{"max_float_change": 0.4}], "fail"),
-        ({"task_metrics": top1(0.1)}, [], "fail"),
         ({"labelled": False}, [], "fail"),
-        ({"findings": [Finding("labels-offset", "")]}, [], "fail"),
     ],
 )
 def test_labels_vouch_if_they_fit_the_output_and_no_rule_says_otherwise(fields, rules, answer):
-    outcome = judged(SCORES, 3 * SCORES, *rules, **{"labelled": True, "task_metrics": top1(0.8)} | fields)
+    outcome = judged(SCORES, 3 * SCORES, *rules, **{"labelled": True} | fields)
     assert outcome.answer == answer
     assert any("changed by 200" in note for note in outcome.notes) == (answer == "pass")
 

@@ -1,8 +1,9 @@
 import shlex
 
+import click
 import pytest
 
-from npubench.bench.cli.options.backend import take_options
+from npubench.bench.cli.options.backend import backend_options
 from npubench.findings import Finding
 from npubench.reports.gate.judge import gate
 
@@ -32,8 +33,9 @@ def test_changed_settings_get_their_true_cause_and_options_that_undo_them(given,
     (note,) = notes(given, given_before)
     assert note.startswith(f"net: {cause}: fp16, packed from false to true; mode from a b to c;")
     words = shlex.split(note[note.index("--set") :])
-    given = {"options": words[1::2], "ncnn": (), "aipp": (), "soc": ()}
-    assert take_options(given) == {"noe": {key: OLD[key] for key in ("fp16", "packed", "mode", "masks")}}
+    command = click.command("run")(backend_options(lambda options: options))
+    given = command.main(words, standalone_mode=False)
+    assert given == {"noe": {key: OLD[key] for key in ("fp16", "packed", "mode", "masks")}}
 
 
 def test_a_setting_that_the_user_gave_is_not_called_a_default():

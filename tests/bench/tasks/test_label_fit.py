@@ -1,25 +1,45 @@
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from npubench.bench.harness.label_fit import LabelFit
-from npubench.bench.workload.prepared import Task
+from npubench.bench.tasks.scoring import TaskScores
+from npubench.models.data.dataset import Sample
+from npubench.quant.judge import FloatAnswer
 
 from support.commands import bench
 from support.onnx_files import write_onnx
+from support.tasks import bound
 
 RANDOM = np.random.default_rng(0)
 ANSWERS = RANDOM.integers(1, 9, 100)
 GUESSES = RANDOM.integers(0, 10, 100)
 
 
-def told(labels, answers=ANSWERS):
-    fit = LabelFit(SimpleNamespace(task=Task("classification", "y"), labels=labels, findings=()))
+def scored(labels, answers=ANSWERS, trained=True):
+    scores = TaskScores(bound("classification", trained, y=(np.size(answers[0]), 10)), labels)
     for index, answer in enumerate(answers):
-        fit.add(index, {"y": np.eye(10)[np.ravel(answer)]})
-    return " ".join(f"{finding.code}: {finding.message}" for finding in fit.findings())
+        outputs = {"y": np.eye(10)[np.ravel(answer)]}
+        scores.add(FloatAnswer(Sample({}, index=index), outputs), outputs)
+    return scores
+
+
+def told(*data):
+    return " ".join(f"{finding.code}: {finding.message}" for finding in scored(*data).findings())
+
+
+@pytest.mark.parametrize(
+    ("labels", "trained", "vouched"),
+    [
+        (np.where(np.arange(100) < 80, ANSWERS, GUESSES), True, ["y"]),
+        (GUESSES, False, []),
+        (np.where(np.arange(100) < 30, ANSWERS, ANSWERS - 1), True, []),
+        (None, True, []),
+    ],
+    ids=["fitting", "chance", "offset", "none"],
+)
+def test_only_labels_that_fit_the_float_model_vouch_for_it(labels, trained, vouched):
+    assert scored(labels, trained=trained).vouched_outputs() == vouched
 
 
 @pytest.mark.parametrize("offset", [1, -1])

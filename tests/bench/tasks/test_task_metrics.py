@@ -1,26 +1,30 @@
 import numpy as np
 import pytest
 
+from npubench.bench.tasks.classification import top_k_hits
+from npubench.bench.tasks.image import image_scores
+from npubench.bench.tasks.matting import matte_scores
 from npubench.quant.metrics.intervals import RunningMean, proportion_interval
-from npubench.quant.metrics.tasks import classification_scores, matte_scores, picture_scores
+
+from support.tasks import bound
 
 
 def test_top1_and_top5_for_each_row_of_a_batch():
     scores = np.tile(np.arange(10.0), (3, 1))
-    assert classification_scores(scores, np.array([9, 5, 4])) == {"top1": [1, 0, 0], "top5": [1, 1, 0]}
+    assert top_k_hits(scores, np.array([9, 5, 4])) == {"top1": [1, 0, 0], "top5": [1, 1, 0]}
 
 
 @pytest.mark.parametrize("scores", [np.zeros(10), np.where(np.arange(10) == 7, np.inf, 0)])
 def test_ties_and_infinity_win_nothing(scores):
-    assert classification_scores(scores, np.array(7)) == {"top1": [0], "top5": [0]}
+    assert top_k_hits(scores[None], np.array([7])) == {"top1": [0], "top5": [0]}
 
 
 def test_psnr_uses_the_picture_s_range_in_either_layout():
     truth = np.random.default_rng(0).uniform(-0.5, 0.5, (1, 3, 16, 16))
-    scores = picture_scores(truth + 0.2, truth, (-1, 1))
+    scores = image_scores(truth + 0.2, truth, (-1, 1))
     assert scores["psnr"] == pytest.approx([20])
     assert 0.9 < scores["ssim"][0] < 1
-    assert picture_scores((truth + 0.2).transpose(0, 2, 3, 1), truth[0], (-1, 1)) == scores
+    assert image_scores((truth + 0.2).transpose(0, 2, 3, 1), truth[0], (-1, 1)) == scores
 
 
 def test_mattes():
@@ -28,6 +32,13 @@ def test_mattes():
     assert scores == {"mae": [0.4375], "iou": [pytest.approx(1 / 3)]}
     assert matte_scores(np.zeros(4), np.zeros(4))["iou"] == [1]
     assert np.isnan(matte_scores(np.full(4, np.nan), np.zeros(4))["iou"]).all()
+
+
+def test_a_matte_is_composited_on_green():
+    outputs = {"fgr": np.ones((1, 3, 2, 2), np.float32), "pha": np.array([[[[0, 1]] * 2]], np.float32)}
+    task = bound("matting", **{name: values.shape for name, values in outputs.items()})
+    prediction = task.decode(outputs, None)
+    assert task.render(prediction, prediction, None).tolist() == [[[120, 255, 155], [255, 255, 255]]] * 2
 
 
 def test_intervals_have_their_textbook_values():

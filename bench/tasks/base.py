@@ -1,0 +1,189 @@
+"""The `Task` interface, and the streaming metric that most tasks need."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.models.data.dataset import Sample
+from npubench.models.data.settings import Preprocess, Settings
+from npubench.models.data.sources import StoredDataset
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec
+from npubench.models.inputs import show_shape
+from npubench.quant.metrics.intervals import RunningMean, SequenceMean
+from npubench.quant.verdicts import Ruling
+from npubench.reports.result import Estimate, MetricSpec
+
+# All that a task's own file is likely to need.
+__all__ = [
+    "Estimate", "Finding", "InputError", "Labels", "Means", "Metric", "MetricSpec", "Ruling", "Sample",
+    "Scores", "Task", "TaskSettings", "TaskSetup", "listed",
+]  # fmt: skip
+
+#: Each metric's values on one sample: one, or one for each row of a batch.
+Scores = Mapping[str, Sequence[float]]
+
+
+class TaskSettings(Settings):
+    """A workload's `[task]` table. The kind and the output may be left to the model and the labels."""
+
+    kind: str | None = None
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    """What a task may read of its workload. `outputs` leaves out those that only carry state."""
+
+    graph: Graph
+    outputs: list[str]
+    preprocess: Preprocess
+    classes: Path | Array | None = None
+    label_offset: int = 0
+    trained: bool = True
+    is_sequence: bool = False
+
+    def specs(self, only: str | None = None) -> list[TensorSpec]:
+        """The outputs of a fixed shape, or `only` the one of them with that name."""
+        specs = self.graph.specs
+        return [specs[name] for name in self.outputs if name in specs and only in (None, name)]
+
+
+class Labels(Protocol):
+    """A label for each evaluation sample: an array, or anything else that JSON could hold."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Metric(Protocol):
+    """A task's metrics over a stream of samples."""
+
+    def update(self, score: Any, /) -> None:
+        """Take what `Task.score` gave for one sample, without changing it."""
+
+    def compute(self) -> dict[str, Estimate]:
+        """Each metric on the samples so far, by name."""
+
+
+class Means:
+    """The mean of each of the samples' `Scores`. With `hits`, every value is 0 or 1."""
+
+    def __init__(self, metrics: Iterable[MetricSpec], is_sequence: bool, hits: bool = False) -> None:
+        self._shares, self._hits = {spec.name for spec in metrics if spec.is_share}, hits
+        self._means = defaultdict[str, RunningMean](SequenceMean if is_sequence else RunningMean)
+
+    def update(self, score: Scores, /) -> None:
+        """Add one sample's scores."""
+        for name, values in score.items():
+            for value in values:
+                self._means[name].add(value)
+
+    def compute(self) -> dict[str, Estimate]:
+        """The means, with their 95 % intervals."""
+        return {name: self._estimate(name, mean) for name, mean in self._means.items()}
+
+    def _estimate(self, name: str, mean: RunningMean) -> Estimate:
+        if not isfinite(mean.mean):
+            return Estimate(value=None, interval=None)
+        if self._hits:
+            return Estimate(value=mean.mean, interval=mean.share_interval())
+        if (interval := mean.interval()) and name in self._shares:
+            interval = max(interval[0], min(0.0, mean.mean)), min(interval[1], max(1.0, mean.mean))
+        return Estimate(value=mean.mean, interval=interval)
+
+
+SettingsT = TypeVar("SettingsT", bound=TaskSettings)
+
+
+class Task(ABC, Generic[SettingsT]):
+    """What some outputs of one model mean, and how answers are scored. It holds no data, and pickles."""
+
+    settings_type: ClassVar[type[TaskSettings]] = TaskSettings
+    metrics: ClassVar[Sequence[MetricSpec]]
+
+    def __init__(self, kind: str, settings: SettingsT, setup: TaskSetup) -> None:
+        self.kind, self.settings, self.is_sequence = kind, settings, setup.is_sequence
+        self.outputs = self.bind(setup)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.settings!r}, {self.outputs})"
+
+    @staticmethod
+    def fits(spec: TensorSpec) -> bool:
+        """Whether an output has the shape for this task."""
+        return True
+
+    @classmethod
+    def likelihood(cls, setup: TaskSetup, fitting: list[TensorSpec], labels: Any, samples: int) -> float:
+        """How likely this task is meant where none is named, from 0 (never assume it) to 1 (certain)."""
+        return 0
+
+    def bind(self, setup: TaskSetup) -> list[str]:
+        """Choose the outputs that are scored. By default, the one that fits."""
+        return [self.only_fitting(setup.specs(self.settings.output)).name]
+
+    def only_fitting(self, candidates: list[TensorSpec]) -> TensorSpec:
+        """The one candidate that fits, or else an error that lists them."""
+        fitting = list(filter(self.fits, candidates))
+        if not fitting:
+            raise InputError(f"No output has the shape for a {self.kind} task, among {listed(candidates)}.")
+        if len(fitting) > 1:
+            raise InputError(
+                f"Several outputs fit a {self.kind} task: {listed(fitting)}. Choose one with --task-output."
+            )
+        return fitting[0]
+
+    def load_labels(self, source: Path | Array, data: StoredDataset, setup: TaskSetup) -> Labels:
+        """Read and check a label for each sample of `data`."""
+        raise InputError(f"A {self.kind} task takes no labels. Leave out --labels.")
+
+    def decode(self, outputs: Tensors, sample: Sample) -> Any:
+        """One sample's prediction, such as boxes or text. By default, the first bound output."""
+        return outputs[self.outputs[0]]
+
+    def as_label(self, prediction: Any) -> Any:
+        """The float model's prediction as the truth, for want of labels. None scores nothing."""
+        return prediction
+
+    @abstractmethod
+    def score(self, prediction: Any, truth: Any) -> Any:
+        """What the metric needs of one sample. For `Means`, that is `Scores`."""
+
+    def metric(self) -> Metric:
+        """A new metric, which has seen no sample."""
+        return Means(self.metrics, self.is_sequence)
+
+    def score_rows(self, spec: TensorSpec) -> int:
+        """How many vectors of class scores a bound output holds, for its top-1 agreement."""
+        return 0
+
+    def render(self, prediction: Any, reference: Any, sample: Sample) -> Array | None:
+        """A uint8 image (HWC or HW) of a prediction. `reference` is the float model's."""
+        return None
+
+    def findings(self, own: Any, reference: Any) -> Iterable[Finding]:
+        """Remarks that leave the verdict alone, given a backend's metric and the float model's.
+
+        The latter is None without labels.
+        """
+        return ()
+
+    def trusts_labels(self, reference: Any) -> bool:
+        """Whether the float model fits the labels well enough for them to vouch for a changed model."""
+        return True
+
+    def ruling(self, own: Any, reference: Any) -> Ruling | None:
+        """The verdict on the bound outputs, from the same two metrics. None leaves it to their SQNR."""
+        return None
+
+
+def listed(specs: list[TensorSpec]) -> str:
+    """Outputs with their shapes, for a message."""
+    return ", ".join(f"{spec.name!r} ({show_shape(spec.shape)})" for spec in specs) or "none of a fixed shape"

@@ -1,0 +1,69 @@
+"""From a workload's `[task]` table, or its labels alone, to a task that is bound to the model's outputs."""
+
+from typing import Any
+
+from pydantic import ValidationInfo
+
+from npubench.bench.tasks import TASKS, task_options, task_type
+from npubench.bench.tasks.base import Task, TaskSettings, TaskSetup, listed
+from npubench.errors import InputError
+from npubench.findings import Finding
+from npubench.models.inputs import check_names
+
+# A task that is this near to the likeliest one is worth naming.
+_CLOSE_LIKELIHOOD = 0.2
+
+
+def parse_task_settings(value: Any, info: ValidationInfo) -> Any:
+    """Validate a task's name or table by that task's own settings model."""
+    if not isinstance(value, str | dict):
+        return value
+    table = {"kind": value} if isinstance(value, str) else value
+    kind = _stated_kind(table)
+    if kind is not None and kind not in list(TASKS):
+        raise ValueError(f"the kind should be one of {', '.join(TASKS)}")
+    model = task_type(kind).settings_type if kind else TaskSettings
+    # --task may replace the kind in a workload file, whose options then mean nothing.
+    foreign = task_options().keys() - model.model_fields.keys()
+    return model.model_validate(
+        {key: table[key] for key in table if key not in foreign}, context=info.context
+    )
+
+
+def bind_task(
+    settings: TaskSettings, setup: TaskSetup, labels: Any, samples: int
+) -> tuple[Task[Any], list[Finding]]:
+    """The task that the settings state, or else the likeliest for the outputs and the `labels`."""
+    check_names("The task", filter(None, [settings.output]), setup.graph.outputs, "output")
+    stated, findings = settings.model_dump(exclude_unset=True), []
+    if (kind := _stated_kind(stated)) is None:
+        kind, *others = _likely_kinds(setup, settings.output, labels, samples)
+        settings = task_type(kind).settings_type(**stated)
+        if others:
+            message = f"The labels were scored as a {kind} task. If that is wrong, give --task {others[0]}."
+            findings.append(Finding("task-assumed", message, "note"))
+    return task_type(kind)(kind, settings, setup), findings
+
+
+def _stated_kind(table: dict[str, Any]) -> str | None:
+    """The kind that is named, or else the first that takes all the options given."""
+    given = table.keys() & task_options().keys()
+    takers = (kind for kind, (_, options) in TASKS.items() if given <= {each.name for each in options})
+    return table.get("kind") or (next(takers, None) if given else None)
+
+
+def _likely_kinds(setup: TaskSetup, output: str | None, labels: Any, samples: int) -> list[str]:
+    """The likeliest kind of task, and then others if the choice was close."""
+    likelihoods = {}
+    for kind in TASKS:
+        fitting = list(filter(task_type(kind).fits, setup.specs(output)))
+        if fitting and (likelihood := task_type(kind).likelihood(setup, fitting, labels, samples)):
+            if likelihood >= 1:
+                return [kind]
+            likelihoods[kind] = likelihood
+    if not likelihoods:
+        raise InputError(
+            f"Labels need an output that a task can score, but the model has {listed(setup.specs(output))}."
+        )
+    least = max(likelihoods.values()) - _CLOSE_LIKELIHOOD
+    return sorted((x for x in likelihoods if likelihoods[x] > least), key=lambda x: -likelihoods[x])

@@ -1,0 +1,105 @@
+"""Matting: an alpha matte, scored by its mean absolute error and IoU."""
+
+from math import nan
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npubench.bench.tasks.base import Labels, Scores, Task, TaskSetup
+from npubench.bench.tasks.image import ImageSettings, as_bytes, image_channels, pixels
+from npubench.errors import InputError
+from npubench.models.data.dataset import Sample
+from npubench.models.data.picture_labels import look_of, read_picture_labels
+from npubench.models.data.sources import StoredDataset
+from npubench.models.graph import Array, Graph, Tensors, TensorSpec
+from npubench.models.inputs import check_names
+from npubench.reports.result import MetricSpec
+
+_BOUNDING = ("Sigmoid", "HardSigmoid", "Softmax", "Clip")
+_MOVING = ("Gather", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+_GREEN = np.array([120, 255, 155], np.float32) / 255
+
+# The matte, and the foreground if there is one.
+_Prediction = tuple[Array, Array | None]
+
+
+class MattingSettings(ImageSettings):
+    """The output that the matte is composited with, and the range that this spans."""
+
+    foreground: str | None = None
+
+
+class Matting(Task[MattingSettings]):
+    """One channel in 0..1 that says how much of each pixel is foreground."""
+
+    settings_type = MattingSettings
+    metrics = (
+        MetricSpec(name="mae", title="MAE", unit="share", higher_is_better=False, tolerance=0.002),
+        MetricSpec(name="iou", title="IoU", unit="share", tolerance=0.01),
+    )
+
+    @staticmethod
+    def fits(spec: TensorSpec) -> bool:
+        return image_channels(spec) == 1
+
+    @classmethod
+    def likelihood(cls, setup: TaskSetup, fitting: list[TensorSpec], labels: Any, samples: int) -> float:
+        colours = [spec for spec in setup.specs() if image_channels(spec) == 3]
+        look = "mask" if labels is None else look_of(labels, samples, colours)
+        if look != "grey":
+            return float(look == "mask")
+        takes_colour = any(image_channels(spec) >= 3 for spec in setup.graph.input_specs)
+        return 0.6 if colours or (takes_colour and _is_bounded(fitting[0].name, setup.graph)) else 0.4
+
+    def bind(self, setup: TaskSetup) -> list[str]:
+        stated = self.settings.foreground
+        check_names("The task", filter(None, [stated]), setup.graph.outputs, "output")
+        matte = self.only_fitting(setup.specs(self.settings.output))
+        names = [x.name for x in setup.specs() if image_channels(x) == 3 and x.size == 3 * matte.size]
+        if stated and stated not in names:
+            raise InputError(f"The foreground {stated!r} is not a colour picture of the matte's size.")
+        self.foreground = stated or (names[0] if len(names) == 1 else None)
+        return [matte.name]
+
+    def load_labels(self, source: Path | Array, data: StoredDataset, setup: TaskSetup) -> Labels:
+        output = setup.graph.specs[self.outputs[0]]
+        return read_picture_labels(source, output, data, setup.preprocess, (0.0, 1.0), is_matte=True)
+
+    def decode(self, outputs: Tensors, sample: Sample) -> _Prediction:
+        return outputs[self.outputs[0]], outputs[self.foreground] if self.foreground else None
+
+    def as_label(self, prediction: _Prediction) -> Array:
+        return prediction[0]
+
+    def score(self, prediction: _Prediction, truth: Array) -> Scores:
+        return matte_scores(prediction[0], truth)
+
+    def render(self, prediction: _Prediction, reference: _Prediction, sample: Sample) -> Array:
+        """The foreground on a green screen, or else the bare matte."""
+        alpha, foreground = pixels(prediction[0])[0, ..., :1], prediction[1]
+        if foreground is None:
+            return as_bytes(alpha)
+        return as_bytes(
+            pixels(foreground, self.settings.value_range)[0, ..., :3] * alpha + (1 - alpha) * _GREEN
+        )
+
+
+def matte_scores(alpha: Array, truth: Array) -> Scores:
+    """One matte's mean absolute error, and its intersection over union at a threshold of 0.5."""
+    if not np.isfinite(alpha).all():
+        return {"mae": [nan], "iou": [nan]}
+    alpha, truth = alpha.ravel(), np.ravel(truth).astype(np.float32)
+    found, wanted = alpha > 0.5, truth > 0.5
+    union = np.count_nonzero(found | wanted)
+    return {
+        "mae": [float(np.abs(alpha - truth).mean(dtype=np.float64))],
+        "iou": [float(np.count_nonzero(found & wanted) / union) if union else 1.0],
+    }
+
+
+def _is_bounded(name: str, graph: Graph) -> bool:
+    producers = graph.producers()
+    while name in producers and producers[name].op in _MOVING:
+        name = producers[name].inputs[0]
+    return name in producers and producers[name].op in _BOUNDING
