@@ -17,7 +17,7 @@ _OF_DATA = {"bind", "skip_prefix", "sample_axis", "as_stored"}
 def run_command(
     target: str | Path | None, backend: str, keywords: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> list[str]:
-    """`keywords` are workload options, in the form that `resolve_workload` takes."""
+    """A `bench run` command. `keywords` are workload options, as `resolve_workload` takes them."""
     words = ["bench", "run", *([str(target)] if target else []), "--backend", backend]
     for key, value in keywords.items():
         for text in _option_values(
@@ -40,6 +40,7 @@ def beyond_cfg(described: Workload) -> dict[str, Any]:
 
 
 def unstated_findings(described: Workload) -> Iterator[Finding]:
+    """A warning about the keys of a workload file that the command cannot give."""
     stated = described.preprocess.model_dump(exclude_defaults=True, include=_OF_PREPROCESSING)
     stated |= described.input.model_dump(exclude_defaults=True, include=_OF_DATA) if described.input else {}
     if stated:
@@ -64,4 +65,7 @@ def _option_values(value: Any) -> list[str]:
 def _spelt(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
+    if hasattr(value, "shape"):
+        # A command cannot hold an array that was given in memory.
+        return "FILE.npy" if value.shape else str(value)
     return str(relative(value) if isinstance(value, Path) else value)

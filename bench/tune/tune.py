@@ -1,168 +1,234 @@
-"""One run of `bench tune`."""
+"""`bench tune`: hands a workload to a backend's tuner, then scores and saves the result."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from math import isfinite
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, islice
+from math import inf, isfinite
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from npubench.bench.environment import describe_environment
-from npubench.bench.output_folder import output_folder
-from npubench.bench.progress import Progress
-from npubench.bench.tune.ascend import KEEP_FILE, tune_ascend
-from npubench.bench.tune.job import Job, Tuned, choose_samples
-from npubench.bench.tune.noe import NOE_FILES, tune_noe
-from npubench.bench.workload import prepare, resolve_workload
+from npubench.backends.base import Backend
+from npubench.backends.registry import backend_names, backend_type, parse_options
+from npubench.bench.harness.scorecard import Scorecard
+from npubench.bench.invocation import Invocation, invoke
+from npubench.bench.settings import BackendOptions
+from npubench.bench.tune.checking import beyond_cfg, run_command, unstated_findings
+from npubench.bench.workload import resolve_workload
+from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
-from npubench.models.executor import default_threads
-from npubench.quant.metrics.outputs import is_score_vector
+from npubench.models.executor import Executor
+from npubench.models.graph import Tensors
+from npubench.models.onnx_file import read_onnx
+from npubench.models.origin import Origin
+from npubench.quant.judge import float_answers
+from npubench.quant.metrics.outputs import score_rows
 from npubench.quant.tuning.scoring import CLEARLY_WORSE, Goal, Score
-from npubench.quant.tuning.trials import Budget
-from npubench.quant.verdicts import BROKEN_DB
-from npubench.reports.own_files import check_replaceable, own_files, remove_own
+from npubench.quant.tuning.tuner import Budget, TunedModel, Tuner, TuningJob, Variant
+from npubench.reports.html import write_tuning_report
+from npubench.reports.own_files import own_files, remove_own
 from npubench.reports.schemas import tuning as records
+from npubench.reports.schemas.tuning import Tuning
 
-_TUNERS = {"noe": tune_noe, "ascend": tune_ascend}
-_FILES = {"noe": NOE_FILES, "ascend": (KEEP_FILE,)}
-_RECORD, _REPORT = "tune.json", "report.html"
-_FAILURES = ("overflow-remains", "worse-after-tuning", "still-broken")
-# Tuning scores on samples that it has set aside, and its own cfg replaces any other.
+_REPORT = "report.html"
+_MOST_SAMPLES = 256
+_MOST_SAMPLE_BYTES = 1 << 30
+# Tuning scores on samples that it holds out, and its own cfg replaces any other.
 _NOT_OF_TUNING = ("evaluated-on-calibration", "synthetic-input", "tuned-without-cfg")
 
 
-@dataclass(frozen=True)
-class Finished:
-    record: records.Tuning
-    files: list[Path]
-    next_step: list[str]
-
-    @property
-    def failed(self) -> bool:
-        missed = self.record.goal is not None and not self.record.goal.met
-        return missed or any(x.code in _FAILURES and x.severity == "error" for x in self.record.findings)
-
-
 def tune(
-    target: str | Path | None,
+    target: str | Path | None = None,
     *,
-    backend: str,
-    settings: Mapping[str, Any],
-    goal: Goal,
-    seconds: float,
-    threads: int | None,
-    out: str | Path | bool,
-    progress: Progress,
+    backend: str = "noe",
+    options: BackendOptions | None = None,
+    min_cosine: float | None = None,
+    max_mse: float | None = None,
+    min_agreement: float | None = None,
+    time_budget: float = 600,
+    threads: int | None = None,
+    out: str | Path | bool = True,
+    progress: bool = False,
     command: Sequence[str] | None = None,
-    **keywords: Any,
-) -> Finished:
-    created, budget, threads = datetime.now(UTC), Budget(seconds), threads or default_threads()
-    if out and out is not True:
-        check_replaceable(Path(out).expanduser(), [_RECORD, _REPORT, *_FILES[backend]])
-    progress.step("Reading the workload")
-    described = resolve_workload(target, **keywords)
-    if described.calib is None and described.input is None:
-        raise InputError("Tuning fits the model to real data. Give --calib, with 32 samples or more.")
-    workload = prepare(described)
-    _check_outputs(workload, goal)
-    samples, findings = choose_samples(workload)
-    with output_folder(out, workload.name) as folder:
+    **workload: Unpack[WorkloadOptions],
+) -> Tuning:
+    """Find the most accurate model that the vendor's tools will build, as `bench tune` does.
+
+    `min_cosine`, `max_mse` and `min_agreement` (a share) are a goal for every output. The files are always
+    written; the record has them as `files`, and `failed` says whether the command would exit with 1.
+    """
+    goal, budget = Goal(min_cosine, max_mse, min_agreement), Budget(time_budget)
+    _check_request(backend, time_budget)
+    with invoke(options, out or True, progress, command, threads=threads) as call:
+        described = resolve_workload(target, **workload)
+        if described.calib is None and described.input is None:
+            raise InputError("Tuning fits the model to real data. Give --calib, with 32 samples or more.")
+        prepared = call.prepare(described)
+        _check_outputs(prepared, goal)
+        folder, threads, stated = call.folder, call.settings.threads, call.options.get(backend, {})
+        settings = parse_options(backend, call.options_for(backend, prepared))
+        tuner = backend_type(backend)(settings, threads).tuner()
         assert folder
-        job = Job(
-            target, keywords, described, workload, samples, settings, goal, budget, threads, progress, folder
-        )
-        tuned = _TUNERS[backend](job)
-        findings += [finding for finding in workload.findings if finding.code not in _NOT_OF_TUNING]
-        record = records.Tuning(
-            created=created,
-            command=list(command) if command else None,
-            environment=describe_environment(),
-            settings={"threads": threads, "time_budget": seconds, **vars(goal), **settings},
-            workload=workload.name,
+        assert tuner
+        call.check_files([Tuning.FILE, _REPORT, *tuner.files])
+        samples, findings = _choose_samples(prepared)
+        findings += [finding for finding in prepared.findings if finding.code not in _NOT_OF_TUNING]
+        if tuner.entry:
+            _check_sources([prepared.model.path, prepared.reference.path, *settings.files()], tuner, folder)
+            origin, unstated = _origin(prepared, described, folder), list(unstated_findings(described))
+            check = run_command(folder / tuner.entry, backend, beyond_cfg(described), tuner.settings(folder))
+        else:
+            origin, unstated = None, []
+            check = run_command(target, backend, workload, {**stated, **tuner.settings(folder)})
+        graphs, report = (prepared.model.graph, prepared.reference.graph), call.progress.step
+        tuned = tuner.tune(TuningJob(*graphs, samples, prepared.state, goal, budget, threads, report, origin))
+        before = _score(tuned.before, "before", prepared, call)
+        after = before if tuned.after is tuned.before else _score(tuned.after, "after", prepared, call)
+        scored_on = prepared.evaluation.origin if prepared.has_own_evaluation else tuned.scored_on
+        findings += [*(_in_users_names(each, tuned) for each in tuned.findings), *unstated]
+        findings += [
+            *_caveats(before, after, scored_on, budget),
+            *_still_broken(after, scored_on, goal, tuner),
+        ]
+        tuning = Tuning(
+            **call.stamp(),
+            settings={"threads": threads, "time_budget": time_budget, **vars(goal), **stated},
+            workload=prepared.name,
             backend=backend,
-            samples=next(iter(tuned.after.distances.values())).samples,
-            scored_on=tuned.scored_on,
+            samples=next(iter(after.distances.values())).samples,
+            scored_on=scored_on,
             outputs=[
-                records.TunedOutput(
-                    name=name, before=_figures(tuned.before, name), after=_figures(tuned.after, name)
-                )
-                for name in tuned.after.distances
+                records.TunedOutput(name=name, before=_metrics(before, name), after=_metrics(after, name))
+                for name in after.distances
             ],
-            steps=tuned.steps,
-            raised=tuned.raised,
-            goal=records.Goal(description=str(goal), met=goal.excess(tuned.after) <= 1) if goal else None,
+            steps=list(_steps(tuned, after)),
+            raised=[
+                records.PromotedLayer(name=x.name, format=x.precision, detail=x.detail)
+                for x in tuned.promotions
+            ],
+            goal=records.GoalOutcome(description=str(goal), met=goal.excess(after) <= 1) if goal else None,
             names=tuned.names,
-            findings=[
-                *findings,
-                *(_in_users_names(each, tuned) for each in tuned.findings),
-                *_caveats(tuned, budget),
-                *_still_broken(tuned, goal, backend),
-            ],
+            findings=findings,
+            next_step=check,
         )
-        with own_files(folder, _RECORD) as scratch:
-            files = [folder / path.name for path in tuned.write(scratch)]
-            record.save(scratch / _RECORD)
-        # An earlier tuning may have written other kinds, such as an npz where this one has an npy.
-        earlier = {path for name in _FILES[backend] for path in folder.glob(name)} - set(files)
-        remove_own(folder, [path for path in earlier if path.name not in workload.calibration.origin])
-        page = records.write_tuning_report(record, folder / _REPORT)
-    return Finished(record, [*files, folder / _RECORD, page], tuned.next_step)
+        tuning.files = _save(tuning, tuned, tuner, prepared, folder)
+    return tuning
+
+
+def _check_request(backend: str, time_budget: float) -> None:
+    def tunes(name: str) -> bool:
+        return name in backend_names() and backend_type(name).tuner is not Backend.tuner
+
+    if not tunes(backend):
+        able = ", ".join(filter(tunes, backend_names()))
+        raise InputError(f"There is no tuning for {backend!r}. Choose from {able}.")
+    if not 0 < time_budget < inf:
+        raise InputError(f"--time-budget takes a finite number above 0, not {time_budget}.")
 
 
 def _check_outputs(workload: PreparedWorkload, goal: Goal) -> None:
     graph = workload.model.graph
     if dynamic := [name for name in graph.outputs if name not in graph.specs]:
         raise InputError(f"The shape of {name_some(dynamic)} depends on the data. End the model before it.")
-    specs = [graph.specs[name] for name in graph.outputs]
-    if goal.min_agreement is not None and not any(x.is_float and is_score_vector(x.shape) for x in specs):
+    if goal.min_agreement is not None and not any(score_rows(graph.specs[name]) for name in graph.outputs):
         raise InputError(
             "--min-agreement needs an output of class scores, and this model has none. Use --min-cosine or "
             "--max-mse."
         )
 
 
-def _figures(score: Score, name: str) -> records.Figures:
+def _check_sources(sources: Sequence[Path | None], tuner: Tuner, folder: Path) -> None:
+    written = {(folder / name).resolve() for name in tuner.files}
+    for source in sources:
+        if source and source.resolve() in written:
+            raise InputError(f"Tuning would overwrite its own input {source}. Give --out another folder.")
+
+
+def _choose_samples(workload: PreparedWorkload) -> tuple[list[Tensors], list[Finding]]:
+    """As many calibration samples as tuning holds in memory, evenly spread."""
+    size = sum(spec.size * spec.dtype.itemsize for spec in workload.model.graph.input_specs)
+    total, most = len(workload.calibration), max(2, min(_MOST_SAMPLES, _MOST_SAMPLE_BYTES // max(size, 1)))
+    samples = [sample.feeds for sample in islice(workload.calibration, 0, None, -(-total // most))]
+    if len(samples) == total:
+        return samples, []
+    message = f"Tuning used {len(samples)} of the {total:,} calibration samples, evenly spread."
+    return samples, [Finding("calibration-thinned", message, "note")]
+
+
+def _origin(workload: PreparedWorkload, described: Workload, folder: Path) -> Origin:
+    """The original of the tuned model. One that is tuned again still goes back to the first."""
+    earlier = Origin.stored_in(read_onnx(workload.model.path)[0])
+    if earlier and workload.reference is workload.model:
+        return earlier.by_name()
+    return Origin.of(Path(workload.reference.path), folder, (earlier.pins if earlier else {}) | described.pin)
+
+
+def _score(variant: Variant, when: str, workload: PreparedWorkload, call: Invocation) -> Score:
+    """The score on the evaluation data, as `bench run` would find it, or else the tuner's own."""
+    if not workload.has_own_evaluation:
+        return variant.score()
+    run, done = variant.load(), count()
+
+    def shown(feeds: Tensors) -> Tensors:
+        call.progress.step(f"Scoring {when} tuning", next(done), len(workload.evaluation))
+        return run(feeds)
+
+    reference = Executor(workload.reference.graph, call.settings.threads).run
+    answers = float_answers(reference, workload.evaluation, workload.state)
+    return Score.of(Scorecard(workload).score(answers, shown))
+
+
+def _steps(tuned: TunedModel, after: Score) -> Iterator[records.TuningStep]:
+    for each in tuned.attempts:
+        sqnr_db = score.sqnr_db if (score := after if each.whole else each.score) else None
+        yield records.TuningStep(name=each.name, kept=each.kept, sqnr_db=sqnr_db, detail=each.detail)
+
+
+def _save(
+    tuning: Tuning, tuned: TunedModel, tuner: Tuner, workload: PreparedWorkload, folder: Path
+) -> list[Path]:
+    with own_files(folder, Tuning.FILE) as scratch:
+        files = [folder / path.name for path in tuned.write(scratch)]
+        tuning.save(scratch / Tuning.FILE)
+    # An earlier tuning may have written other kinds, such as an npz where this one has an npy.
+    earlier = {path for name in tuner.files for path in folder.glob(name)} - set(files)
+    remove_own(folder, [path for path in earlier if path.name not in workload.calibration.origin])
+    return [*files, folder / Tuning.FILE, write_tuning_report(tuning, folder / _REPORT)]
+
+
+def _metrics(score: Score, name: str) -> records.TuningMetrics:
     own = score.distances[name]
-    return records.Figures(
+    return records.TuningMetrics(
         cosine=own.cosine, mse=own.mse, sqnr_db=own.sqnr_db, top1_agreement=score.agreements.get(name)
     )
 
 
-def _in_users_names(finding: Finding, tuned: Tuned) -> Finding:
+def _in_users_names(finding: Finding, tuned: TunedModel) -> Finding:
     return replace(finding, layers=tuple(dict.fromkeys(tuned.names.get(x, x) for x in finding.layers)))
 
 
-def _still_broken(tuned: Tuned, goal: Goal, backend: str) -> Iterator[Finding]:
-    distances = tuned.after.distances
-    if spoilt := [name for name, own in distances.items() if not isfinite(own.mse)]:
-        message = (
-            f"{name_some(spoilt)} has NaN or infinity on {tuned.scored_on}. `bench analyze` finds where."
-        )
+def _still_broken(after: Score, scored_on: str, goal: Goal, tuner: Tuner) -> Iterator[Finding]:
+    if non_finite := [name for name, own in after.distances.items() if not isfinite(own.mse)]:
+        message = f"{name_some(non_finite)} has NaN or infinity on {scored_on}. `bench analyze` finds where."
         yield Finding("still-broken", message, "error")
-    if (broken := [name for name, own in distances.items() if own.sqnr_db < BROKEN_DB]) and not goal:
-        advice = {
-            "noe": "Give a goal such as --min-cosine 0.99, to raise the layers that need more than int8.",
-            "ascend": "`bench analyze` finds the cause.",
-        }
-        yield Finding(
-            "still-broken", f"{name_some(broken)} is still under {BROKEN_DB:g} dB. {advice[backend]}"
-        )
+    elif after.faults and not goal:
+        yield Finding("still-broken", f"Still broken. {after.faults[0].message} {tuner.advice}")
 
 
-def _caveats(tuned: Tuned, budget: Budget) -> Iterator[Finding]:
+def _caveats(before: Score, after: Score, scored_on: str, budget: Budget) -> Iterator[Finding]:
     if budget.ran_out:
         yield Finding(
             "out-of-time",
             f"{budget.seconds:g} s was too little for every step. A larger --time-budget may gain more.",
         )
-    if worse := tuned.after.worse_than(tuned.before):
+    if worse := after.worse_than(before):
         # One output may pay for the others' gain.
-        is_loss = tuned.after.relative_to(tuned.before) > CLEARLY_WORSE
+        is_loss = after.relative_to(before) > CLEARLY_WORSE
         advice = "Do not use these files. Calibrate" if is_loss else "Calibrate"
         yield Finding(
             "worse-after-tuning",
-            f"The error of {name_some(worse)} rose on {tuned.scored_on}. {advice} on more such samples.",
+            f"The error of {name_some(worse)} rose on {scored_on}. {advice} on more such samples.",
             "error" if is_loss else "warning",
         )

@@ -1,123 +1,65 @@
-"""A candidate for the tuned model, and what the vendor's toolchain makes of it."""
+"""A candidate for the tuned model, and what tuning needs of the target that quantizes it."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.graph import Tensors
-from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
-from npubench.quant.calibration.statistics import Detail, Statistics
-from npubench.quant.targets.noe.network import LayerGraph, parse
-from npubench.quant.targets.noe.plan import QuantPlan, make_plan
-from npubench.quant.targets.noe.ranges import choose_ranges, tensor_settings
-from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
-from npubench.quant.tuning.clipping import Clip
-from npubench.quant.tuning.editing import owner_of
-
-_BASE = RECOMMENDED | {
-    "calibration_strategy_for_activation": "extrema",
-    "calibration_strategy_for_weight": "extrema",
-    "activation_bits": "8",
-    "weight_bits": "8",
-    "bias_bits": "32",
-}
-_DEFAULTS = {"lut_items_in_bits": "8", "trigger_float_op": "disable"}
-_FINE_WEIGHTS = {"weight_bits": "12", "multiplier_bits": "12", "unify_shifts_for_aiff": "False"}
-_PRECISIONS = {
-    "int16": {"activation_bits": "16", "weight_bits": "16", "bias_bits": "48", "lut_items_in_bits": "10"},
-    **{kind: {"trigger_float_op": f"{kind}_preferred"} for kind in ("float16", "bfloat16", "float32")},
-}
+from npubench.quant.calibration.statistics import Statistics
+from npubench.quant.core.layers import LayerGraph, Operator
+from npubench.quant.core.plan import Overrides, QuantPlan, TensorOverride
+from npubench.quant.core.target import QuantTarget
+from npubench.quant.tuning.ranges import Clip
+from npubench.quant.tuning.scoring import Score
 
 
 @dataclass(frozen=True)
-class Design:
-    """`clips` and `precisions` are keyed by a layer's first output, which keeps its name through all edits.
-    Other layers are int8, and cover their extremes. The inputs share one precision."""
+class Candidate:
+    """A float network with the ranges and precisions to quantize it with, and what was measured on it.
+
+    `clips` and `precisions` are keyed by a layer's first output, which keeps its name through all edits.
+    Other layers are int8, and cover their extremes. The inputs share one precision.
+    """
 
     network: LayerGraph
+    #: What the vendor's calibration will see.
+    statistics: dict[str, Statistics]
     clips: Mapping[str, Clip] = field(default_factory=dict)
     precisions: Mapping[str, str] = field(default_factory=dict)
+    #: `Tails.peaks`, for each tensor with a range of its own.
+    peaks: Tensors = field(default_factory=dict)
+    #: On the held-out split. `TuningData.scored` sets it.
+    score: Score = field(default_factory=Score)
+    #: The candidate whose weights were rounded to give this one.
+    unrounded: "Candidate | None" = None
+
+    def plan(self, target: QuantTarget, fine_weights: bool = False) -> QuantPlan:
+        """What the target makes of it. `fine_weights` leaves only the activations' error."""
+        tensors = {name: TensorOverride(precision) for name, precision in self.precisions.items()}
+        for name, clip in self.clips.items():
+            tensors[name] = clip.override(self.statistics[name], self.precisions.get(name, ""))
+        overrides = Overrides(tensors, fine_weights)
+        ranges = target.choose_ranges(self.network, self.statistics, overrides)
+        return target.plan(self.network, ranges, overrides)
 
 
-@dataclass(frozen=True)
-class Build:
-    """`plan` holds the graph and settings to write out. `names` maps its nodes to the user's."""
+class TuningTarget(ABC):
+    """An integer target, with what tuning must know of it beyond how it quantizes."""
 
-    design: Design
-    plan: QuantPlan
-    names: dict[str, str]
+    quantizer: QuantTarget
+    #: The chip whose estimated times are weighed.
+    device: str
+    #: Of the running mean that the vendor's calibration keeps.
+    momentum: float
 
+    @abstractmethod
+    def calibrated_layers(self, network: LayerGraph) -> list[Operator]:
+        """The integer layers whose output's range comes from calibration, and not from a rule."""
 
-class HeldSamples(Dataset):
-    """Samples that are already in memory."""
+    @abstractmethod
+    def inheriting_layers(self, network: LayerGraph) -> set[str]:
+        """The first outputs of the layers that keep their input's scale and zero point."""
 
-    origin = "calibration samples"
-
-    def __init__(self, samples: Sequence[Tensors]) -> None:
-        self._samples = samples
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return map(Sample, self._samples)
-
-    def digest(self) -> str:
-        return str(hash(tuple(value.tobytes() for feeds in self._samples for value in feeds.values())))
-
-
-def observe_design(
-    network: LayerGraph, samples: Sequence[Tensors], with_moments: set[str], threads: int
-) -> dict[str, Statistics]:
-    """What the vendor's calibration will see."""
-    settings = Settings()
-    watches = {
-        name: ObserverSettings(
-            Detail.MOMENTS if name in with_moments else Detail.EXTREMES, own.running_statistic_momentum
-        )
-        for name, own in tensor_settings(network, settings).items()
-    }
-    return gather_statistics(network.graph, watches, HeldSamples(samples), 1, threads)
-
-
-def build(design: Design, statistics: dict[str, Statistics], fine_weights: bool = False) -> Build:
-    """Every node of a layer gets the same numbered prefix, since the vendor names a layer after any of them.
-
-    `fine_weights` is for comparing designs by their activations' error alone.
-    """
-    network, digits = design.network, len(str(len(design.network.layers)))
-    overrides: defaultdict[str, str] = defaultdict(str)
-    nodes, names = [], {}
-    for number, layer in enumerate(network.layers):
-        prefix, output = f"L{number:0{digits}}_", layer.outputs[0]
-        for part, node in enumerate(layer.source):
-            owner = owner_of(node.name)
-            name = f"{prefix}{part}_" + re.sub(r"\W+", "_", owner, flags=re.ASCII).strip("_")[-48:]
-            nodes.append(replace(node, name=name))
-            names[name] = owner
-        chosen = dict(_PRECISIONS.get(design.precisions.get(output, ""), {}))
-        if output in design.clips and not chosen:
-            chosen = design.clips[output].settings(statistics[output])
-        elif output in design.clips:
-            chosen |= design.clips[output].raised(statistics[output])
-        for key, value in chosen.items():
-            overrides[key] += f" <{{{prefix}}}:{value}>"
-    for precision in {design.precisions.get(name, "") for name in network.graph.inputs}:
-        for key, value in _PRECISIONS.get(precision, {}).items():
-            overrides[key] += f" <[Input]:{value}>"
-    base = _BASE | _FINE_WEIGHTS if fine_weights else _BASE
-    text = base | {key: f"{(_DEFAULTS | base)[key]} &{line}" for key, line in overrides.items()}
-    renamed, settings = parse(replace(network.graph, nodes=nodes)), Settings.parse(text)
-    return Build(design, make_plan(renamed, settings, choose_ranges(renamed, settings, statistics)), names)
-
-
-def precisions_in(plan: QuantPlan) -> dict[str, str]:
-    """The layers and inputs that a user's own settings raise above int8."""
-    chosen = tensor_settings(plan.network, plan.settings)
-    raised = {
-        name: own.trigger_float_op or ("int16" if own.activation_bits > 8 else "")
-        for name, own in chosen.items()
-    }
-    return {name: precision for name, precision in raised.items() if precision}
+    @abstractmethod
+    def precisions_in(self, plan: QuantPlan) -> dict[str, str]:
+        """The precision of each input and layer output that the plan's settings put above int8."""

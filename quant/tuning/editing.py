@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npubench.models.graph import Array, Graph, Node, TensorSpec
-from npubench.quant.targets.noe.network import LayerGraph, parse
-from npubench.quant.targets.noe.operators import LINEAR, Operator
+from npubench.quant.core.layers import ADDED, LINEAR, LayerGraph, Operator, regroup_transposed
 
 
 def wiring(network: LayerGraph) -> tuple[dict[str, Operator], dict[str, list[Operator]]]:
@@ -20,6 +19,7 @@ def wiring(network: LayerGraph) -> tuple[dict[str, Operator], dict[str, list[Ope
 
 
 def before_activation(layer: Operator) -> str:
+    """The layer's result before its fused activation, if it has one."""
     return layer.activation.inputs[0] if layer.activation else layer.outputs[0]
 
 
@@ -36,42 +36,45 @@ def by_input_channel(values: Array, layer: Operator) -> Array:
 
 
 class Editor:
-    """Collects layers in order. Linear layers are written from their `weight` and `bias`."""
+    """A graph, built layer by layer. Linear layers are written from their `weight` and `bias`."""
 
     def __init__(self, network: LayerGraph) -> None:
         graph = network.graph
         self.graph: Graph = replace(graph, nodes=[], constants=dict(graph.constants), specs=dict(graph.specs))
 
     def tensor(self, stem: str, shape: tuple[int, ...]) -> str:
+        """Declare a float tensor, under an unused name."""
         while stem in self.graph.specs:
             stem += "_"
         self.graph.specs[stem] = TensorSpec(stem, shape, np.dtype(np.float32))
         return stem
 
     def constant(self, stem: str, value: Array | float) -> str:
+        """Add a float constant, under an unused name."""
         array = np.array(value, np.float32, order="C", copy=None)
         name = self.tensor(stem, array.shape)
         self.graph.constants[name] = array
         return name
 
     def node(self, owner: str, op: str, inputs: list[str], output: str, **attributes: object) -> str:
-        """`owner` is the name of the user's node that this one stands for."""
-        self.graph.nodes.append(Node(f"{owner}{_ADDED}{output}", op, inputs, [output], attributes))
+        """Add a node. `owner` is the name of the user's node that this one stands for."""
+        self.graph.nodes.append(Node(f"{owner}{ADDED}{output}", op, inputs, [output], attributes))
         return output
 
     def depthwise(self, owner: str, source: str, output: str, weight: Array, bias: Array) -> str:
+        """Add a depthwise convolution."""
         operands = [source, self.constant(f"{output}_w", weight), self.constant(f"{output}_b", bias)]
         return self.node(owner, "Conv", operands, output, group=len(weight), kernel_shape=weight.shape[2:])
 
     def add(self, layer: Operator) -> None:
+        """Add a layer's nodes."""
         if layer.op not in LINEAR:
             self.graph.nodes += layer.source
             return
         (weight, bias), head, total = layer.parameters, layer.source[0], before_activation(layer)
         op, attributes = head.op, head.attributes
         if op == "ConvTranspose":
-            grouped = weight.reshape(attributes.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
-            weight = grouped.reshape(-1, *grouped.shape[2:])
+            weight = regroup_transposed(weight, attributes.get("group", 1))
         elif layer.op == "FullyConnected" and layer.axis == 1:
             op, attributes = "Gemm", {"transB": 1}
         operands = [
@@ -88,22 +91,15 @@ class Editor:
         if layer.activation:
             self.graph.nodes.append(layer.source[-1])
 
-    def finish(self) -> LayerGraph:
+    def finish(self) -> Graph:
+        """The graph, without what its outputs do not need."""
         graph = self.graph.subgraph(self.graph.outputs)
         used = graph.names()
-        return parse(replace(graph, specs={name: graph.specs[name] for name in graph.specs if name in used}))
+        return replace(graph, specs={name: graph.specs[name] for name in graph.specs if name in used})
 
 
-# Joins an added node's owner to what makes its name unique. No ONNX exporter writes this character.
-_ADDED = "\x1f"
-
-
-def owner_of(name: str) -> str:
-    """The name of the user's node behind a node of an edited graph."""
-    return name.partition(_ADDED)[0]
-
-
-def with_layers(network: LayerGraph, layers: Iterable[Operator]) -> LayerGraph:
+def with_layers(network: LayerGraph, layers: Iterable[Operator]) -> Graph:
+    """The network's graph, with these layers in place of its own."""
     editor = Editor(network)
     for layer in layers:
         editor.add(layer)

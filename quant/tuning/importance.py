@@ -10,43 +10,36 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.noe.network import LayerGraph
-from npubench.quant.targets.noe.operators import Operator
-from npubench.quant.tuning.channels import channel_count, is_channel_mixer
+from npubench.quant.core.layers import LayerGraph, Operator
+from npubench.quant.tuning.channels import ChannelAxes
+from npubench.quant.tuning.operator_facts import facts_of
 
-_AVERAGES = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
-# The mean squared slope, over typical inputs.
-_SLOPES = {
-    "HardSigmoid": 0.02,
-    "Sigmoid": 0.03,
-    **dict.fromkeys(("HardSwish", "Relu", "Relu6", "SiLU", "Tanh"), 0.5),
-}
 # A channel's mean square, as a share of its peak's square.
 _TYPICAL = 0.3
 
 
-def channel_importance(network: LayerGraph, peaks: Tensors) -> Tensors:
+def channel_importance(network: LayerGraph, axes: ChannelAxes, peaks: Tensors) -> Tensors:
     """For each tensor, the outputs' squared error for a unit of squared error in each channel."""
     specs = network.graph.specs
     found: defaultdict[str, Array] = defaultdict(lambda: np.zeros(1))
     for name in network.graph.outputs:
         size = np.mean(peaks[name] ** 2) if name in peaks else 1
-        found[name] = np.full(channel_count(specs[name]), 1 / (channel_count(specs[name]) * size + 1e-30))
+        found[name] = np.full(axes.count(name), 1 / (axes.count(name) * size + 1e-30))
     for layer in reversed(network.layers):
         after = np.concatenate(
-            [np.broadcast_to(found[name], channel_count(specs[name])) for name in layer.outputs if name]
+            [np.broadcast_to(found[name], axes.count(name)) for name in layer.outputs if name]
         )
-        after = after * _SLOPES.get((layer.activation or layer).op, 1)
+        after = after * facts_of(layer.activation or layer).squared_slope
         start = 0
         for name in layer.reads:
-            count = channel_count(specs[name])
-            if is_channel_mixer(layer) and name == layer.inputs[0]:
+            count = axes.count(name)
+            if axes.is_mixer(layer) and name == layer.inputs[0]:
                 own = _through_weights(layer, after)
             elif layer.op == "Concat" and start + count <= len(after):
                 own, start = after[start : start + count], start + count
             else:
                 own = after if len(after) == count else np.full(count, after.sum() / count)
-            if layer.op in _AVERAGES:
+            if facts_of(layer).averages:
                 own = own * specs[layer.outputs[0]].size / specs[name].size
             if layer.op == "Mul":
                 own = own * prod(_mean_square(network, peaks, x, count) for x in layer.inputs if x != name)

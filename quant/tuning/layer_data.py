@@ -5,18 +5,18 @@ from math import prod
 import numpy as np
 
 from npubench.models.graph import Array
+from npubench.quant.core.plan import LayerPlan
+from npubench.quant.core.window import Window
 from npubench.quant.metrics.outputs import as_channels
-from npubench.quant.targets.noe.kernels.filters import Window
-from npubench.quant.targets.noe.step import LayerPlan
-from npubench.quant.tuning.gptq import Evidence
+from npubench.quant.tuning.gptq import LayerData
 
 _MOST_ROWS = 32768
 _MOST_VALUES = 24_000_000
 _ROWS_FOR_EACH_UNKNOWN = 400
 
 
-class Sampler:
-    """Picks some of a layer's output positions in each sample."""
+class LayerSampler:
+    """A layer's inputs and targets, at some of its output positions in each sample."""
 
     def __init__(self, step: LayerPlan, samples: int) -> None:
         self._step = step
@@ -33,11 +33,11 @@ class Sampler:
         self._targets = np.empty((len(weight), samples, count), np.float32)
 
     def add_target(self, index: int, target: Array) -> None:
-        """The float layer's output for one sample, before its activation."""
-        self._targets[:, index] = self._picked(target, index) * self._step.output.scale
+        """Add the float layer's output for one sample, before its activation."""
+        self._targets[:, index] = self._picked(target, index) * self._step.output.reciprocal
 
     def add_input(self, index: int, stored: Array) -> None:
-        """The integers that the layer reads in one sample."""
+        """Add the integers that the layer reads in one sample."""
         step, window, zero = self._step, self._window, self._step.formats[0].zero
         kernel = step.layer.parameters[0].shape[2:]
         if window is None:
@@ -50,8 +50,8 @@ class Sampler:
         taps *= inside
         self._inputs[:, index] = taps.reshape(-1, self._count)
 
-    def evidence(self, weights: Array, bias: Array) -> Evidence:
-        """Asked once, when every sample is in. `weights` and `bias` are in output steps."""
+    def data(self, weights: Array, bias: Array) -> LayerData:
+        """What GPTQ needs, once every sample is in. `weights` and `bias` are in output steps."""
         inputs, targets = (
             part.reshape(self._groups, len(part) // self._groups, -1)
             for part in (self._inputs, self._targets)
@@ -63,7 +63,7 @@ class Sampler:
             low = 0
         targets.clip(low, high, out=targets)
         targets -= given.clip(low, high, out=given)
-        return Evidence(inputs, targets)
+        return LayerData(inputs, targets)
 
     def _choose(self, index: int) -> Array:
         if self._count == self._positions:

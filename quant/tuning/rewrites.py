@@ -1,52 +1,20 @@
-"""Restating layers so that they compute the same in float, and round less as integers."""
+"""Rewrites that keep the float function, and let equalization reach more channels."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
-from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.noe.kernels import pooling
-from npubench.quant.targets.noe.network import LayerGraph
-from npubench.quant.targets.noe.operators import LINEAR, Operator
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.core.layers import LINEAR, LayerGraph, Operator
 from npubench.quant.tuning.editing import Editor, before_activation, wiring
 
-_LARGEST_KERNEL = 8
 # A gate of its own pays where the widest channel reaches this many times as far as a typical one.
 _UNEVEN = 2.0
 
 
-def restate_pools(network: LayerGraph) -> LayerGraph:
-    """A global average keeps the coarse step of its input. A depthwise convolution has a range of its own."""
-    editor, specs = Editor(network), network.graph.specs
-    for layer, rule in zip(network.layers, network.rules, strict=True):
-        if rule.kernel is not pooling.global_average or pooling.reduced_axes(layer, network.graph) != [2, 3]:
-            editor.add(layer)
-            continue
-        source, output = layer.inputs[0], layer.outputs[0]
-        batch, channels, *sizes = specs[source].shape
-        kernel = [max(k for k in range(1, _LARGEST_KERNEL + 1) if size % k == 0) for size in sizes]
-        if len(kernel) != 2 or prod(kernel) == 1:
-            editor.add(layer)
-            continue
-        if kernel != sizes:
-            window = [size // k for size, k in zip(sizes, kernel, strict=True)]
-            coarse = editor.tensor(f"{output}_coarse", (batch, channels, *kernel))
-            source = editor.node(
-                layer.name, "AveragePool", [source], coarse, kernel_shape=window, strides=window
-            )
-        flat = len(specs[output].shape) == 2
-        mean = editor.tensor(f"{output}_mean", (batch, channels, 1, 1)) if flat else output
-        weight = np.full((channels, 1, *kernel), 1 / prod(kernel))
-        editor.depthwise(layer.name, source, mean, weight, np.zeros(channels))
-        if flat:
-            editor.node(layer.name, "Flatten", [mean], output)
-    return editor.finish()
-
-
-def restate_scalings(network: LayerGraph) -> LayerGraph:
-    """A scale and shift of a feature map becomes a depthwise convolution, which the later steps can tune."""
+def scalings_as_convolutions(network: LayerGraph) -> Graph:
+    """The graph with each scale and shift of a feature map as a depthwise convolution, which can be tuned."""
     editor = Editor(network)
     for layer in network.layers:
         shape = network.graph.specs[layer.outputs[0]].shape
@@ -60,9 +28,11 @@ def restate_scalings(network: LayerGraph) -> LayerGraph:
     return editor.finish()
 
 
-def restate_swishes(network: LayerGraph, peaks: Tensors) -> LayerGraph:
-    """A hard-swish becomes one table where its channels are alike. Elsewhere a depthwise convolution computes
-    the gate, so that the channels can be rescaled on both sides of it."""
+def rewrite_hard_swishes(network: LayerGraph, peaks: Tensors) -> Graph:
+    """The graph with each hard-swish as one table, where its channels are alike.
+
+    Elsewhere a depthwise convolution computes the gate, so that channels can be rescaled on both sides of it.
+    """
     editor, (writers, readers) = Editor(network), wiring(network)
     swishes = {
         layer.outputs[0]: found
@@ -113,13 +83,13 @@ def _hard_swish(
 
 def _add_hard_swish(editor: Editor, layer: Operator, source: str, gated: bool) -> None:
     output, shape = layer.outputs[0], editor.graph.specs[source].shape
-    raised, gate = (editor.tensor(f"{output}_{part}", shape) for part in ("raised", "gate"))
+    shifted, gate = (editor.tensor(f"{output}_{part}", shape) for part in ("raised", "gate"))
     three, zero, six = (editor.constant(f"{output}_{value}", value) for value in (3, 0, 6))
     if gated:
-        editor.depthwise(layer.name, source, raised, np.full((shape[1], 1, 1, 1), 6), np.full(shape[1], 3))
+        editor.depthwise(layer.name, source, shifted, np.full((shape[1], 1, 1, 1), 6), np.full(shape[1], 3))
     else:
-        editor.node(layer.name, "Add", [source, three], raised)
-    editor.node(layer.name, "Clip", [raised, zero, six], gate)
+        editor.node(layer.name, "Add", [source, three], shifted)
+    editor.node(layer.name, "Clip", [shifted, zero, six], gate)
     if gated:
         editor.node(layer.name, "Mul", [source, gate], output)
     else:

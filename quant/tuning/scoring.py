@@ -1,16 +1,15 @@
 """How far a candidate's outputs are from the original float model's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from math import inf, isfinite
 
-import numpy as np
-
+from npubench.errors import InputError
+from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
-from npubench.models.graph import Tensors
-from npubench.quant.metrics.outputs import Distance, decibels, distance, is_score_vector
-
-Run = Callable[[Tensors], Tensors]
+from npubench.models.graph import Graph, Tensors
+from npubench.quant.judge import FloatAnswer, Judge
+from npubench.quant.metrics.outputs import Distance, decibels
 
 #: Beyond this ratio, a larger error is more than the chance of which way the roundings fall.
 CLEARLY_WORSE = 1.1
@@ -18,16 +17,30 @@ CLEARLY_WORSE = 1.1
 
 @dataclass(frozen=True)
 class Score:
-    """`agreements` has the share of samples with the float model's top class, for outputs of class scores."""
+    """What the judge found of one candidate, in the form in which candidates are compared.
 
-    distances: dict[str, Distance]
-    agreements: dict[str, float]
+    `agreements` has the share of samples with the float model's top class, for outputs of class scores.
+    `faults` are the judge's reasons, if it calls the candidate broken.
+    """
+
+    distances: dict[str, Distance] = field(default_factory=dict)
+    agreements: dict[str, float] = field(default_factory=dict)
+    faults: Sequence[Finding] = ()
+
+    @classmethod
+    def of(cls, judge: Judge) -> "Score":
+        """The score on the samples that `judge` has seen."""
+        shares = {name: meter.top1_agreement for name, meter in judge.meters.items()}
+        return cls(
+            {name: meter.total for name, meter in judge.meters.items()},
+            {name: share for name, share in shares.items() if share is not None},
+            [finding for finding in judge.findings() if finding.severity == "error"],
+        )
 
     def relative_to(self, other: "Score") -> float:
         """The outputs' mean ratio of squared errors, so that each counts alike whatever its units."""
-        ratios = [
-            (own.mse + 1e-30) / (other.distances[name].mse + 1e-30) for name, own in self.distances.items()
-        ]
+        theirs = other.distances
+        ratios = [(own.mse + 1e-30) / (theirs[name].mse + 1e-30) for name, own in self.distances.items()]
         ratio = sum(ratios) / len(ratios)
         return ratio if isfinite(ratio) else inf
 
@@ -41,7 +54,7 @@ class Score:
 
     @property
     def sqnr_db(self) -> float:
-        """Of the outputs' mean ratio of noise to signal."""
+        """The SQNR of the outputs' mean ratio of noise to signal."""
         shares = [own.noise / own.signal for own in self.distances.values() if own.signal]
         return decibels(len(shares), sum(shares))
 
@@ -53,6 +66,12 @@ class Goal:
     min_cosine: float | None = None
     max_mse: float | None = None
     min_agreement: float | None = None
+
+    def __post_init__(self) -> None:
+        for key, limit in vars(self).items():
+            most, span = (inf, "of 0 or more") if key == "max_mse" else (1, "from 0 to 1")
+            if limit is not None and not (isfinite(limit) and 0 <= limit <= most):
+                raise InputError(f"--{key.replace('_', '-')} takes a finite number {span}, not {limit}.")
 
     def __bool__(self) -> bool:
         return any(limit is not None for limit in vars(self).values())
@@ -76,21 +95,9 @@ class Goal:
         return max(ratios, default=0) if all(map(isfinite, ratios)) else inf
 
 
-def outputs_of(run: Run, samples: Iterable[Sample], state: Mapping[str, str]) -> Iterator[Tensors]:
-    """Each sample's outputs, with the model's own state fed back."""
-    carried: Tensors = {}
-    for sample in samples:
-        outputs = run(sample.feeds | sample.carried(carried))
-        carried = {name: outputs[output] for name, output in state.items()}
-        yield outputs
-
-
-def score(wanted: Iterable[Tensors], found: Iterable[Tensors], names: Sequence[str]) -> Score:
-    distances, hits = dict.fromkeys(names, Distance()), dict[str, list[bool]]()
+def score(graph: Graph, wanted: Iterable[Tensors], found: Iterable[Tensors]) -> Score:
+    """The score of a candidate's outputs against the float model's, with no state fed back."""
+    judge = Judge(graph, detail=False)
     for reference, outputs in zip(wanted, found, strict=True):
-        for name in names:
-            distances[name] += distance(reference[name], outputs[name])
-            if is_score_vector(reference[name].shape) and reference[name].dtype.kind == "f":
-                same = reference[name].argmax() == outputs[name].argmax() and np.isfinite(outputs[name]).all()
-                hits.setdefault(name, []).append(bool(same))
-    return Score(distances, {name: sum(each) / len(each) for name, each in hits.items()})
+        judge.add(FloatAnswer(Sample({}), reference), outputs)
+    return Score.of(judge)

@@ -1,164 +1,135 @@
-"""The order in which the means of tuning are tried."""
+"""Tuning for an integer target: a list of passes, each of which may improve on the candidate before it."""
 
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from npubench.models.graph import Graph, Tensors
-from npubench.quant.calibration.statistics import Statistics
-from npubench.quant.targets.noe.compiler import calibrate
-from npubench.quant.targets.noe.network import LayerGraph
-from npubench.quant.targets.noe.settings import Settings
-from npubench.quant.tuning import rewrites
-from npubench.quant.tuning.candidate import Build, Design, HeldSamples, build, observe_design, precisions_in
-from npubench.quant.tuning.clipping import choose_clip, is_lopsided, unclipped
-from npubench.quant.tuning.passes.equalization import centre, equalize
-from npubench.quant.tuning.passes.mixed_precision import Cost, raise_layers
-from npubench.quant.tuning.scoring import Goal, Score
-from npubench.quant.tuning.tails import fit_tails, measure_peaks
-from npubench.quant.tuning.trials import Attempt, Trial, Trials
+from npubench.findings import Finding
+from npubench.quant.core.plan import QuantPlan
+from npubench.quant.cost.estimate import estimate
+from npubench.quant.tuning.candidate import Candidate, TuningTarget
+from npubench.quant.tuning.scoring import Score
+from npubench.quant.tuning.trials import TuningData
+from npubench.quant.tuning.tuner import Attempt, Promotion, TunedModel, Tuner, TuningJob, Variant
 
+MODEL_FILE = "tuned.onnx"
+NO_TIME = "no time was left"
 # The rest of the time is kept for the weights.
 _ACTIVATIONS_SHARE = 0.5
-# A few samples seldom show the rare outlier that a narrower range would clip, so it has to win clearly.
-_BOLD_CAUTION, _BOLD_MARGIN = 0.02, 0.8
+_FEW_SAMPLES = 8
 
 
-@dataclass(frozen=True)
-class Outcome:
-    before: Trial
-    after: Trial
-    attempts: list[Attempt]
+class Pass(ABC):
+    """One method of tuning."""
+
+    #: As the report's steps show it.
+    name: str
+
+    @abstractmethod
+    def apply(self, candidate: Candidate, data: TuningData) -> Candidate:
+        """The candidate for the next pass. What came of trying goes into `data.attempts`."""
 
 
-@dataclass(frozen=True)
-class _Shape:
-    """A float network with what has been measured on it. `score` leaves out the weights' rounding."""
+class ActivationPass(Pass):
+    """A pass that keeps the float function and cuts the activations' error. It is kept only if it helps.
 
-    design: Design
-    peaks: Tensors
-    statistics: dict[str, Statistics]
-    score: Score
+    It is scored with fine weights, since the plain rounding of 8-bit ones would drown its gain in an error
+    that a later pass removes.
+    """
 
+    detail: str
+    #: The share of the error under which the proposal is kept.
+    margin: float = 1
 
-def search(graph: Graph, settings: Settings, trials: Trials, goal: Goal, cost: Cost) -> Outcome:
-    trials.report("Quantizing the model as it is", 0, None)
-    start = trials.budget.spent
-    plan = calibrate(graph, settings, HeldSamples(trials.samples), trials.threads)
-    names = {node.name: node.name for node in plan.network.graph.nodes}
-    design = Design(plan.network, precisions=precisions_in(plan))
-    before = best = Trial(Build(design, plan, names), trials.judge(plan))
-    trials.trial_seconds = trials.budget.spent - start
-    if not trials.budget.allows(3 * trials.trial_seconds):
-        return Outcome(before, before, [Attempt("tuning", False, None, "no time was left")])
+    @abstractmethod
+    def propose(self, candidate: Candidate, data: TuningData) -> Candidate:
+        """A candidate that may be better."""
 
-    activations = _Activations(design, trials)
-    shape = activations.search()
-    rounded = trials.fitted(build(shape.design, shape.statistics), "Rounding the weights")
-    helps = rounded.score.relative_to(before.score) < 1
-    attempts = [replace(attempt, kept=attempt.kept and helps) for attempt in activations.attempts]
-    detail = "error compensation, bias correction, exact multipliers and dead channels"
-    attempts.append(Attempt("weight rounding", helps, rounded.score, detail))
-    if helps:
-        best = rounded
-    if goal.excess(best.score) > 1:
-        raised, attempt = raise_layers(shape.design, shape.statistics, rounded, trials, goal, cost)
-        best = raised or best
-        attempts.append(attempt)
-    return Outcome(before, best, attempts)
-
-
-class _Activations:
-    """The steps that cut the activations' error. They are judged with fine weights, since the plain rounding
-    of 8-bit ones would drown their gain in an error that a later step removes."""
-
-    def __init__(self, design: Design, trials: Trials) -> None:
-        self._trials, self._start = trials, design
-        self.attempts: list[Attempt] = []
-        trials.report("Measuring the channels", 0, None)
-        self._peaks = measure_peaks(design.network, trials.fitting, trials.threads)
-        self._statistics = self._observe(design.network, self._peaks)
-        clips = {
-            name: clip
-            for name, own in self._peaks.items()
-            if (clip := unclipped(own, self._statistics[name]))
-        }
-        self._best = self._judged(replace(design, clips=clips), self._peaks, self._statistics)
-        self._seconds = 2 * trials.trial_seconds
-
-    def search(self) -> _Shape:
-        network = self._start.network
-        if self._begin("clipping"):
-            self._weigh(
-                "clipping", self._clipped(network, self._peaks, self._statistics), "a factor for each layer"
-            )
-        equalized = False
-        if self._begin("equalization"):
-            equalized = self._weigh(
-                "equalization", self._equalized(network), "across layers, channel by channel"
-            )
-        pooled = rewrites.restate_pools(network)
-        if _operators(pooled) != _operators(network) and self._begin("pooling"):
-            shape = self._equalized(pooled) if equalized else self._measured(pooled, self._measure(pooled))
-            self._weigh("pooling", shape, "global averages get ranges of their own")
-        if self._begin("tighter clipping"):
-            best = self._best
-            shape = self._clipped(best.design.network, best.peaks, best.statistics, _BOLD_CAUTION)
-            self._weigh("tighter clipping", shape, "for a model that shrugs off outliers", _BOLD_MARGIN)
-        return self._best
-
-    def _begin(self, name: str) -> bool:
-        if not self._trials.budget.allows(self._seconds, _ACTIVATIONS_SHARE):
-            self.attempts.append(Attempt(name, False, None, "no time was left"))
-            return False
-        self._trials.report(f"Trying {name}", 0, None)
+    def applies(self, candidate: Candidate, data: TuningData) -> bool:
+        """Whether the network has anything for the pass to work on."""
         return True
 
-    def _weigh(self, name: str, shape: _Shape, detail: str, margin: float = 1) -> bool:
-        helps = shape.score.relative_to(self._best.score) < margin
-        self.attempts.append(Attempt(name, helps, shape.score, f"{detail}; scored with fine weights"))
-        if helps:
-            self._best = shape
-        return helps
-
-    def _equalized(self, network: LayerGraph) -> _Shape:
-        restated = rewrites.restate_scalings(network)
-        known = {name: peaks for name, peaks in self._peaks.items() if name in restated.graph.producers()}
-        restated = rewrites.restate_swishes(restated, known)
-        same = _operators(restated) == _operators(self._start.network)
-        peaks = self._peaks if same else self._measure(restated)
-        return self._measured(*equalize(*centre(restated, peaks)))
-
-    def _measure(self, network: LayerGraph) -> Tensors:
-        return measure_peaks(network, self._trials.fitting, self._trials.threads)
-
-    def _observe(self, network: LayerGraph, peaks: Tensors) -> dict[str, Statistics]:
-        lopsided = {name for name, tails in fit_tails(network, peaks).items() if is_lopsided(tails)}
-        return observe_design(network, self._trials.samples, lopsided, self._trials.threads)
-
-    def _measured(self, network: LayerGraph, peaks: Tensors) -> _Shape:
-        return self._clipped(network, peaks, self._observe(network, peaks))
-
-    def _clipped(
-        self, network: LayerGraph, peaks: Tensors, statistics: dict[str, Statistics], caution: float = 1
-    ) -> _Shape:
-        tails = fit_tails(network, peaks, caution)
-        clips = {name: clip for name in tails if (clip := choose_clip(tails[name], statistics[name]))}
-        design = Design(network, clips, _inherited(self._start, network))
-        return self._judged(design, peaks, statistics)
-
-    def _judged(self, design: Design, peaks: Tensors, statistics: dict[str, Statistics]) -> _Shape:
-        score = self._trials.judge(build(design, statistics, fine_weights=True).plan)
-        return _Shape(design, peaks, statistics, score)
+    def apply(self, candidate: Candidate, data: TuningData) -> Candidate:
+        if not self.applies(candidate, data):
+            return candidate
+        if not data.has_time(2, _ACTIVATIONS_SHARE):
+            data.attempts.append(Attempt(self.name, False, None, NO_TIME))
+            return candidate
+        data.job.report(f"Trying {self.name}", 0, None)
+        proposed = data.scored(self.propose(candidate, data), fine_weights=True)
+        helps = proposed.score.relative_to(candidate.score) < self.margin
+        detail = f"{self.detail}; scored with fine weights"
+        data.attempts.append(Attempt(self.name, helps, proposed.score, detail))
+        return proposed if helps else candidate
 
 
-def _operators(network: LayerGraph) -> list[tuple[str, str]]:
-    return [(layer.op, layer.outputs[0]) for layer in network.layers]
+class PassTuner(Tuner, TuningTarget):
+    """A tuner that applies `passes` in order, and exports the result as a float model for the vendor's tools.
 
+    Weight rounding follows the activation passes, and is the first to be scored as it will be deployed.
+    """
 
-def _inherited(start: Design, network: LayerGraph) -> dict[str, str]:
-    """The user's precisions, with each added layer taking that of the layer that it serves."""
-    precisions, known = dict(start.precisions), start.network.graph.specs
-    for layer in reversed(network.layers):
-        if layer.outputs[0] in precisions:
-            added = (name for name in layer.inputs if name not in known)
-            precisions |= dict.fromkeys(added, precisions[layer.outputs[0]])
-    return precisions
+    passes: Sequence[Pass]
+    advice = "Give a goal such as --min-cosine 0.99, to raise the layers that need more than int8."
+
+    def tune(self, job: TuningJob) -> TunedModel:
+        data = TuningData(job, self)
+        plan, score = self._search(data)
+        exported, names = self.quantizer.as_exported(plan)
+
+        def write(folder: Path) -> list[Path]:
+            return self.quantizer.export(exported, job.samples, folder / MODEL_FILE, job.origin)
+
+        return TunedModel(
+            Variant(lambda: data.simulator(data.baseline, job.threads).run, lambda: data.baseline_score),
+            Variant(lambda: data.simulator(exported, job.threads).run, lambda: score),
+            "calibration samples set aside" if len(job.samples) > 1 else "the one calibration sample",
+            data.attempts,
+            list(self._promotions(exported, names)),
+            [*self.quantizer.findings(exported), *self._findings(data, plan)],
+            write,
+            {node.name: names.get(node.name, node.name) for node in exported.network.graph.nodes},
+        )
+
+    def _search(self, data: TuningData) -> tuple[QuantPlan, Score]:
+        if not data.has_time(3):
+            data.attempts.append(Attempt("tuning", False, None, NO_TIME))
+            return data.baseline, data.baseline_score
+        candidate = data.begin()
+        for each in self.passes:
+            candidate = each.apply(candidate, data)
+        if any(attempt.kept for attempt in data.attempts):
+            return candidate.plan(self.quantizer), candidate.score
+        return data.baseline, data.baseline_score
+
+    def _promoted_layers(self, plan: QuantPlan) -> dict[str, str]:
+        precisions = self.precisions_in(plan)
+        return {x.name: precisions[x.outputs[0]] for x in plan.network.layers if x.outputs[0] in precisions}
+
+    def _promotions(self, plan: QuantPlan, names: dict[str, str]) -> Iterator[Promotion]:
+        precisions = self.precisions_in(plan)
+        yield from (
+            Promotion(x, precisions[x], "input") for x in plan.network.graph.inputs if x in precisions
+        )
+        for name, precision in self._promoted_layers(plan).items():
+            yield Promotion(names.get(name, name), precision, f"{name} in {MODEL_FILE}")
+
+    def _findings(self, data: TuningData, plan: QuantPlan) -> Iterator[Finding]:
+        if (count := len(data.job.samples)) < _FEW_SAMPLES:
+            yield Finding(
+                "few-calibration-samples",
+                f"With {count} calibration sample{'s' * (count > 1)}, tuning may fit those alone. Give 32 or "
+                "more, and check the gain with --input.",
+            )
+        if plan is data.baseline:
+            yield Finding(
+                "nothing-helped", "No step lowered the error, so the model and settings are as given."
+            )
+            return
+        before, after = map(self._milliseconds, (data.baseline, plan))
+        message = f"Estimated time on the {self.device}: {before:.3g} ms before tuning, {after:.3g} ms after."
+        yield Finding("tuned-estimate", message, "note")
+
+    def _milliseconds(self, plan: QuantPlan) -> float:
+        kinds = {x: kind.replace("bfloat", "float") for x, kind in self._promoted_layers(plan).items()}
+        return estimate(plan.network.graph, self.device, kinds).ms

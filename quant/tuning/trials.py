@@ -1,120 +1,137 @@
-"""Building candidates as the vendor would, and judging them on samples set aside."""
+"""What passes work with: the calibration and held-out splits, and the trials of candidates on them."""
 
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from npubench.errors import InputError
+from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.sequence import Run
 from npubench.models.executor import Executor
-from npubench.models.graph import Graph, Tensors
-from npubench.quant.calibration.observers import map_in_order
-from npubench.quant.targets.noe.compiler import build_program
-from npubench.quant.targets.noe.plan import QuantPlan
-from npubench.quant.targets.noe.program import Simulator
-from npubench.quant.tuning.candidate import Build, build, observe_design
-from npubench.quant.tuning.passes.weight_rounding import fit_weights
-from npubench.quant.tuning.scoring import Run, Score, score
+from npubench.models.graph import Tensors
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
+from npubench.quant.calibration.statistics import Detail, Statistics
+from npubench.quant.core.layers import LayerGraph
+from npubench.quant.core.plan import QuantPlan
+from npubench.quant.core.program import Simulator
+from npubench.quant.threads import map_in_order
+from npubench.quant.tuning.candidate import Candidate, TuningTarget
+from npubench.quant.tuning.ranges import lopsided_tensors, unclipped
+from npubench.quant.tuning.scoring import Score, score
+from npubench.quant.tuning.tails import measure_peaks
+from npubench.quant.tuning.tuner import Attempt, TuningJob
 
 _ONE_IN = 5
-# Fitting holds a few tensors of every sample, as floats and as integers.
-_FITTING_BYTES = 2.5e9
-_BYTES_FOR_EACH_VALUE_OF_THE_LARGEST_TENSOR = 15
-
-Report = Callable[[str, int, int | None], None]
 
 
-@dataclass(frozen=True)
-class Trial:
-    built: Build
-    score: Score
+class Splits:
+    """A job's samples, divided: passes learn from `calibration`, and are judged on `held_out`.
 
+    The two are the same only if there is just one sample. `wanted` has the float outputs for `held_out`.
+    """
 
-@dataclass(frozen=True)
-class Attempt:
-    """One means of tuning. `score` is None if it was not tried."""
-
-    name: str
-    kept: bool
-    score: Score | None
-    detail: str
-
-
-class Budget:
-    def __init__(self, seconds: float) -> None:
-        self.seconds, self._start = seconds, time.monotonic()
-        #: Set once anything has been left out for lack of time.
-        self.ran_out = False
-
-    @property
-    def spent(self) -> float:
-        return time.monotonic() - self._start
-
-    def allows(self, seconds: float, share: float = 1) -> bool:
-        """Whether work of this length would end within the first `share` of the budget."""
-        allowed = self.spent + seconds < self.seconds * share
-        self.ran_out |= not allowed
-        return allowed
-
-
-class Trials:
-    """The vendor calibrates on all `samples`. Tuning learns from `fitting` and is judged on `judging`, which
-    are the same only if there is just one sample."""
-
-    def __init__(
-        self,
-        reference: Graph,
-        samples: Sequence[Tensors],
-        states: Collection[str],
-        threads: int,
-        budget: Budget,
-        report: Report,
-    ) -> None:
-        self.samples, self.threads, self.budget, self.report = samples, threads, budget, report
-        count = len(samples)
+    def __init__(self, job: TuningJob) -> None:
+        samples, count = job.samples, len(job.samples)
         # Neighbouring frames are near copies, so a sequence gives up its end.
-        aside = range(count - -(-count // _ONE_IN), count) if states else range(count - 1, -1, -_ONE_IN)
-        self.judging = [samples[index] for index in aside]
-        self.fitting = [feeds for index, feeds in enumerate(samples) if index not in aside] or self.judging
-        if states:
+        held = range(count - -(-count // _ONE_IN), count) if job.states else range(count - 1, -1, -_ONE_IN)
+        run = Executor(job.reference, 1, pooled=False).run
+        kept = {at: own for at, own in enumerate(finite_outputs(run, samples, job.threads)) if at in held}
+        self.held_out, self.wanted = [samples[at] for at in held], [kept[at] for at in held]
+        self.calibration = [feeds for at, feeds in enumerate(samples) if at not in held] or self.held_out[:]
+        if job.states:
             # Calibration leaves out a stream's first frame, whose empty state can cause most of the error.
-            self.fitting = [*self.fitting, *(_cold(feeds, states) for feeds in self.fitting[::_ONE_IN])]
-            self.judging = [*self.judging, _cold(self.judging[-1], states)]
-        run = Executor(reference, 1).run
-        check_finite(run, samples, threads)
-        self._wanted = list(map_in_order(run, self.judging, threads))
-        #: The seconds that calibrating and judging one candidate have taken.
-        self.trial_seconds = 0.0
-
-    def judge(self, plan: QuantPlan) -> Score:
-        found = map_in_order(Simulator(build_program(plan), 1).run, self.judging, self.threads)
-        return score(self._wanted, found, plan.network.graph.outputs)
-
-    def fitted(self, built: Build, description: str) -> Trial:
-        """The design with its weights rounded, calibrated afresh."""
-        layers, specs = len(built.plan.steps), built.plan.network.graph.specs
-        largest = max(specs[name].size for step in built.plan.steps for name in step.layer.outputs if name)
-        room = max(1, int(_FITTING_BYTES / (_BYTES_FOR_EACH_VALUE_OF_THE_LARGEST_TENSOR * largest + 1)))
-
-        def go_on(done: int) -> bool:
-            self.report(description, done, layers)
-            return self.budget.allows(self.trial_seconds)
-
-        design = fit_weights(built, self.fitting[:: -(-len(self.fitting) // room)], self.threads, go_on)
-        moments = {name for name, clip in design.clips.items() if clip.kind == "aciq_gauss"}
-        built = build(design, observe_design(design.network, self.samples, moments, self.threads))
-        return Trial(built, self.judge(built.plan))
+            self.calibration += [_cold(feeds, job.states) for feeds in self.calibration[::_ONE_IN]]
+            self.held_out.append(_cold(self.held_out[-1], job.states))
+            self.wanted.append(run(self.held_out[-1]))
 
 
-def check_finite(reference: Run, samples: Sequence[Tensors], threads: int) -> None:
+class TuningData(Splits):
+    """What every pass is given: the job and its splits, the target, and the means to measure a candidate.
+
+    `baseline` is the plan of the model as given, and `attempts` has what came of the passes so far.
+    """
+
+    #: The network as given with what was measured on it, which `begin` sets.
+    start: Candidate
+
+    def __init__(self, job: TuningJob, target: TuningTarget) -> None:
+        super().__init__(job)
+        self.job, self.target, self.attempts = job, target, list[Attempt]()
+        job.report("Quantizing the model as it is", 0, None)
+        began = job.budget.spent
+        self.baseline = target.quantizer.calibrate(job.graph, _InMemory(job.samples), job.threads)
+        self.baseline_score = self.score(self.baseline)
+        #: The seconds that calibrating and scoring one candidate take.
+        self.trial_seconds = job.budget.spent - began
+
+    def begin(self) -> Candidate:
+        """The first candidate: the network as given, with ranges that cover the calibration split."""
+        self.job.report("Measuring the channels", 0, None)
+        network, peaks = self.baseline.network, self.peaks(self.baseline.network)
+        seen = self.observe(network, lopsided_tensors(network, peaks))
+        clips = {name: clip for name, own in peaks.items() if (clip := unclipped(own, seen[name]))}
+        precisions = self.target.precisions_in(self.baseline)
+        self.start = self.scored(Candidate(network, seen, clips, precisions, peaks), fine_weights=True)
+        return self.start
+
+    def has_time(self, trials: float = 1, share: float = 1) -> bool:
+        """Whether that many trials would end within the first `share` of the budget."""
+        return self.job.budget.allows(trials * self.trial_seconds, share)
+
+    def peaks(self, network: LayerGraph) -> Tensors:
+        """`Candidate.peaks`, on the calibration split."""
+        layers = self.target.calibrated_layers(network)
+        return measure_peaks(network, layers, self.calibration, self.job.threads)
+
+    def observe(self, network: LayerGraph, with_moments: Collection[str]) -> dict[str, Statistics]:
+        """`Candidate.statistics`, on all the samples, since the vendor calibrates on them all."""
+        details = {x: Detail.MOMENTS if x in with_moments else Detail.EXTREMES for x in network.activations}
+        observers = {name: ObserverSettings(detail, self.target.momentum) for name, detail in details.items()}
+        return gather_statistics(network.graph, observers, _InMemory(self.job.samples), 1, self.job.threads)
+
+    def simulator(self, plan: QuantPlan, threads: int = 1) -> Simulator:
+        """The target's exact simulator of a plan."""
+        program = self.target.quantizer.lower(plan)
+        assert program, "Passes need a target that lowers its plans."
+        return Simulator(program, threads)
+
+    def score(self, plan: QuantPlan) -> Score:
+        """A plan's score on the held-out split."""
+        found = map_in_order(self.simulator(plan).run, self.held_out, self.job.threads)
+        return score(self.job.graph, self.wanted, found)
+
+    def scored(self, candidate: Candidate, fine_weights: bool = False) -> Candidate:
+        """The candidate with its score on the held-out split."""
+        return replace(candidate, score=self.score(candidate.plan(self.target.quantizer, fine_weights)))
+
+
+def finite_outputs(reference: Run, samples: Sequence[Tensors], threads: int) -> Iterator[Tensors]:
+    """The float model's outputs for each sample. One with NaN or infinity is refused."""
     for index, outputs in enumerate(map_in_order(reference, samples, threads)):
-        if spoilt := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
+        if non_finite := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
             raise InputError(
-                f"The float model's {spoilt[0]} has NaN or infinity on sample {index} (counting from 0) "
+                f"The float model's {non_finite[0]} has NaN or infinity on sample {index} (counting from 0) "
                 f"of the {len(samples)} that tuning uses. Leave that sample out, or repair the model."
             )
+        yield outputs
 
 
 def _cold(feeds: Tensors, states: Collection[str]) -> Tensors:
     return feeds | {name: np.zeros_like(feeds[name]) for name in states}
+
+
+class _InMemory(Dataset):
+    origin = "calibration samples"
+
+    def __init__(self, samples: Sequence[Tensors]) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(Sample, self._samples)
+
+    def digest(self) -> str:
+        return str(hash(tuple(value.tobytes() for feeds in self._samples for value in feeds.values())))

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npubench.findings import Finding
+from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.tuning.scoring import Goal, Run, Score
-
-#: Where `bench tune` writes `TunedModel.graph`.
-MODEL_FILE = "tuned.onnx"
+from npubench.models.origin import Origin
+from npubench.quant.tuning.scoring import Goal, Score
 
 
 class Budget:
@@ -24,6 +23,7 @@ class Budget:
 
     @property
     def spent(self) -> float:
+        """The seconds since tuning began."""
         return time.monotonic() - self._start
 
     def allows(self, seconds: float, share: float = 1) -> bool:
@@ -38,7 +38,7 @@ class TuningJob:
     """A float model to tune on calibration `samples`, so that it comes close to `reference`.
 
     `states` are the inputs that carry a recurrent state. `report` takes a description, the work done and the
-    total.
+    total. `origin` is what a tuned model is to record of its original.
     """
 
     graph: Graph
@@ -49,16 +49,21 @@ class TuningJob:
     budget: Budget
     threads: int
     report: Callable[[str, int, int | None], None]
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What came of one pass. `score` is None if it was not tried."""
+    """What came of one pass. `score` is None if it was not tried, or if it is `whole`.
+
+    A `whole` attempt is all that tuning did, and so has the score of the result.
+    """
 
     name: str
     kept: bool
     score: Score | None
     detail: str
+    whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,9 +88,7 @@ class TunedModel:
     """The result of tuning.
 
     `scored_on` names the samples behind each variant's `score`. `write` writes the vendor's files into a
-    folder, and lists them. `graph` is the model that they go with, unless that is the user's own, and `names`
-    maps its nodes to the user's. With `settings`, the backend gives the tuned result; a `Path` among them is
-    one of the files written.
+    folder, and lists them. `names` maps a tuned model's nodes to the user's.
     """
 
     before: Variant
@@ -95,8 +98,6 @@ class TunedModel:
     promotions: list[Promotion]
     findings: list[Finding]
     write: Callable[[Path], list[Path]]
-    settings: dict[str, object]
-    graph: Graph | None = None
     names: dict[str, str] = field(default_factory=dict)
 
 
@@ -105,10 +106,18 @@ class Tuner(ABC):
 
     #: Glob patterns for every file that tuning may write.
     files: tuple[str, ...]
-    #: The written file that `bench run` takes in place of the user's model and settings, if there is one.
+    #: The written file that `bench run` takes in place of the user's model, if tuning changes the model.
     entry: str | None = None
     #: What to try when the tuned model is still broken.
     advice = "`bench analyze` finds the cause."
 
     @abstractmethod
-    def tune(self, job: TuningJob) -> TunedModel: ...
+    def tune(self, job: TuningJob) -> TunedModel:
+        """Search for the most accurate variant that the vendor's tools will build."""
+
+    @abstractmethod
+    def settings(self, folder: Path) -> dict[str, object]:
+        """The backend's settings that give the tuned result, once its files are in `folder`.
+
+        They come on top of the user's own, or in their place if there is an `entry`.
+        """

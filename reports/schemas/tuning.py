@@ -1,15 +1,16 @@
-"""The contents of `tune.json`. A figure that NaN or infinity has spoilt is null."""
+"""The contents of `tune.json`. A metric that is not finite is null."""
 
-from datetime import datetime
 from pathlib import Path
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from npubench.findings import Finding
-from npubench.reports.result import Document, Record
+from npubench.reports.schemas.base import Record, StampedDocument
+
+_FAILURES = ("overflow-remains", "worse-after-tuning", "still-broken")
 
 
-class Figures(Record):
+class TuningMetrics(Record):
     """A distance from the original float model."""
 
     cosine: float | None
@@ -19,22 +20,26 @@ class Figures(Record):
 
 
 class TunedOutput(Record):
+    """One output's metrics before and after tuning."""
+
     name: str
-    before: Figures
-    after: Figures
+    before: TuningMetrics
+    after: TuningMetrics
 
 
-class Step(Record):
-    """One means of tuning, in the order tried."""
+class TuningStep(Record):
+    """One pass, in the order tried."""
 
     name: str
     kept: bool
     sqnr_db: float | None = None
-    """With the step applied, on the samples set aside. Null if it was not scored."""
+    """With the step applied, on the held-out split. Null if it was not scored."""
     detail: str = ""
 
 
-class RaisedLayer(Record):
+class PromotedLayer(Record):
+    """A layer or input that runs above the usual precision."""
+
     name: str
     """The node in the original model."""
     format: str
@@ -42,16 +47,20 @@ class RaisedLayer(Record):
     detail: str = ""
 
 
-class Goal(Record):
+class GoalOutcome(Record):
+    """The goal that was given, and whether the tuned model meets it."""
+
     description: str
     """Such as `cosine at least 0.999`."""
     met: bool
 
 
-class Tuning(Document):
-    created: datetime
-    command: list[str] | None = None
-    environment: dict[str, JsonValue]
+class Tuning(StampedDocument):
+    """What `bench tune` did to a model, and what that gained."""
+
+    FILE = "tune.json"
+    KEY = "scored_on"
+
     settings: dict[str, JsonValue] = {}
     workload: str
     backend: str
@@ -59,15 +68,19 @@ class Tuning(Document):
     scored_on: str
     """The samples that `outputs` were scored on, such as `calibration samples set aside`."""
     outputs: list[TunedOutput]
-    steps: list[Step] = []
-    raised: list[RaisedLayer] = []
-    goal: Goal | None = None
+    steps: list[TuningStep] = []
+    raised: list[PromotedLayer] = []
+    goal: GoalOutcome | None = None
     names: dict[str, str] = {}
     """The original name of each node of the tuned model."""
     findings: list[Finding] = []
+    files: list[Path] = Field(default=[], exclude=True)
+    """The files written. Not stored."""
+    next_step: list[str] = Field(default=[], exclude=True)
+    """The `bench run` command that checks the gain. Not stored."""
 
-
-def write_tuning_report(tuning: Tuning, path: Path) -> Path:
-    from npubench.reports.html.pages import write_page
-
-    return write_page("tuning", path, tuning=tuning)
+    @property
+    def failed(self) -> bool:
+        """Whether `bench tune` exits with 1."""
+        missed = self.goal is not None and not self.goal.met
+        return missed or any(x.code in _FAILURES and x.severity == "error" for x in self.findings)

@@ -4,6 +4,12 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
+from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.target import NoeQuantTarget
+from npubench.quant.targets.noe.tuning.tuner import NoeTuner
+from npubench.quant.tuning.scoring import Goal
+from npubench.quant.tuning.trials import TuningData
+from npubench.quant.tuning.tuner import Budget, TuningJob
 
 SHAPE = (1, 3, 16, 16)
 
@@ -49,3 +55,18 @@ def pictures(count, seed):
 
 def feeds(count, seed):
     return [{"x": picture[None]} for picture in pictures(count, seed)]
+
+
+def job_for(graph, samples, states=()):
+    return TuningJob(graph, graph, samples, states, Goal(), Budget(1000), 1, lambda *_: None)
+
+
+def noe_tuner():
+    return NoeTuner(NoeQuantTarget(Settings.parse(RECOMMENDED)))
+
+
+def begun(graph, samples):
+    """The data that the first pass is given."""
+    data = TuningData(job_for(graph, samples), noe_tuner())
+    data.begin()
+    return data

@@ -7,14 +7,8 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import set_option, take_settings
-from npubench.bench.cli.options.common import command_line, out_option, threads_option
+from npubench.bench.cli.options.common import command_line, out_option, progress_option, threads_option
 from npubench.bench.cli.options.workload import workload_options
-
-
-def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter("expected a finite number")
-    return value
 
 
 def _share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
@@ -31,34 +25,29 @@ def _share(context: click.Context, option: click.Parameter, text: str | None) ->
 
 
 @click.command()
-@click.option("--backend", type=click.Choice(["noe", "ascend"]), default="noe", help="Default: noe.")
-@click.option(
-    "--min-cosine",
-    type=click.FloatRange(0, 1),
-    callback=_finite,
-    help="Raise layers until every output has it.",
-)
-@click.option("--max-mse", type=click.FloatRange(0), callback=_finite, help="The same for the MSE.")
+@click.option("--backend", metavar="NAME", default="noe", help="Default: noe.")
+@click.option("--min-cosine", type=float, metavar="C", help="Raise layers until every output has it.")
+@click.option("--max-mse", type=float, metavar="E", help="The same for the MSE.")
 @click.option("--min-agreement", metavar="SHARE", callback=_share, help="The same for top-1 agreement: 98%.")
 @click.option(
     "--time-budget",
-    type=click.FloatRange(0, min_open=True),
+    type=float,
     default=600,
     metavar="SECONDS",
-    callback=_finite,
     help="Leave out what would take longer (default 600). Scoring --input comes on top.",
 )
 @set_option("A setting to start from.")
 @workload_options
 @threads_option
+@progress_option
 @out_option()
-def command(target: str | None, backend: str, time_budget: float, **keywords: Any) -> None:
+def command(target: str | None, backend: str, **keywords: Any) -> None:
     """Find the most accurate model that the vendor's tools will build.
 
     For noe, writes a float tuned.onnx, tuned.cfg and the calibration data; all layers stay int8 unless a goal
     is given. For ascend, writes the --keep_dtype file that removes overflow. Ends with before and after
-    against the original float model, on --input or else on calibration samples set aside. Exits with 1 if a
-    goal is missed, or the result is worse than the start.
+    against the original float model, on --input or else on the held-out calibration samples. Exits with 1
+    if a goal is missed, or the result is worse than the start.
 
     \b
     Examples:
@@ -66,23 +55,10 @@ def command(target: str | None, backend: str, time_budget: float, **keywords: An
       bench tune build.cfg --min-cosine 0.999
       bench tune model.onnx --calib calib.npy --backend ascend
     """
-    from npubench.bench.progress import terminal_progress
-    from npubench.bench.tune.terminal import print_tuned
     from npubench.bench.tune.tune import tune
-    from npubench.quant.tuning.scoring import Goal
+    from npubench.reports.terminal.tuning import print_tuning
 
-    settings = take_settings(keywords, backend)
-    goal = Goal(*(keywords.pop(key) for key in ("min_cosine", "max_mse", "min_agreement")))
-    with terminal_progress() as progress:
-        finished = tune(
-            target,
-            backend=backend,
-            settings=settings,
-            goal=goal,
-            seconds=time_budget,
-            progress=progress,
-            command=command_line(),
-            **keywords,
-        )
-    print_tuned(finished)
-    sys.exit(int(finished.failed))
+    options = {backend: take_settings(keywords, backend)}
+    tuning = tune(target, backend=backend, options=options, command=command_line(), **keywords)
+    print_tuning(tuning)
+    sys.exit(int(tuning.failed))

@@ -1,65 +1,121 @@
 """The nodes that Ascend must keep in float32 so that nothing overflows float16."""
 
-from collections.abc import Callable, Sequence, Set
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
+from npubench.findings import Finding, name_some
+from npubench.models.data.sequence import Run
+from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Node, Tensors
 from npubench.quant.targets.ascend.execution import Simulation
 from npubench.quant.targets.ascend.layers import fused_layers
 from npubench.quant.targets.ascend.lowering import lower
 from npubench.quant.targets.ascend.precision import Precision
-from npubench.quant.tuning.trials import Budget, Report
+from npubench.quant.tuning.scoring import Score, score
+from npubench.quant.tuning.trials import finite_outputs
+from npubench.quant.tuning.tuner import Attempt, Promotion, TunedModel, Tuner, TuningJob, Variant
+
+_KEEP_FILE = "keep_dtype.cfg"
 
 
-def remove_overflow(
-    graph: Graph,
-    given: Precision,
-    samples: Sequence[Tensors],
-    is_worse: Callable[[Precision], bool],
-    threads: int,
-    budget: Budget,
-    report: Report,
+@dataclass
+class AscendTuner(Tuner):
+    """Writes the `--keep_dtype` file that removes overflow. The two functions are ATC's."""
+
+    read_precision: Callable[[Graph], Precision]
+    missing_kernels: Callable[[Graph, Precision], Finding | None]
+    files = (_KEEP_FILE,)
+
+    def tune(self, job: TuningJob) -> TunedModel:
+        graph, given = job.graph, self.read_precision(job.graph)
+        reference = Executor(job.reference, job.threads).run
+
+        def load(keep: frozenset[str]) -> Run:
+            precision = replace(given, keep=keep)
+            simulation = Simulation(graph, precision, count_overflows=False, threads=job.threads)
+            return lambda feeds: simulation.run(feeds)[0]
+
+        @cache
+        def scored(keep: frozenset[str]) -> Score:
+            job.report("Scoring the calibration samples", 0, None)
+            return score(graph, map(reference, job.samples), map(load(keep), job.samples))
+
+        for _ in finite_outputs(reference, job.samples, 1):
+            pass
+        tuned, left = _remove_overflow(
+            job, given, lambda x: bool(scored(x.keep).worse_than(scored(given.keep)))
+        )
+        kept = [node for node in graph.nodes if node.name in tuned.keep]
+
+        def write(folder: Path) -> list[Path]:
+            lines = dict.fromkeys(map(_selector, kept))
+            (folder / _KEEP_FILE).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+            return [folder / _KEEP_FILE]
+
+        before = Variant(partial(load, given.keep), partial(scored, given.keep))
+        detail = f"{len(tuned.keep - given.keep)} more nodes in float32"
+        return TunedModel(
+            before,
+            before if tuned == given else Variant(partial(load, tuned.keep), partial(scored, tuned.keep)),
+            "the calibration samples",
+            [Attempt("overflow", tuned != given, None, detail, whole=True)],
+            [Promotion(node.name, "float32", node.op) for node in kept],
+            list(self._findings(graph, tuned, left)),
+            write,
+        )
+
+    def settings(self, folder: Path) -> dict[str, object]:
+        return {"keep_dtype": folder / _KEEP_FILE}
+
+    def _findings(self, graph: Graph, precision: Precision, left: list[str]) -> Iterator[Finding]:
+        if left:
+            message = f"{name_some(left)} still overflow(s) float16 on the calibration data."
+            yield Finding("overflow-remains", message, "error", tuple(left))
+        elif not precision.keep:
+            message = f"Nothing overflows on the calibration data, so {_KEEP_FILE} is empty."
+            yield Finding("no-overflow", message, "note")
+        if slow := self.missing_kernels(graph, precision):
+            yield slow
+
+
+def _remove_overflow(
+    job: TuningJob, given: Precision, is_worse: Callable[[Precision], bool]
 ) -> tuple[Precision, list[str]]:
     """The precision with more nodes kept, or else the one given, and the layers that still overflow under it.
 
     Saturation can hide an earlier fault, such as a divisor that underflowed to zero, which a kept node would
     turn into NaN. While the result `is_worse` than what was given, the nodes upstream are kept too.
     """
-    tuned, depth = given, 1
+    graph, budget, tuned, depth = job.graph, job.budget, given, 1
     while True:
         start = budget.spent
-        tuned, left = _keep_overflowing(graph, tuned, samples, threads, budget, report)
+        tuned, left = _keep_overflowing(job, tuned)
         if tuned == given or not is_worse(tuned):
             return tuned, left
         wider = _keeping(graph, tuned, _upstream(graph, tuned.keep - given.keep, depth))
         if wider == tuned or not budget.allows(budget.spent - start):
-            return given, _in_order(graph, _overflows(graph, given, samples, threads)[0])
+            return given, _in_order(graph, _overflows(job, given, job.samples)[0])
         tuned, depth = wider, 2 * depth
 
 
-def selector(node: Node) -> str:
+def _selector(node: Node) -> str:
     """The node's line in a `--keep_dtype` file. A name that no line can hold gives way to its operator."""
     fits = node.name.isprintable() and node.name == node.name.strip()
     return node.name if fits else f"OpType::{node.op}"
 
 
-def _keep_overflowing(
-    graph: Graph,
-    precision: Precision,
-    samples: Sequence[Tensors],
-    threads: int,
-    budget: Budget,
-    report: Report,
-) -> tuple[Precision, list[str]]:
+def _keep_overflowing(job: TuningJob, precision: Precision) -> tuple[Precision, list[str]]:
     """Only the first layer that overflows is kept at each turn: a saturated value can make later ones
     overflow that otherwise would not, and hides others that would."""
-    suspects = list(samples)
+    graph, budget, samples, suspects = job.graph, job.budget, job.samples, list(job.samples)
     while True:
-        report("Looking for overflow", 0, None)
+        job.report("Looking for overflow", 0, None)
         start = budget.spent
-        layers, guilty = _overflows(graph, precision, suspects, threads)
+        layers, guilty = _overflows(job, precision, suspects)
         if not layers and len(suspects) < len(samples):
-            layers, guilty = _overflows(graph, precision, samples, threads)
+            layers, guilty = _overflows(job, precision, samples)
         found = _in_order(graph, layers)
         fresh = [name for name in found if name not in precision.keep]
         if not fresh or not budget.allows(budget.spent - start):
@@ -72,7 +128,7 @@ def _keeping(graph: Graph, precision: Precision, names: Set[str]) -> Precision:
     """With these nodes kept, the rest of their fused layers, and all that their lines select."""
     layers = fused_layers(graph, precision.plan(graph))
     fused = {node.name for x in layers if any(each.name in names for each in x.nodes) for node in x.nodes}
-    lines = {selector(node) for node in graph.nodes if node.name in names or node.name in fused}
+    lines = {_selector(node) for node in graph.nodes if node.name in names or node.name in fused}
     kept = {node.name for node in graph.nodes if node.name in lines or f"OpType::{node.op}" in lines}
     return replace(precision, keep=precision.keep | kept)
 
@@ -94,9 +150,9 @@ def _in_order(graph: Graph, names: Set[str]) -> list[str]:
 
 
 def _overflows(
-    graph: Graph, precision: Precision, samples: Sequence[Tensors], threads: int
+    job: TuningJob, precision: Precision, samples: Sequence[Tensors]
 ) -> tuple[set[str], list[Tensors]]:
-    simulation = Simulation(graph, precision, threads=threads)
+    simulation = Simulation(job.graph, precision, threads=job.threads)
     counts = [simulation.run(feeds)[1] for feeds in samples]
-    weights = {name for name, count in lower(graph, precision).clipped_weights.items() if count}
+    weights = {name for name, count in lower(job.graph, precision).clipped_weights.items() if count}
     return weights.union(*counts), [feeds for feeds, own in zip(samples, counts, strict=True) if own]

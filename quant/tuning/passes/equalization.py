@@ -1,4 +1,7 @@
-"""Moving and scaling each channel so that all of a tensor's channels fill its one range."""
+"""Cross-layer equalization (Nagel et al., 2019), so that all of a tensor's channels fill its one range.
+
+The scales come from the activations' reach and importance, and not from the weights' ranges.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,13 +9,17 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import minimize
 
-from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.noe.network import LayerGraph
-from npubench.quant.targets.noe.operators import Operator
-from npubench.quant.tuning.channels import Ties, is_channel_mixer, linked, tie_channels
+from npubench.models.graph import Array, Graph, Tensors
+from npubench.quant.core.layers import LayerGraph, Operator
+from npubench.quant.tuning.candidate import Candidate
+from npubench.quant.tuning.channels import ChannelAxes, ScaleGroups, linked, scale_groups
 from npubench.quant.tuning.editing import by_channel, by_input_channel, wiring, with_layers
 from npubench.quant.tuning.importance import channel_importance
+from npubench.quant.tuning.passes.clipping import recalibrated
+from npubench.quant.tuning.rewrites import rewrite_hard_swishes, scalings_as_convolutions
+from npubench.quant.tuning.search import ActivationPass
 from npubench.quant.tuning.tails import Tails, fit_tails
+from npubench.quant.tuning.trials import TuningData
 
 # A tensor's range is its channels' largest reach. This norm stands in for that, and has a gradient.
 _NORM = 24
@@ -21,14 +28,42 @@ _MOST_LOPSIDED = 4
 _LEAST_WORTH = 0.002
 
 
-def centre(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
+class Equalization(ActivationPass):
+    """Centres and rescales each channel, and undoes that in the weights of the layers that read it."""
+
+    name = "equalization"
+    detail = "across layers, channel by channel"
+
+    def propose(self, candidate: Candidate, data: TuningData) -> Candidate:
+        return equalized(candidate.network, data, candidate.peaks)
+
+
+def equalized(network: LayerGraph, data: TuningData, peaks: Tensors | None = None) -> Candidate:
+    """The network after equalization. Its `peaks`, if known, may save measuring them."""
+    fuse = data.target.quantizer.fuse
+    rewritten = fuse(scalings_as_convolutions(network))
+    rewritten = fuse(rewrite_hard_swishes(rewritten, peaks or data.start.peaks))
+    if peaks is None or _operators(rewritten) != _operators(network):
+        peaks = data.peaks(rewritten)
+    for step in (_centre, _rescale):
+        graph, peaks = step(rewritten, peaks)
+        rewritten = fuse(graph)
+    return recalibrated(rewritten, peaks, data)
+
+
+def _operators(network: LayerGraph) -> list[tuple[str, str]]:
+    return [(layer.op, layer.outputs[0]) for layer in network.layers]
+
+
+def _centre(network: LayerGraph, peaks: Tensors) -> tuple[Graph, Tensors]:
     """Put each channel's middle at zero, wherever the layers that read it can undo that in their biases."""
-    graph, readers = network.graph, wiring(network)[1]
+    graph, readers, axes = network.graph, wiring(network)[1], ChannelAxes(network)
     movable: set[str] = set()
     for layer in reversed(network.layers):
         name = layer.outputs[0]
         if name not in graph.outputs and all(
-            _reads_no_padding(reader) or (_is_plain_sum(reader, network) and reader.outputs[0] in movable)
+            (axes.is_mixer(reader) and _reads_no_padding(reader))
+            or (_is_plain_sum(reader, network) and reader.outputs[0] in movable)
             for reader in readers.get(name, ())
         ):
             movable.add(name)
@@ -36,7 +71,7 @@ def centre(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
     layers = []
     for layer in network.layers:
         name = layer.outputs[0]
-        if is_channel_mixer(layer):
+        if axes.is_mixer(layer):
             weight, bias = layer.parameters
             if layer.inputs[0] in moved:
                 lost = weight * by_input_channel(moved[layer.inputs[0]], layer)
@@ -57,7 +92,7 @@ def centre(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
 
 def _reads_no_padding(layer: Operator) -> bool:
     padded = any(layer.attributes.get("pads", ())) or layer.attributes.get("auto_pad", "").startswith("SAME")
-    return is_channel_mixer(layer) and layer.op != "ConvTranspose" and not padded
+    return layer.op != "ConvTranspose" and not padded
 
 
 def _is_plain_sum(layer: Operator, network: LayerGraph) -> bool:
@@ -65,21 +100,22 @@ def _is_plain_sum(layer: Operator, network: LayerGraph) -> bool:
     return layer.op == "Add" and not layer.activation and len(shapes) == 1
 
 
-def equalize(network: LayerGraph, peaks: Tensors) -> tuple[LayerGraph, Tensors]:
-    ties, tails = tie_channels(network), fit_tails(network, peaks)
+def _rescale(network: LayerGraph, peaks: Tensors) -> tuple[Graph, Tensors]:
+    axes = ChannelAxes(network)
+    groups, tails = scale_groups(network, axes), fit_tails(network, peaks)
     needs = {name: _need(each) for name, each in tails.items()}
-    worth = _worth(ties, tails, channel_importance(network, peaks)) if needs else np.zeros(0)
-    scales = _solve(ties, needs, worth, _bounds(network, ties, tails))
+    worth = _worth(groups, tails, channel_importance(network, axes, peaks)) if needs else np.zeros(0)
+    scales = _solve(groups, needs, worth, _bounds(network, axes, groups, tails))
     layers = []
     for layer in network.layers:
-        if is_channel_mixer(layer):
+        if axes.is_mixer(layer):
             weight, bias = layer.parameters
-            before, after = (scales[ties.groups[name]] for name in (layer.inputs[0], layer.outputs[0]))
+            before, after = (scales[groups.labels[name]] for name in (layer.inputs[0], layer.outputs[0]))
             weight = weight * by_channel(after, weight) / by_input_channel(before, layer)
             layer = replace(layer, weight=weight, bias=bias * after)
         layers.append(layer)
     return with_layers(network, layers), {
-        name: own * scales[ties.groups[name]] for name, own in peaks.items()
+        name: own * scales[groups.labels[name]] for name, own in peaks.items()
     }
 
 
@@ -95,28 +131,28 @@ def _need(tails: Tails) -> Array:
     return trusted
 
 
-def _bounds(network: LayerGraph, ties: Ties, tails: Mapping[str, Tails]) -> Array:
+def _bounds(network: LayerGraph, axes: ChannelAxes, groups: ScaleGroups, tails: Mapping[str, Tails]) -> Array:
     """The least and most logarithm of each group's scale."""
-    bounds = np.tile(np.log([1 / _MOST_GAIN, _MOST_GAIN]), (ties.count, 1))
+    bounds = np.tile(np.log([1 / _MOST_GAIN, _MOST_GAIN]), (groups.count, 1))
     for layer in network.layers:
         name = layer.outputs[0]
-        if is_channel_mixer(layer) and layer.activation and layer.activation.op == "Relu6":
+        if axes.is_mixer(layer) and layer.activation and layer.activation.op == "Relu6":
             # The 6 stays where it is, so a channel may grow only as long as it stays below.
             reach = tails[name].reach[1] if name in tails else 6
-            bounds[ties.groups[name], 0] = 0
-            np.minimum.at(bounds[:, 1], ties.groups[name], np.log(6 / np.clip(reach, 1e-6, 6)))
-    bounds[ties.fixed] = 0
+            bounds[groups.labels[name], 0] = 0
+            np.minimum.at(bounds[:, 1], groups.labels[name], np.log(6 / np.clip(reach, 1e-6, 6)))
+    bounds[groups.fixed] = 0
     return bounds
 
 
-def _worth(ties: Ties, tails: Mapping[str, Tails], importance: Tensors) -> Array:
+def _worth(groups: ScaleGroups, tails: Mapping[str, Tails], importance: Tensors) -> Array:
     """What each channel's rounding costs now. Only tensors that share scales need comparing."""
     costs = [importance[name] * own.reach.max(axis=1).sum() ** 2 for name, own in tails.items()]
     sizes = [len(own) for own in costs]
     tensor = np.repeat(np.arange(len(costs)), sizes)
-    group = np.concatenate([ties.groups[name] for name in tails])
-    free = group != ties.fixed
-    family = linked(tensor[free], len(costs) + group[free], len(costs) + ties.count)[tensor]
+    group = np.concatenate([groups.labels[name] for name in tails])
+    free = group != groups.fixed
+    family = linked(tensor[free], len(costs) + group[free], len(costs) + groups.count)[tensor]
     cost = np.nan_to_num(np.concatenate(costs), posinf=0)
     mean = (np.bincount(family, cost) / np.maximum(np.bincount(family), 1))[family]
     # The floor allows for how rough the importances are.
@@ -124,11 +160,11 @@ def _worth(ties: Ties, tails: Mapping[str, Tails], importance: Tensors) -> Array
     return worth
 
 
-def _solve(ties: Ties, needs: Mapping[str, Array], worth: Array, bounds: Array) -> Array:
+def _solve(groups: ScaleGroups, needs: Mapping[str, Array], worth: Array, bounds: Array) -> Array:
     """The scales that make the channels' rounding errors, each times its `worth`, least in sum."""
     if not needs:
-        return np.ones(ties.count)
-    group = np.concatenate([ties.groups[name] for name in needs])
+        return np.ones(groups.count)
+    group = np.concatenate([groups.labels[name] for name in needs])
     sizes = [len(need) for need in needs.values()]
     tensor, starts = np.repeat(np.arange(len(needs)), sizes), np.cumsum([0, *sizes[:-1]])
     reach = np.log(np.concatenate(list(needs.values())))
@@ -141,9 +177,11 @@ def _solve(ties: Ties, needs: Mapping[str, Array], worth: Array, bounds: Array) 
         span = top + np.log(total) / _NORM
         errors = worth * np.exp(2 * (span[tensor] - logarithms[group]))
         slopes = 2 * (share * (np.add.reduceat(errors, starts) / total)[tensor] - errors)
-        return errors.sum(), np.bincount(group, slopes, ties.count)
+        return errors.sum(), np.bincount(group, slopes, groups.count)
 
-    start = -np.bincount(group, reach, ties.count) / np.maximum(np.bincount(group, minlength=ties.count), 1)
+    start = -np.bincount(group, reach, groups.count) / np.maximum(
+        np.bincount(group, minlength=groups.count), 1
+    )
     found = minimize(
         error, start.clip(*bounds.T), jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 300}
     )

@@ -8,17 +8,19 @@ import numpy as np
 import onnx
 import pytest
 
-from npubench.bench.quantize import noe_options, quantize
+from npubench.bench.quantize import quantize
+from npubench.bench.tune.tune import tune as tune_function
 from npubench.bench.workload import prepare, resolve_workload
+from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 from npubench.quant.targets.noe.cfg import read_cfg
-from npubench.quant.targets.noe.compiler import calibrate
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.reports.loading import load_result
 
 from support.commands import bench
 from support.data_files import grey_pictures
 from support.graphs import save
+from support.noe import calibrate, noe_options
 from support.onnx_files import noise, write_onnx
 from support.tuning import pictures, troubled_graph
 
@@ -41,8 +43,8 @@ def codes(record):
 
 def rescored(cfg, data, out, **keywords):
     """The MSE that the written files give, with nothing carried over from tuning."""
-    result = quantize(cfg, settings={}, threads=1, out=out, input=data, **keywords)
-    return result.accuracy[result.outputs[0].name].mse
+    result = quantize(cfg, threads=1, out=out, input=data, **keywords)
+    return result.tensors[result.outputs[0]].mse
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +88,9 @@ def test_recalibration_finds_exact_multipliers_and_whole_weights(record, home, e
     assert not list(plan_findings(plan))
     for step in (step for step in plan.steps if step.weights):
         scales = step.weights.scales
-        ratio = step.output.scale / (step.formats[0].scale * scales.scale)
+        ratio = step.output.reciprocal / (step.formats[0].reciprocal * scales.reciprocal)
         np.testing.assert_allclose(scales.rescale.factor, ratio, rtol=1e-4)
-        np.testing.assert_allclose(step.layer.weight.T * scales.scale, step.weights.values.T, atol=1e-3)
+        np.testing.assert_allclose(step.layer.weight.T * scales.reciprocal, step.weights.values.T, atol=1e-3)
 
 
 def test_node_names_are_prefix_free_and_map_back(record, home):
@@ -234,6 +236,28 @@ def test_bad_requests_are_refused(record, home, job, tmp_path):
         GOLDEN / "01_conv_relu/build.cfg", "--min-agreement", 99, out=tmp_path, code=2
     )
     assert "overwrite" in tune(home / "tuned" / "tuned.cfg", out=home / "tuned", code=2)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "said"),
+    [
+        ({"backend": "onnxruntime"}, "no tuning for 'onnxruntime'. Choose from ascend, noe"),
+        ({"min_agreement": 98}, "from 0 to 1"),
+        ({"max_mse": -1}, "0 or more"),
+        ({"time_budget": float("nan")}, "above 0"),
+    ],
+)
+def test_the_function_checks_its_own_arguments(keywords, said, home, tmp_path):
+    with pytest.raises(InputError, match=said):
+        tune_function(home / "net.onnx", calib=home / "calib.npy", out=tmp_path, **keywords)
+
+
+def test_the_function_takes_arrays_and_returns_the_record(home, tmp_path):
+    data = {"calib": pictures(10, 0), "input": pictures(4, 1)}
+    tuning = tune_function(home / "net.onnx", **data, time_budget=1e-3, threads=1, out=tmp_path)
+    assert (tuning.samples, tuning.failed, tuning.folder) == (4, False, tmp_path)
+    assert {tmp_path / "tuned.cfg", tmp_path / "tune.json"} <= set(tuning.files)
+    assert tuning.next_step[-2:] == ["--input", "FILE.npy"]
 
 
 def test_a_dead_channel_keeps_its_large_bias(tmp_path):

@@ -9,27 +9,26 @@ from npubench.bench.workload import prepare, resolve_workload
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
-from npubench.quant.targets.noe.network import parse
-from npubench.quant.tuning import rewrites
-from npubench.quant.tuning.candidate import Design, build, observe_design
-from npubench.quant.tuning.clipping import Clip, choose_clip
-from npubench.quant.tuning.passes.equalization import centre, equalize
-from npubench.quant.tuning.tails import fit_tails, measure_peaks
+from npubench.quant.tuning.candidate import Candidate
+from npubench.quant.tuning.passes.equalization import equalized
+from npubench.quant.tuning.passes.pooling import Pooling
+from npubench.quant.tuning.ranges import Clip, choose_clip
+from npubench.quant.tuning.tails import fit_tails
 
-from support.tuning import feeds, troubled_graph
+from support.tuning import begun, feeds, troubled_graph
 
 GOLDEN = sorted((Path(__file__).parents[1] / "noe" / "golden").iterdir())
 
 
 def rewritten(graph, samples):
-    network = rewrites.restate_scalings(rewrites.restate_pools(parse(graph)))
-    network = rewrites.restate_swishes(network, measure_peaks(network, samples, 1))
-    network, peaks = equalize(*centre(network, measure_peaks(network, samples, 1)))
+    data = begun(graph, samples)
+    candidate = equalized(Pooling().propose(data.start, data).network, data)
+    network = candidate.network
     before, after = Executor(graph, 1), Executor(network.graph, 1)
     for sample in samples[:2]:
         for name, wanted in before.run(sample).items():
             np.testing.assert_allclose(after.run(sample)[name], wanted, atol=2e-4 * abs(wanted).max())
-    return network, peaks
+    return candidate, data
 
 
 @pytest.mark.parametrize("case", GOLDEN[:20], ids=lambda case: case.name)
@@ -50,37 +49,39 @@ def test_scalings_token_products_and_flat_means_keep_their_function():
         "Add", builder.add("MatMul", builder.reshape(x, [1, 4, 256]), values(256, 5)), values(5)
     )
     graph = infer_specs(builder.finish([tokens, builder.reduce("ReduceMean", x, [2, 3], keepdims=False)]))
-    network, _ = rewritten(graph, feeds(4, 0))
+    network = rewritten(graph, feeds(4, 0))[0].network
     assert {"BatchNorm", "ReduceMean"}.isdisjoint(layer.op for layer in network.layers)
 
 
 def test_channels_come_to_fill_their_range_and_the_peaks_follow():
     samples, graph = feeds(16, 0), troubled_graph()
-    network, peaks = rewritten(graph, samples)
+    candidate, data = rewritten(graph, samples)
+    network, peaks = candidate.network, candidate.peaks
     stem = network.layers[0].outputs[0]
-    for name, measured in measure_peaks(network, samples, 1).items():
+    for name, measured in data.peaks(network).items():
         np.testing.assert_allclose(peaks[name], measured, atol=1e-3 * abs(measured).max())
 
     def evenness(own):
         reach = own[1].max(axis=0)
         return np.median(reach) / reach.max()
 
-    assert evenness(peaks[stem]) > 1.5 * evenness(measure_peaks(parse(graph), samples, 1)[stem])
+    assert evenness(peaks[stem]) > 1.5 * evenness(data.start.peaks[stem])
 
 
 @pytest.mark.parametrize("kind", ["percentile", "symmetric", "aciq_gauss"])
 def test_a_clip_gets_its_width_from_the_vendors_strategy(kind):
-    network = parse(troubled_graph())
+    data = begun(troubled_graph(), feeds(4, 0))
+    network = data.start.network
     stem = network.layers[0].outputs[0]
-    built = build(Design(network, {stem: Clip(kind, 25.5)}), observe_design(network, feeds(4, 0), {stem}, 1))
-    assert built.plan.formats[stem].scale == pytest.approx(10, rel=1e-6)
+    candidate = Candidate(network, data.observe(network, {stem}), {stem: Clip(kind, 25.5)})
+    assert candidate.plan(data.target.quantizer).formats[stem].reciprocal == pytest.approx(10, rel=1e-6)
 
 
 def test_a_range_stops_where_its_reader_saturates():
     builder = GraphBuilder()
     x = builder.add("Conv", builder.input("x", (1, 3, 16, 16)), np.full((2, 3, 1, 1), 20, np.float32))
-    network, samples = parse(infer_specs(builder.finish([builder.add("HardSigmoid", x)]))), feeds(8, 0)
-    tails = fit_tails(network, measure_peaks(network, samples, 1))[x]
-    seen = observe_design(network, samples, {x}, 1)[x]
+    data = begun(infer_specs(builder.finish([builder.add("HardSigmoid", x)])), feeds(8, 0))
+    tails = fit_tails(data.start.network, data.start.peaks)[x]
+    seen = data.observe(data.start.network, {x})[x]
     assert seen.largest > 50
     assert choose_clip(tails, seen).width == pytest.approx(5, rel=0.1)

@@ -1,7 +1,7 @@
-"""Getting a chosen range out of the vendor's calibration strategies.
+"""Choosing a range, of those that a vendor's calibration methods can be made to give.
 
 The vendor calibrates on the tuned model, whose statistics move with every change of weights. So a range is
-held as its width, and the strategy's factor is worked out last. The width alone decides the scale.
+held as its width, and the method's factor is worked out last. The width alone decides the scale.
 """
 
 from dataclasses import dataclass
@@ -9,54 +9,56 @@ from typing import Literal
 
 import numpy as np
 
-from npubench.models.graph import Array
+from npubench.models.graph import Array, Tensors
 from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.calibration.statistics import Statistics
-from npubench.quant.tuning.tails import Tails
+from npubench.quant.core.layers import LayerGraph
+from npubench.quant.core.plan import TensorOverride
+from npubench.quant.tuning.tails import Tails, fit_tails
 
-# `aciq_gauss` is the only strategy that moves one end alone, but it makes calibration slower.
+# `aciq_gauss` is the only method that moves one end alone, but it makes calibration slower.
 _LEAST_GAUSS_SAVING = 0.9
 _LOPSIDED = 0.7
 _FACTORS = 2 ** np.arange(-6, 2, 1 / 16)
 
-Kind = Literal["percentile", "symmetric", "aciq_gauss"]
+ClipKind = Literal["percentile", "symmetric", "aciq_gauss"]
 
 
 @dataclass(frozen=True)
 class Clip:
-    kind: Kind
+    """A tensor's range: its width, and the kind of calibration that places it."""
+
+    kind: ClipKind
     width: float
 
-    def settings(self, seen: Statistics) -> dict[str, str]:
-        """The cfg's values that give this width to a tensor with these statistics."""
-        low, high = _extremes(seen)
-        if self.kind == "aciq_gauss":
+    def override(self, seen: Statistics, precision: str = "") -> TensorOverride:
+        """The settings that give this width to a tensor with these statistics."""
+        kind, (low, high) = self.kind, _extremes(seen)
+        if precision:
+            # Above int8, a range matters only to the int8 layers that read it.
+            if kind == "aciq_gauss" or not self.width > high - low > 0:
+                return TensorOverride(precision)
+            kind = "percentile"
+        if kind == "aciq_gauss":
             low, high = _gaussian(seen)
-        unit = 2 * max(-low, high) if self.kind == "symmetric" else high - low
-        strategy = "aciq_gauss" if self.kind == "aciq_gauss" else "percentile"
-        chosen = {"calibration_strategy_for_activation": f"{self.width / unit:.8f}{strategy}"} if unit else {}
-        if self.kind == "symmetric":
-            chosen["quantize_method_for_activation"] = "per_tensor_symmetric_full_range"
-        return chosen
-
-    def raised(self, seen: Statistics) -> dict[str, str]:
-        """The same for a 16-bit or float layer, whose range matters only to the int8 layers that read it."""
-        low, high = _extremes(seen)
-        wider = self.kind != "aciq_gauss" and self.width > high - low > 0
-        return Clip("percentile", self.width).settings(seen) if wider else {}
+        symmetric = kind == "symmetric"
+        unit = 2 * max(-low, high) if symmetric else high - low
+        name = "percentile" if symmetric else kind
+        method = CalibrationMethod(name, round(self.width / unit, 8)) if unit else None
+        return TensorOverride(precision, method, "symmetric_full_range" if symmetric else None)
 
 
 def unclipped(peaks: Array, seen: Statistics) -> Clip | None:
-    """The extremes of `peaks` alone, since `seen` includes the samples that will judge the range."""
+    """The range that covers `peaks`, and not all of `seen`, which includes the held-out split."""
     (low, high), (below, above) = _extremes(seen), peaks.max(axis=(1, 2)).tolist()
     width = min(max(below, 0), -low) + min(max(above, 0), high)
     return Clip("percentile", width or high - low) if high > low else None
 
 
-def is_lopsided(tails: Tails) -> bool:
-    """Whether the tensor may want its two ends set apart, and so needs its mean and deviation measured."""
-    below, above = tails.reach.max(axis=1)
-    return bool(0 < below < _LOPSIDED * above)
+def lopsided_tensors(network: LayerGraph, peaks: Tensors) -> set[str]:
+    """The tensors that may want their two ends set apart, and so need their mean and deviation measured."""
+    reaches = {name: tails.reach.max(axis=1) for name, tails in fit_tails(network, peaks).items()}
+    return {name for name, (below, above) in reaches.items() if 0 < below < _LOPSIDED * above}
 
 
 def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:
@@ -67,7 +69,7 @@ def choose_clip(tails: Tails, seen: Statistics) -> Clip | None:
     # A fused Relu6 has its 6 only where the integers saturate.
     ceiling = tails.limits[1].max() if low == 0 else np.inf
     factors = np.minimum(_FACTORS, ceiling / high if high else np.inf)
-    options: dict[Kind, tuple[Array, Array]] = {"percentile": (-low * factors, high * factors)}
+    options: dict[ClipKind, tuple[Array, Array]] = {"percentile": (-low * factors, high * factors)}
     if low < 0:
         options["symmetric"] = (max(-low, high) * factors,) * 2
         if seen.std is not None and (floor := _gaussian(seen)[0]) < 0 < high:

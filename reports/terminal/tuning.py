@@ -5,14 +5,14 @@ import shlex
 from rich.console import Console
 from rich.table import Table
 
-from npubench.bench.tune.tune import Finished
 from npubench.findings import name_some
 from npubench.reports.schemas.tuning import Tuning
 from npubench.reports.terminal.text import plain, print_footer, table
 
 
-def print_tuned(finished: Finished) -> None:
-    console, record = Console(), finished.record
+def print_tuning(record: Tuning) -> None:
+    """Print the steps, each output before and after, and the command that checks the gain."""
+    console = Console()
     steps = table("step", "kept", "SQNR dB", "", right=("SQNR dB",))
     for step in record.steps:
         steps.add_row(
@@ -28,8 +28,8 @@ def print_tuned(finished: Finished) -> None:
     if record.goal:
         verdict, style = ("Met", "green") if record.goal.met else ("Not met", "bold red")
         console.print(plain(f"{verdict}: {record.goal.description}.", style))
-    print_footer(console, record.findings, finished.files)
-    console.print(plain(f"Check it with: {shlex.join(finished.next_step)}"), soft_wrap=True)
+    print_footer(console, record.findings, record.files)
+    console.print(plain(f"Check it with: {shlex.join(record.next_step)}"), soft_wrap=True)
 
 
 def _outputs(record: Tuning) -> Table:
@@ -40,8 +40,8 @@ def _outputs(record: Tuning) -> Table:
     for output in record.outputs:
         for name, when, own in ((output.name, "before", output.before), ("", "after", output.after)):
             agreement = "" if own.top1_agreement is None else f"{own.top1_agreement:.1%}"
-            figures = _shown(own.cosine, ".6f"), _shown(own.mse, ".3e"), _shown(own.sqnr_db, ".1f")
-            rows.add_row(plain(name), when, *(*figures, agreement)[: len(headers)])
+            metrics = _shown(own.cosine, ".6f"), _shown(own.mse, ".3e"), _shown(own.sqnr_db, ".1f")
+            rows.add_row(plain(name), when, *(*metrics, agreement)[: len(headers)])
     return rows
 
 

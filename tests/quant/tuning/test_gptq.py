@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.tuning.multipliers import NoeWeightRounding
 from npubench.quant.targets.noe.weights import choose_scales
 from npubench.quant.tuning import gptq
-from npubench.quant.tuning.gptq import Evidence, round_weights
+from npubench.quant.tuning.gptq import LayerData, round_weights
 
 SETTINGS = Settings.parse(RECOMMENDED).base
+
+
+def snap(ratio):
+    """The Cix NPU's scales. The least is `ratio` times 1e-6 / 127."""
+    return lambda wanted: NoeWeightRounding().snap_scales(wanted, np.zeros(1), ratio)
 
 
 def correlated(rng, groups, width, rows=2000):
@@ -17,7 +23,7 @@ def correlated(rng, groups, width, rows=2000):
 
 
 def error(rounded, weights, inputs, errors=0):
-    given = (rounded.integers * rounded.factors - weights) @ inputs + rounded.shifts[..., None]
+    given = (rounded.integers * rounded.scales - weights) @ inputs + rounded.bias_correction[..., None]
     return np.mean((given - errors) ** 2)
 
 
@@ -27,12 +33,12 @@ def test_the_vendor_finds_the_chosen_integers_and_multipliers_even_with_dead_cha
     weights = rng.normal(size=(1, 600, 12)) * 10 ** rng.uniform(-9, 0, (1, 600, 1))
     weights[0, 0] = 0
     assert choose_scales(weights[0].astype(np.float32), 1, np.float32(1), np.float32(1), SETTINGS).pooled
-    rounded = round_weights(weights, None, least=1e-8)
-    written = (rounded.integers * rounded.factors)[0].astype(np.float32)
+    rounded = round_weights(weights, None, snap(1.27))
+    written = (rounded.integers * rounded.scales)[0].astype(np.float32)
     scales = choose_scales(written, 1, np.float32(1), np.float32(drift), SETTINGS)
     assert not scales.pooled
-    np.testing.assert_array_equal(scales.rescale.factor, rounded.factors.ravel())
-    np.testing.assert_array_equal(np.rint(written * scales.scale[:, None]), rounded.integers[0])
+    np.testing.assert_array_equal(scales.rescale.factor, rounded.scales.ravel())
+    np.testing.assert_array_equal(np.rint(written * scales.reciprocal[:, None]), rounded.integers[0])
 
 
 @pytest.mark.parametrize(("shape", "block"), [((1, 8, 150), 1536), ((1, 8, 150), 50), ((20, 1, 25), 1536)])
@@ -41,8 +47,8 @@ def test_compensated_rounding_beats_the_nearest_integers(shape, block, monkeypat
     rng = np.random.default_rng(1)
     weights, inputs = rng.normal(size=shape).astype(np.float32), correlated(rng, shape[0], shape[2], 4000)
     seen, unseen = inputs[..., :2000], inputs[..., 2000:]
-    rounded = round_weights(weights, Evidence(seen, np.zeros((*shape[:2], 2000), np.float32)), 0)
-    nearest = round_weights(weights, None, 0)
+    rounded = round_weights(weights, LayerData(seen, np.zeros((*shape[:2], 2000), np.float32)), snap(0))
+    nearest = round_weights(weights, None, snap(0))
     assert error(rounded, weights, unseen) < error(nearest, weights, unseen) / 8
     np.testing.assert_array_equal(abs(rounded.integers).max(axis=2), 127)
 
@@ -51,6 +57,6 @@ def test_an_earlier_layers_gain_and_offset_errors_are_made_good():
     rng = np.random.default_rng(2)
     weights, inputs = rng.normal(size=(1, 8, 20)).astype(np.float32), correlated(rng, 1, 20)
     errors = 0.03 * weights @ inputs + 5
-    rounded = round_weights(weights, Evidence(inputs.copy(), errors.copy()), 0)
+    rounded = round_weights(weights, LayerData(inputs.copy(), errors.copy()), snap(0))
     assert error(rounded, weights, inputs, errors) < np.mean(errors**2) / 200
-    assert error(replace(rounded, shifts=0 * rounded.shifts), weights, inputs, errors) > 10
+    assert error(replace(rounded, bias_correction=0 * rounded.bias_correction), weights, inputs, errors) > 10
