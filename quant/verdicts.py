@@ -49,6 +49,7 @@ def verdict(sqnrs_db: Iterable[float], findings: Iterable[Finding]) -> Verdict:
 
 
 def validity_findings(meter: OutputMeter) -> Iterator[Finding]:
+    """Findings of non-finite values and wrong shapes."""
     if not meter.finite:
         if meter.reference_non_finite:
             what = f"NaN or infinity in the float reference itself ({meter.reference_non_finite:,} values)"
@@ -67,6 +68,7 @@ def validity_findings(meter: OutputMeter) -> Iterator[Finding]:
 
 
 def accuracy_findings(meter: OutputMeter) -> Iterator[Finding]:
+    """Findings of collapsed outputs, dead channels, changed rankings and large errors."""
     if not (meter.finite and meter.total.samples):
         return
     name, total, spread = meter.name, meter.total, meter.spread_ratio
@@ -144,6 +146,7 @@ def _ranking_findings(meter: OutputMeter) -> Iterator[Finding]:
 
 
 def drift_findings(name: str, frames: Sequence[Distance]) -> Iterator[Finding]:
+    """A finding if the error grows as the state is fed back."""
     if len(frames) < _FEWEST_DRIFT_FRAMES:
         return
     quarter = len(frames) // 4
@@ -157,6 +160,7 @@ def drift_findings(name: str, frames: Sequence[Distance]) -> Iterator[Finding]:
 
 
 def overflow_findings(overflows: Mapping[str, int]) -> Iterator[Finding]:
+    """A finding if values did not fit the number format."""
     if layers := tuple(overflows):
         others = f", then in {name_some(layers[1:])}" if layers[1:] else ""
         yield Finding(
@@ -168,7 +172,7 @@ def overflow_findings(overflows: Mapping[str, int]) -> Iterator[Finding]:
 
 
 def stability_findings(change: float) -> Iterator[Finding]:
-    """`change` is the most that an output moved between runs of one input, as a share of its peak."""
+    """A finding if an output moved between runs of one input: by `change`, as a share of its peak."""
     if change > 0:
         yield Finding(
             "unstable",

@@ -16,14 +16,17 @@ from npubench.reports.result import Data, ModelFile
 
 
 def describe_model(model: Model) -> ModelFile:
+    """The record that names a model file."""
     return ModelFile(path=shown(model.path), digest=model.digest)
 
 
 def describe_calibration(data: Dataset) -> Data:
+    """The record that names a dataset, by its exact contents."""
     return Data(origin=data.origin, samples=len(data), synthetic=data.synthetic, digest=data.digest())
 
 
 def describe_evaluation(data: Dataset) -> Data:
+    """The record that names the evaluation data, which built-in data matches on every machine."""
     record = describe_calibration(data)
     if data.origin.startswith(BUILT_IN):
         record.digest = _digest(_outline(value) for sample in data for value in sample.feeds.values())
@@ -31,6 +34,7 @@ def describe_evaluation(data: Dataset) -> Data:
 
 
 def labels_digest(workload: PreparedWorkload) -> str | None:
+    """A hash of the labels, if there are any."""
     if (labels := workload.labels) is None:
         return None
     arrays = (_as_array(labels[index]) for index in range(len(labels)))

@@ -40,7 +40,10 @@ class _Spool:
 
 
 class SavedOutputs:
-    """`files` owns the spools, which lie in `folder` because the temporary folder may be in memory."""
+    """One backend's outputs, spooled to disk until they are written as an npz.
+
+    `files` owns the spools, which lie in `folder` because the temporary folder may be in memory.
+    """
 
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self._folder, self._files = folder, files

@@ -5,9 +5,8 @@ from typing import Any
 
 from npubench.bench.tasks.scoring import TaskScores
 from npubench.bench.workload.prepared import PreparedWorkload
-from npubench.models.data.dataset import Sample
 from npubench.models.graph import Tensors
-from npubench.quant.judge import FloatAnswer, Judge
+from npubench.quant.judge import Judge
 from npubench.quant.metrics.outputs import Distance, OutputMeter, distance, finite_or_none
 from npubench.reports.result import Channel, ErrorSplit, Frame, Output
 
@@ -28,10 +27,6 @@ class Scorecard(Judge):
         super().__init__(graph, workload.state, outputs=outputs, task=self.task, frames=frames)
         self._preprocessing: defaultdict[str, Distance] = defaultdict(Distance)
         self._arithmetic: defaultdict[str, Distance] = defaultdict(Distance)
-
-    def add(self, answer: FloatAnswer | Tensors, outputs: Tensors) -> None:
-        # Until every caller gives a FloatAnswer.
-        super().add(FloatAnswer(Sample({}), answer) if isinstance(answer, dict) else answer, outputs)
 
     def add_split(self, reference: Tensors, on_same_pixels: Tensors, outputs: Tensors) -> None:
         """Split the error into preprocessing's and arithmetic's.

@@ -26,7 +26,10 @@ _LONGEST_SUGGESTED_SIDE = 640
 
 
 class WorkloadData:
-    """`evaluation` and `calibration` are the user's data, or None where there is none."""
+    """A workload's opened data, and the input shapes that it fixes.
+
+    `evaluation` and `calibration` are the user's data, or None where there is none.
+    """
 
     def __init__(self, workload: Workload, file: ModelFile) -> None:
         self._workload, self._file = workload, file

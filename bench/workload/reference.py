@@ -19,7 +19,7 @@ from npubench.models.origin import Origin
 def load_reference(
     workload: Workload, model: Model, origin: Origin | None, data: WorkloadData
 ) -> tuple[Model, list[Finding]]:
-    """`--reference`, or else a tuned model's original, or else the model itself."""
+    """Load the float model: `--reference`, or else a tuned model's original, or else the model itself."""
     path, findings = workload.reference, []
     if origin:
         path = path or next(filter(origin.is_in, origin.places(model.path)), None)

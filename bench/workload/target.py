@@ -116,7 +116,7 @@ def _from_table(table: _Settings, path: Path, overrides: _Settings) -> _Settings
 
 
 def beside(file: Path, value: Any) -> Any:
-    """A backend's setting that names a file beside the workload means that file."""
+    """Locate a backend's setting: one that names a file beside the workload means that file."""
     if isinstance(value, str) and Path(value).suffix and (file.parent / value).is_file():
         return str(relative(file.parent / value))
     return value

@@ -22,7 +22,10 @@ _DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.
 
 @dataclass(frozen=True)
 class StoredArray:
-    """The values start at `offset` in the file at `path`, or in its zip `member`."""
+    """An array on disk, which is read piece by piece.
+
+    The values start at `offset` in the file at `path`, or in its zip `member`.
+    """
 
     path: Path
     shape: Shape
@@ -57,6 +60,8 @@ class StoredArray:
 
 @dataclass(frozen=True)
 class MemoryArray:
+    """An array in memory, with the interface of a stored one."""
+
     values: Array = field(repr=False)
 
     def __str__(self) -> str:
@@ -97,6 +102,7 @@ def open_arrays(path: Path) -> dict[str, StoredArray]:
 
 
 def check_numeric(array: AnyArray) -> None:
+    """Refuse an array that does not hold numbers."""
     if array.dtype.hasobject:
         raise InputError(
             f"{array} holds pickled Python objects, which are never loaded because they can run code. "

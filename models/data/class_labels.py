@@ -24,7 +24,7 @@ def read_classes(
     names: Path | Array | None = None,
     offset: int = 0,
 ) -> Array:
-    """One class for each sample, or a row of them where the model takes a batch.
+    """Read the labels: one class for each sample, or a row of them where the model takes a batch.
 
     `names` lists the model's classes. `offset` is added to each label's number.
     """

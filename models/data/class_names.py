@@ -14,7 +14,7 @@ from npubench.models.graph import Array
 
 
 def listed_names(classes: Path | Array, count: int) -> list[str]:
-    """A name on each line, in the order of the model's scores."""
+    """Read the class names: one on each line, in the order of the model's scores."""
     lines = read_lines(classes) if isinstance(classes, Path) else map(str, classes.ravel())
     names = [name for line in lines if (name := line.strip().strip("\"'"))]
     if len(names) != count:
@@ -27,7 +27,7 @@ def listed_names(classes: Path | Array, count: int) -> list[str]:
 
 
 def numbers_in_list(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
-    """Of the labels that pick one class: by its whole line, or else by a word of `n01440764 tench, Tinca`."""
+    """Number the labels that pick one class: by its whole line, or by a word of `n01440764 tench, Tinca`."""
     exact: defaultdict[str, set[int]] = defaultdict(set)
     whole: defaultdict[str, set[int]] = defaultdict(set)
     parts: defaultdict[str, set[int]] = defaultdict(set)
@@ -41,7 +41,7 @@ def numbers_in_list(labels: Collection[str], names: Sequence[str]) -> dict[str, 
 
 
 def numbers_by_sorting(names: Collection[str], count: int, origin: str) -> dict[str, int]:
-    """As torchvision's ImageFolder and scikit-learn's LabelEncoder number them, which takes every class."""
+    """Number the classes in sorted order, as torchvision's ImageFolder does. That takes every class."""
     if len(names) != count:
         raise InputError(
             f"{origin} names {len(names)} classes ({name_some(sorted(names))}), but the model has {count}, "

@@ -24,10 +24,6 @@ class Sample:
     geometry: dict[str, list[ResizeGeometry]] = field(default_factory=dict)
     index: int = 0
 
-    def carried(self, state: Tensors) -> Tensors:
-        """What this frame takes of the state that the one before left: nothing, where a clip starts."""
-        return {} if self.starts_clip else state
-
 
 class Dataset(ABC):
     """Samples in a fixed order. A dataset holds no data, so it is cheap to send to a worker."""

@@ -19,7 +19,7 @@ _MATRIX_AT = {b"mvhd": (36, 48), b"tkhd": (40, 52)}
 
 
 def is_mirrored(path: Path) -> bool:
-    """For the first video track of an MP4, MOV or Matroska file. Other containers have no such setting."""
+    """Whether a video's first track is shown mirrored, which only MP4, MOV and Matroska files can say."""
     with path.open("rb") as file:
         whole = (0, path.stat().st_size)
         try:

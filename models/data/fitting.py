@@ -17,7 +17,9 @@ _AXES_TO: dict[Layout, Shape] = {"nchw": (0, 3, 1, 2), "nhwc": (0, 2, 3, 1)}
 
 @dataclass(frozen=True)
 class Fit:
-    """The array is `count` pieces of `stored` shape, which are transposed if they must reach `layout`.
+    """How a stored array divides into samples.
+
+    The array is `count` pieces of `stored` shape, which are transposed if they must reach `layout`.
 
     `left_out` more rows follow, too few to fill a batch.
     """
@@ -44,7 +46,10 @@ def layout_of(shape: OpenShape, stated: Layout | None) -> Layout:
 
 
 def fit_array(array: AnyArray, spec: InputSpec, source: Source, model_layout: Layout | None) -> Fit | None:
-    """Transposes only where that is the one way to fit, or where the source states its layout."""
+    """Divide an array into samples for an input, if it fits.
+
+    Transposes only where that is the one way to fit, or where the source states its layout.
+    """
     direct = _divide(array.shape, spec, source.sample_axis)
     if spec.shape is None or len(spec.shape) != 4:
         return direct

@@ -25,12 +25,15 @@ _ACCEPTED = "Data is an npy, npz, bin, image or video file, or a folder of one o
 
 @dataclass(frozen=True)
 class Listing:
+    """The data files at a path, all of one kind, and those that were passed over."""
+
     kind: Kind
     files: list[Path]
     passed_over: list[Path]
 
 
 def kind_of(path: Path) -> Kind | None:
+    """The kind of data that a file holds, by its name."""
     return _KINDS.get(path.suffix.lower())
 
 
@@ -71,6 +74,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """The folders directly below a folder."""
     return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
 
 
@@ -81,5 +85,6 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that takes digits as numbers."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

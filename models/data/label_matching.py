@@ -13,7 +13,7 @@ from npubench.models.data.label_table import LabelRow, whole_number
 
 
 def rows_of_samples(rows: list[LabelRow], files: Sequence[Path], origin: str) -> list[LabelRow]:
-    """In the samples' order. `files` is empty where the samples are not a file each."""
+    """The table's rows in the samples' order. `files` is empty where the samples are not a file each."""
     keys = [row.key for row in rows if row.key is not None]
     numbers = sorted(number for key in keys if (number := whole_number(key)) is not None)
     counts_samples = numbers in (list(range(len(rows))), list(range(1, len(rows) + 1)))
@@ -30,6 +30,7 @@ def rows_of_samples(rows: list[LabelRow], files: Sequence[Path], origin: str) ->
 
 
 def check_order_is_plain(files: Sequence[Path], origin: str) -> None:
+    """Refuse labels without names where the files' order is in doubt."""
     for earlier, later in pairwise(files):
         if earlier.parts > later.parts:
             raise InputError(

@@ -28,7 +28,7 @@ _SUMMARY = re.compile(
 
 @dataclass(frozen=True)
 class LabelRow:
-    """`key` is the file or the sample's number, where the table has such a column."""
+    """One row of a label table. `key` is the file or the sample's number, where there is such a column."""
 
     line: int
     key: str | None
@@ -40,12 +40,14 @@ class LabelRow:
 
 
 def whole_number(text: str) -> int | None:
+    """The integer that a text spells, if any."""
     if _CLASS.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return int(number)
     return None
 
 
 def read_label_table(path: Path) -> list[LabelRow]:
+    """Read the rows of a CSV or text file of labels."""
     rows = _cells(path)
     while rows and _is_summary(rows[-1][1]):
         rows.pop()
@@ -79,6 +81,7 @@ def read_label_table(path: Path) -> list[LabelRow]:
 
 
 def read_lines(path: Path) -> list[str]:
+    """Read a text file's lines, in whichever encoding it was saved."""
     try:
         if path.stat().st_size > limits.LABEL_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {limits.LABEL_TEXT_BYTES / 1e6:g} MB for labels.")

@@ -27,7 +27,7 @@ class _Lookup:
 
 
 def with_checked_lookups(data: Dataset, graph: Graph) -> Dataset:
-    """`data` itself, unless its values choose rows of a table or steps of a sequence."""
+    """The dataset, with bounds checks if its values choose rows of a table or steps of a sequence."""
     direct, lookups = set(graph.inputs), []
     for node in graph.nodes:
         reads = [name for name in node.reads if name not in graph.constants]

@@ -27,7 +27,7 @@ Look = Literal["colour", "mask", "grey"]
 
 
 class PictureLabels:
-    """Kept in a scratch file and not mapped, so that memory does not grow with their number."""
+    """Label images, kept in a scratch file and not mapped, so that memory does not grow with their number."""
 
     def __init__(self, entries: Iterable[Array], shape: Shape) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -56,7 +56,7 @@ def read_picture_labels(
     value_range: tuple[float, float],
     is_matte: bool,
 ) -> PictureLabels:
-    """Entries of the output's shape in `value_range`, resized as the inputs are."""
+    """Read label images, in the output's shape and in `value_range`, resized as the inputs are."""
     low, high = value_range
     pixels_to_range = {"scale": high - low, "mean": (-low,), "std": (1.0,), "layout": None}
     settings = geometry.model_copy(update=pixels_to_range | ({"pad": 0} if is_matte else {}))

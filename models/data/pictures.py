@@ -24,7 +24,7 @@ _MOST_READERS = 8
 
 
 def read_picture(path: Path | BinaryIO) -> Image.Image:
-    """The picture upright. 16-bit grey comes as floats in 0..255."""
+    """Read an image, upright. 16-bit grey comes as floats in 0..255."""
     too_large = InputError(f"{path} is over the limit of {limits.PICTURE_PIXELS:,} pixels for a picture.")
     try:
         with (
@@ -49,7 +49,7 @@ def read_picture(path: Path | BinaryIO) -> Image.Image:
 
 
 def read_together(read: Callable[[int], Feed], count: int) -> Iterator[Feed]:
-    """`read` of each index, a few at once. None goes on while the caller works, since that may be timed."""
+    """Read a few samples at once. None is read while the caller works, since that may be timed."""
     # Many callers want just the first.
     yield read(0)
     threads = min(default_threads(), _MOST_READERS)

@@ -38,7 +38,7 @@ class StateFeedback:
 
 
 class WithStartingState(Dataset):
-    """`frames`, with zeros for each state input that they lack. `clips` has the length of each clip."""
+    """Frames with zeros for each state input that they lack. `clips` has the length of each clip."""
 
     def __init__(self, frames: Dataset, inputs: Sequence[TensorSpec], clips: Sequence[int]) -> None:
         self._frames, self._inputs, self._clips = frames, list(inputs), list(clips)

@@ -22,7 +22,10 @@ Layout = Literal["nchw", "nhwc"]
 
 
 class Settings(BaseModel):
-    """Relative paths start from the `folder` of the validation context, or else the working directory."""
+    """The base of a user's settings, which are frozen and refuse unknown keys.
+
+    Relative paths start from the `folder` of the validation context, or else the working directory.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -85,7 +88,7 @@ class Source(Settings):
 
 
 class Preprocess(Settings):
-    """An input is `(pixel - mean) / std`, with pixels in 0..`scale`."""
+    """How an image becomes an input: `(pixel - mean) / std`, with pixels in 0..`scale`."""
 
     resize: Literal["stretch", "crop", "letterbox", "none"] = "stretch"
     crop_fraction: float = Field(default=1.0, ge=0.1, le=1)

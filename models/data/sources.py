@@ -23,7 +23,7 @@ _Columns = dict[str, list[Stream]]
 
 
 class StoredDataset(Dataset):
-    """A column of streams for each input. A column with a single sample serves every sample."""
+    """The user's data: a column of streams for each input. A column of one sample serves every sample."""
 
     def __init__(self, columns: _Columns, origin: str, synthetic: bool, findings: Sequence[Finding]) -> None:
         self._columns = columns
@@ -114,7 +114,10 @@ class StoredDataset(Dataset):
 def open_source(
     source: Source, inputs: Sequence[InputSpec], preprocess: Preprocess, optional: Collection[str] = ()
 ) -> StoredDataset:
-    """Read headers only. The data fixes dynamic dimensions, and may leave out the `optional` inputs."""
+    """Bind the user's data to a model's inputs.
+
+    Read headers only. The data fixes dynamic dimensions, and may leave out the `optional` inputs.
+    """
     binder = _Binder(source, inputs, preprocess, optional)
     data = source.path
     origin = _describe(data)

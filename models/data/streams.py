@@ -43,6 +43,8 @@ class Stream(ABC):
 
 
 class ArrayStream(Stream):
+    """Input values from an array."""
+
     def __init__(self, array: AnyArray, spec: InputSpec, fit: Fit) -> None:
         self._array, self._spec, self._fit = array, spec, fit
         self.count, self.shape, self.left_out = fit.count, fit.shape, fit.left_out
@@ -97,6 +99,8 @@ class PixelStream(ArrayStream):
 
 
 class PictureStream(Stream):
+    """Input values from image files."""
+
     preprocessed = True
 
     def __init__(self, files: Sequence[Path], spec: InputSpec, settings: Preprocess) -> None:
@@ -121,6 +125,8 @@ class PictureStream(Stream):
 
 
 class VideoStream(Stream):
+    """Input values from the frames of a video."""
+
     preprocessed = True
 
     def __init__(self, path: Path, spec: InputSpec, settings: Preprocess) -> None:
@@ -151,6 +157,7 @@ class VideoStream(Stream):
 
 
 def array_stream(array: AnyArray, spec: InputSpec, source: Source, settings: Preprocess) -> Stream:
+    """Open an array as input values, or as images if it holds uint8 pixels."""
     check_numeric(array)
     fit = fit_array(array, spec, source, settings.layout)
     if array.dtype == np.uint8 and not source.as_stored and (any_size := _at_any_size(spec, settings)):
@@ -167,7 +174,7 @@ def array_stream(array: AnyArray, spec: InputSpec, source: Source, settings: Pre
 
 
 def raw_stream(path: Path, spec: InputSpec) -> Stream:
-    """A bin file has no header, so it must be one sample, in the type that the model's file declares."""
+    """Open a bin file. It has no header, so it must be one sample, in the type that the model declares."""
     (static,) = static_specs([spec])
     size, expected = path.stat().st_size, prod(static.shape) * spec.file_dtype.itemsize
     if size != expected:

@@ -12,7 +12,10 @@ _SAMPLES = 8
 
 
 class RandomDataset(Dataset):
-    """Floats are uniform in 0..1. Integers are 0 or 1, which is valid as an index, a token or a mask."""
+    """Seeded random inputs.
+
+    Floats are uniform in 0..1. Integers are 0 or 1, which is valid as an index, a token or a mask.
+    """
 
     origin = "random values"
     synthetic = True

@@ -15,7 +15,7 @@ _FFMPEG_QUIET = "-8"
 
 
 def count_frames(path: Path) -> tuple[int, int]:
-    """Those that decode, and those that the container announces."""
+    """Count the frames that decode, and those that the container announces."""
     with _opened(path) as capture:
         announced = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
         count = sum(1 for _ in iter(capture.grab, False))

@@ -20,7 +20,10 @@ DEFAULT = "matting"
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """`settings` holds further keys of a workload file. `synthetic` says that the default data is made up."""
+    """A built-in workload.
+
+    `settings` holds further keys of a workload file. `synthetic` says that the default data is made up.
+    """
 
     name: str
     summary: str

@@ -25,7 +25,10 @@ _BACKDROP_SIZE = (256, 256)
 
 @dataclass(frozen=True)
 class Clip:
-    """Frames x height x width x channels, in 0..1. `foreground` counts only where `alpha` is not 0."""
+    """A synthetic clip with its true matte.
+
+    Frames x height x width x channels, in 0..1. `foreground` counts only where `alpha` is not 0.
+    """
 
     frames: Array
     foreground: Array
@@ -48,7 +51,7 @@ def portrait() -> Array:
 
 
 def film(subject: Array, backdrop: Array, length: int, size: int, random: np.random.Generator) -> Clip:
-    """`subject` stands on the lower edge of the frame."""
+    """Make a clip in which `subject` stands on the lower edge of the frame."""
     height, width = subject.shape[:2]
     zoom, backdrop_zoom = random.uniform(0.75, 1.2) * size / width, random.uniform(0.6, 1.2)
     phase, speed = random.uniform(0, 2 * np.pi), random.uniform(0.2, 0.6)

@@ -13,6 +13,7 @@ _FILE = "model.safetensors"
 
 
 def download_weights(repository: str) -> StoredWeights:
+    """Fetch a classifier's trained weights from Hugging Face."""
     # huggingface_hub reads this when it is imported.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants, hf_hub_download

@@ -48,6 +48,7 @@ _V3_STAGES: list[tuple[Activation, list[_Block]]] = [
 
 
 def mobilenetv2(weights: Weights) -> Graph:
+    """Build MobileNetV2 (Sandler et al., 2018)."""
     net = Network(weights)
     x = _inverted_residual(net, _stem(net, 32, _relu6), "blocks.0.0", _Block(3, 0, 16), _relu6)
     for stage, (channels, depth, stride) in enumerate(_V2_STAGES, 1):
@@ -59,6 +60,7 @@ def mobilenetv2(weights: Weights) -> Graph:
 
 
 def mobilenetv3(weights: Weights) -> Graph:
+    """Build MobileNetV3 (Howard et al., 2019)."""
     net = Network(weights)
     x = _stem(net, 16, _hard_swish)
     for stage, (activation, blocks) in enumerate(_V3_STAGES):

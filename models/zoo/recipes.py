@@ -36,4 +36,5 @@ DATA_WRITERS: dict[str, Callable[[Path], None]] = {
 
 
 def write_model(name: str, path: Path) -> None:
+    """Build a built-in model, and save it as ONNX."""
     path.write_bytes(to_proto(infer_specs(GRAPHS[name]())).SerializeToString())

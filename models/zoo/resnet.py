@@ -13,6 +13,8 @@ _EXPANSION = 4
 
 @dataclass(frozen=True)
 class ResNet:
+    """The sizes of a ResNet."""
+
     depths: tuple[int, ...]
     bottleneck: bool
     widths: tuple[int, ...] = (64, 128, 256, 512)
@@ -23,6 +25,7 @@ RESNET50 = ResNet((3, 4, 6, 3), bottleneck=True)
 
 
 def resnet(design: ResNet, weights: Weights) -> Graph:
+    """Build a ResNet classifier (He et al., 2016)."""
     net = Network(weights)
     features = resnet_features(net, net.input("input", (1, 3, 224, 224)), design)
     return net.finish(net.classify(net.op("GlobalAveragePool", features[-1]), "fc", 1000))

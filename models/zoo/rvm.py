@@ -16,7 +16,10 @@ _PROJECTION_GAIN = 0.25
 
 @dataclass(frozen=True)
 class Rvm:
-    """`decoder` holds the channels at full size and at 1/2, 1/4, 1/8 and 1/16 of it."""
+    """The sizes of a Robust Video Matting network.
+
+    `decoder` holds the channels at full size and at 1/2, 1/4, 1/8 and 1/16 of it.
+    """
 
     size: int
     encoder: ResNet
@@ -28,7 +31,10 @@ RVM_SMALL = Rvm(128, ResNet((1, 1, 1, 1), bottleneck=False, widths=(16, 24, 40, 
 
 
 def rvm(design: Rvm, weights: Weights) -> Graph:
-    """Frame `in0` and states `in1`..`in4` give foreground `out0`, alpha `out1` and states `out2`..`out5`."""
+    """Build Robust Video Matting (Lin et al., 2022).
+
+    Frame `in0` and states `in1`..`in4` give foreground `out0`, alpha `out1` and states `out2`..`out5`.
+    """
     net = Network(weights)
     pyramid = [net.input("in0", (1, 3, design.size, design.size))]
     for level in range(1, 5):

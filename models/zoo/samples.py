@@ -25,6 +25,7 @@ def write_clips(folder: Path, size: int, length: int) -> None:
 
 
 def write_faces(folder: Path) -> None:
+    """Write the face images of each role."""
     for role, squares in _FACES.items():
         boxes = [(left, top, left + side, top + side) for left, top, side in squares]
         _write_frames(

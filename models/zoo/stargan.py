@@ -13,7 +13,10 @@ _OUTPUT_GAIN = 0.5
 
 
 def stargan(weights: Weights) -> Graph:
-    """`image` in -1..1 and `attributes` (black, blond and brown hair, male, young) give `output` in -1..1."""
+    """Build StarGAN's generator (Choi et al., 2018).
+
+    `image` in -1..1 and `attributes` (black, blond and brown hair, male, young) give `output` in -1..1.
+    """
     net = Network(weights)
     image = net.input("image", (1, 3, _SIZE, _SIZE))
     planes = net.op("Reshape", net.input("attributes", (1, _ATTRIBUTES)), np.array([1, _ATTRIBUTES, 1, 1]))

@@ -13,7 +13,7 @@ _BATCH_NORM_EPSILON = np.float32(1e-5)
 
 
 class Weights(ABC):
-    """Layers ask for their weights by PyTorch's module path, such as `layer1.0.conv1`."""
+    """A source of weights, which layers ask by PyTorch's module path, such as `layer1.0.conv1`."""
 
     @abstractmethod
     def linear(self, path: str, shape: tuple[int, ...], norm: str | None, gain: float) -> tuple[Array, Array]:

@@ -14,6 +14,8 @@ def proportion_interval(hits: float, count: int) -> tuple[float, float]:
 
 
 class RunningMean:
+    """A mean and its variance, by Welford's method."""
+
     def __init__(self) -> None:
         self.count = 0
         self.total = 0.0
@@ -46,7 +48,7 @@ class RunningMean:
 
 
 class SequenceMean(RunningMean):
-    """For frames, whose neighbours are alike. Its intervals come from the means of 4 to 7 long batches."""
+    """A mean over frames, whose neighbours are alike. Its intervals use batch means, of 4 to 7 batches."""
 
     def __init__(self) -> None:
         super().__init__()

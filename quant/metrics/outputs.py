@@ -29,6 +29,7 @@ _SHORTEST_DOT, _LONGEST_DOT = 64, 8192
 
 
 def decibels(signal: float, noise: float) -> float:
+    """A ratio of energies in decibels, within `EXACT_DB`."""
     if not (isfinite(signal) and isfinite(noise)):
         return nan
     if noise == 0 or signal == 0:
@@ -118,7 +119,7 @@ class _Sums:
 
 
 def finite_or_none(value: float) -> float | None:
-    """For JSON, which holds neither NaN nor infinity."""
+    """The value, or None for NaN and infinity, which JSON cannot hold."""
     return value if isfinite(value) else None
 
 
@@ -145,7 +146,10 @@ def in_top(scores: Array, classes: Array, count: int) -> Array:
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Axis 1 of NCHW, the last of NHWC pictures, and the shorter one of a list of boxes or tokens."""
+    """Guess an output's channel axis from its shape.
+
+    Axis 1 of NCHW, the last of NHWC pictures, and the shorter one of a list of boxes or tokens.
+    """
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     if not long_axes or 0 in shape:
         return None

@@ -22,7 +22,9 @@ _MOST_ID_COLUMNS = 7
 
 
 class OutputSketch:
-    """Three views of one output, since a large shared part or a loud channel can hide all else.
+    """Fixed-size sketches of one output over all the samples.
+
+    Three views of one output, since a large shared part or a loud channel can hide all else.
 
     `size` should be a prime, so that no row or channel of a tensor falls into a few buckets. `shape` is None
     where it follows the data. A fourth view then counts the classes, which are faint beside boxes in pixels.

@@ -24,7 +24,10 @@ def check_limit(
     asked: bool,
     new_model: bool,
 ) -> Check | None:
-    """None if the figure does not apply. `asked` says that a rule set the limit, and not a default."""
+    """Hold one metric to one limit.
+
+    None if the figure does not apply. `asked` says that a rule set the limit, and not a default.
+    """
     value, before = figure.read(now), figure.read(then) if then else None
     relative = key == figure.regression
     if asked and relative and then and before is None and value is not None:

@@ -12,7 +12,10 @@ _MOST_RESERVATIONS = 3
 
 @dataclass(frozen=True)
 class Check:
-    """`workload`, `run` (a run's label) and `output` are empty where the check is wider than one."""
+    """One thing that the gate checked, with its answer.
+
+    `workload`, `run` (a run's label) and `output` are empty where the check is wider than one.
+    """
 
     answer: Answer
     what: str
@@ -36,7 +39,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`reservations` are clauses about runs that are unfit to deploy, though they fail no check."""
+    """All of a gate's checks and notes.
+
+    `reservations` are clauses about runs that are unfit to deploy, though they fail no check.
+    """
 
     checks: list[Check]
     notes: list[str]

@@ -10,7 +10,10 @@ from npubench.reports.result import Run
 
 
 def changed_settings(run: Run, before: Run) -> Iterator[str]:
-    """A sentence or two for each cause. A setting that only one side has cannot be compared."""
+    """Say how a run's settings differ from its baseline's.
+
+    A sentence or two for each cause. A setting that only one side has cannot be compared.
+    """
     causes: dict[str, list[str]] = {}
     for key, value in run.options.items():
         if before.options.get(key, value) != value:
