@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from npubench.bench.tasks import task_metrics
 from npubench.errors import InputError
 from npubench.reports.gate.judge import load_gate
 from npubench.reports.loading import result_file
@@ -15,7 +16,7 @@ class GateAfterRun:
     """A gate whose files are read and checked before the run starts."""
 
     def __init__(self, baseline: str | None, policy: str | None, out: str | bool) -> None:
-        self._gate = load_gate(baseline, policy)
+        self._gate = load_gate(baseline, policy, task_metrics)
         if isinstance(out, str):
             folder = Path(out).expanduser()
             check_replaceable(folder, ["report.md", "junit.xml"])

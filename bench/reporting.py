@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from npubench.bench.tasks import task_metrics
 from npubench.errors import InputError
 from npubench.reports.gate.judge import load_gate
 from npubench.reports.gate.outcome import Outcome
@@ -24,7 +25,9 @@ def gate(
 
     A gate that fails raises nothing: read the outcome's `answer`.
     """
-    return load_gate(baseline, policy)(result if isinstance(result, Result) else load_result(result))
+    return load_gate(baseline, policy, task_metrics)(
+        result if isinstance(result, Result) else load_result(result)
+    )
 
 
 def report(

@@ -42,7 +42,7 @@ def boards(workload: Workload, runs: Sequence[Run]) -> BoardTable:
     rows = []
     for index, (board, processor, run, estimate) in enumerate(placed):
         worst = summary.worst_output(run)
-        task = next((score(it.value, metric) for it in run.task_metrics if it.name == metric), "")
+        task = next((score(it.value, it.unit) for it in run.task_metrics if it.name == metric), "")
         accuracy = [decibels(worst.sqnr_db) if worst else "", *([task] if heading else [])]
         ms, low, high = map(three_digits, (estimate.ms, estimate.low_ms, estimate.high_ms))
         shown = "" if index and placed[index - 1][0] == board else board
@@ -83,7 +83,7 @@ def _metric_remarks(runs: Sequence[Run], name: str, heading: str) -> Iterator[st
         for it in run.task_metrics:
             if it.name == name and it.reference:
                 on = f" on {run.samples} samples" if len({run.samples for run in runs} - {0}) > 1 else ""
-                own = score(it.reference.value, name)
+                own = score(it.reference.value, it.unit)
                 yield f"{heading}: against the labels. The float model has {own}{on}."
             elif it.name == name:
                 yield f"{heading}: against the float model's output, for want of labels."

@@ -5,15 +5,6 @@ from math import isnan
 SPOILT = "NaN"
 EXACT_DB = 200
 
-TASK_LABELS = {
-    "top1": "top-1",
-    "top5": "top-5",
-    "psnr": "PSNR dB",
-    "ssim": "SSIM",
-    "mae": "MAE",
-    "iou": "IoU",
-}
-
 
 def visible(value: object) -> str:
     """Text with its control characters spelt out, so that none acts on a terminal, a page or a parser."""
@@ -53,11 +44,11 @@ def share(value: float | None) -> str:
     return "" if value is None else f"{value:.1%}"
 
 
-def score(value: float | None, metric: str) -> str:
-    """A task metric's value, in that metric's usual form."""
-    if value is None or metric == "psnr":
+def score(value: float | None, unit: str) -> str:
+    """A task metric's value, in the form that its unit asks for."""
+    if value is None or unit == "dB":
         return decibels(value)
-    return share(value) if metric.startswith("top") else f"{value:.4f}"
+    return share(value) if unit == "%" else f"{value:.4f}"
 
 
 def three_digits(value: float) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from npubench.reports.exports.junit import junit
 from npubench.reports.exports.markdown import markdown
@@ -15,7 +16,8 @@ from npubench.reports.result import Result
 from npubench.reports.schemas.analysis import Analysis
 from npubench.reports.schemas.tuning import Tuning
 
-_REPORTED = (Result, Analysis, Tuning)
+_Reported = Result | Analysis | Tuning
+_REPORTED = get_args(_Reported)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Saved:
     """What a path holds: one record, or the results under a folder. `name` is that path, for messages."""
 
     folder: Path
-    content: Result | Analysis | Tuning | list[Result]
+    content: _Reported | list[Result]
     name: str = ""
 
 

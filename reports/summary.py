@@ -6,7 +6,7 @@ from math import inf, isnan
 from typing import NamedTuple
 
 from npubench.findings import Finding, blockers, name_some
-from npubench.reports.figures import TASK_LABELS, count, three_digits
+from npubench.reports.figures import count, three_digits
 from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
 
 SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
@@ -196,8 +196,8 @@ def task_title(run: Run) -> str:
 
 
 def task_names(runs: Iterable[Run]) -> dict[str, str]:
-    """Each task metric's label, by name."""
-    return {it.name: TASK_LABELS.get(it.name, it.name) for run in runs for it in run.task_metrics}
+    """Each task metric's heading, by name."""
+    return {it.name: it.heading for run in runs for it in run.task_metrics}
 
 
 def finding_notices(findings: Iterable[Finding]) -> list[Notice]:

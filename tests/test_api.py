@@ -11,6 +11,7 @@ import pytest
 
 import npubench
 import npubench.backends
+from npubench.backends.registry import backend_type
 from npubench.bench.cli import main
 from npubench.reports.schemas.base import Document
 
@@ -75,7 +76,8 @@ def test_each_option_is_a_keyword(name):
     command = main.get_command(click.Context(main), name)
     options = {it.name for it in command.params if isinstance(it, click.Option)}
     keywords = {*parameters(name), *(workload_keys(name) if name in ON_A_TARGET else ())}
-    assert options - keywords - CLI_ONLY == ({"baseline", "policy"} if name == "run" else set())
+    settings = backend_type("noe").options_type.model_fields.keys() if name == "quantize" else set()
+    assert options - keywords - settings - CLI_ONLY == ({"baseline", "policy"} if name == "run" else set())
 
 
 @pytest.mark.parametrize("name", ON_A_TARGET)

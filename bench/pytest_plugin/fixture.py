@@ -8,6 +8,7 @@ import pytest
 
 from npubench.bench.api import run
 from npubench.bench.settings import select_backends
+from npubench.bench.tasks import task_metrics
 from npubench.errors import InputError
 from npubench.reports import summary
 from npubench.reports.figures import visible
@@ -114,4 +115,6 @@ def _policy(backend: str, keywords: dict[str, Any], has_baseline: bool) -> Polic
         # With a baseline this only restates a default, so that a rule names the backend and it must run.
         usual = {_DROP: DEFAULTS[_DROP]} if has_baseline else {"min_verdict": "close"}
         tables.insert(0, usual)
-    return Policy(tuple(parse_rule(table | {"backend": backend}, "npu_workload") for table in tables))
+    return Policy(
+        tuple(parse_rule(table | {"backend": backend}, "npu_workload", task_metrics) for table in tables)
+    )

@@ -81,5 +81,5 @@ def _measurements(run: Run) -> Iterator[str]:
             f"{it.name}: SQNR {figures.decibels(it.sqnr_db)} dB, cosine {figures.cosine(it.cosine)}, "
             f"MSE {figures.error(it.mse)}"
         )
-    yield from (f"{it.name}: {figures.score(it.value, it.name)}" for it in run.task_metrics)
+    yield from (f"{it.name}: {figures.score(it.value, it.unit)}" for it in run.task_metrics)
     yield from (f"{finding.severity} {finding.code}: {finding.message}" for finding in run.findings)

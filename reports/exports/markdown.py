@@ -102,7 +102,7 @@ def _task_metrics(runs: Sequence[Run]) -> Iterator[str]:
     if runs:
         names, rows = summary.task_names(runs), []
         for run in runs:
-            scores = {it.name: figures.score(it.value, it.name) for it in run.task_metrics}
+            scores = {it.name: figures.score(it.value, it.unit) for it in run.task_metrics}
             rows.append([_text(run.label), *(scores.get(name, "") for name in names)])
         yield f"{summary.task_title(runs[0])}:"
         yield _table(("backend",), [*map(_text, names.values())], rows)

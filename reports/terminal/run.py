@@ -231,21 +231,19 @@ def _task_metrics(runs: Sequence[Run]) -> Iterator[RenderableType]:
     # The reference's score on each count of samples, unless its own row gives that.
     shown = {run.samples for run in runs if run.verdict == "reference"}
     for run in runs:
-        metrics = {metric.name: metric for metric in run.task_metrics}
-        grid.add_row(plain(run.label), *(_score(name, metrics.get(name)) for name in names))
+        own = {it.name: _score(it, it.unit) for it in run.task_metrics}
+        grid.add_row(plain(run.label), *map(own.get, names))
         if run.samples not in shown and run.task_metrics[0].against == "labels":
             shown.add(run.samples)
-            cells = (_score(name, metrics[name].reference) if name in metrics else "" for name in names)
-            grid.add_row(f"reference, {count(run.samples, 'sample')}", *cells, style="dim")
+            floats = {it.name: _score(it.reference, it.unit) for it in run.task_metrics if it.reference}
+            grid.add_row(f"reference, {count(run.samples, 'sample')}", *map(floats.get, names), style="dim")
     yield Text(summary.task_title(runs[0]))
     yield grid
 
 
-def _score(name: str, estimate: Estimate | None) -> str:
-    if estimate is None:
-        return ""
-    interval = " to ".join(score(end, name) for end in estimate.interval or ())
-    return score(estimate.value, name) + (f" ({interval})" if interval else "")
+def _score(estimate: Estimate, unit: str) -> str:
+    interval = " to ".join(score(end, unit) for end in estimate.interval or ())
+    return score(estimate.value, unit) + (f" ({interval})" if interval else "")
 
 
 def _findings(

@@ -27,8 +27,8 @@ def table(*headers: str, right: Collection[str] = ()) -> Table:
     """An empty table whose cells fold, except in the columns of numbers named in `right`."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
-        numeric = header in right
-        result.add_column(header, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+        whole = header in right
+        result.add_column(plain(header), justify="right" if whole else "left", no_wrap=whole, overflow="fold")
     return result
 
 
