@@ -322,8 +322,8 @@ class Result(StampedDocument):
                 row |= {"latency_kind": run.latency.kind, "device": run.runtime.get("device")}
                 row |= run.latency.model_dump(include={"median_ms", "p90_ms", "p99_ms"})
             if run.estimate:
-                figures = run.estimate.model_dump(exclude={"caveats"})
-                row |= {f"estimate_{name}": value for name, value in figures.items()}
+                metrics = run.estimate.model_dump(exclude={"caveats"})
+                row |= {f"estimate_{name}": value for name, value in metrics.items()}
             if run.cost:
                 row |= run.cost.model_dump()
             row |= {metric.name: metric.value for metric in run.task_metrics}

@@ -10,7 +10,7 @@ from pydantic import model_validator
 from npubench.bench.tasks.base import Labels, Scores, Task, TaskSettings, TaskSetup
 from npubench.models.data.dataset import Sample
 from npubench.models.data.fitting import layout_of
-from npubench.models.data.picture_labels import read_picture_labels
+from npubench.models.data.picture_labels import read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 from npubench.quant.metrics.outputs import decibels, distance, is_score_batch
@@ -56,7 +56,7 @@ class ImageToImage(Task[ImageSettings]):
 
     def load_labels(self, source: Path | Array, data: StoredDataset, setup: TaskSetup) -> Labels:
         output, value_range = setup.graph.specs[self.outputs[0]], self.settings.value_range
-        return read_picture_labels(source, output, data, setup.preprocess, value_range, is_matte=False)
+        return read_image_labels(source, output, data, setup.preprocess, value_range, is_matte=False)
 
     def score(self, prediction: Array, truth: Array) -> Scores:
         return image_scores(prediction, truth, self.settings.value_range)

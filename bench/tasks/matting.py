@@ -10,7 +10,7 @@ from npubench.bench.tasks.base import Labels, Scores, Task, TaskSetup
 from npubench.bench.tasks.image import ImageSettings, as_bytes, image_channels, pixels
 from npubench.errors import InputError
 from npubench.models.data.dataset import Sample
-from npubench.models.data.picture_labels import look_of, read_picture_labels
+from npubench.models.data.picture_labels import look_of, read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import check_names
@@ -64,7 +64,7 @@ class Matting(Task[MattingSettings]):
 
     def load_labels(self, source: Path | Array, data: StoredDataset, setup: TaskSetup) -> Labels:
         output = setup.graph.specs[self.outputs[0]]
-        return read_picture_labels(source, output, data, setup.preprocess, (0.0, 1.0), is_matte=True)
+        return read_image_labels(source, output, data, setup.preprocess, (0.0, 1.0), is_matte=True)
 
     def decode(self, outputs: Tensors, sample: Sample) -> _Prediction:
         return outputs[self.outputs[0]], outputs[self.foreground] if self.foreground else None

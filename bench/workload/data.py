@@ -58,8 +58,8 @@ class WorkloadData:
                     "only to images, video and uint8 arrays."
                 )
                 findings.append(Finding("preprocessing-unused", message, "note"))
-        pictures = (each for each in stored if each.preprocessed and not each.synthetic)
-        if not normalises and any(not floats.isdisjoint(each.shapes) for each in pictures):
+        images = (each for each in stored if each.preprocessed and not each.synthetic)
+        if not normalises and any(not floats.isdisjoint(each.shapes) for each in images):
             message = (
                 "Pictures were given to the model as RGB from 0 to 1. If it was trained otherwise, give "
                 "--mean, --std, --scale or --channels."
@@ -87,12 +87,12 @@ class WorkloadData:
         return evaluation, calibration
 
     def load_model(self) -> Model:
-        """At the data's shapes. If the model cannot take a picture's size, ask for one that it can."""
+        """At the data's shapes. If the model cannot take an image's size, ask for one that it can."""
         try:
             return self._file.load(self.shapes, self._workload.pin, self.examples)
         except InputError as error:
-            pictured = self.evaluation.preprocessed if self.evaluation else []
-            free = [spec for spec in self._file.inputs if spec.name in pictured]
+            preprocessed = self.evaluation.preprocessed if self.evaluation else []
+            free = [spec for spec in self._file.inputs if spec.name in preprocessed]
             free = [spec for spec in free if not spec.default_shape and spec.name not in self._workload.shape]
             for stride in _STRIDES if free else ():
                 tried = {spec.name: _rounded(self.shapes[spec.name], spec, stride) for spec in free}

@@ -43,7 +43,7 @@ def _mp4_mirrored(file: BinaryIO, whole: _Span) -> bool:
 
 
 def _matroska_mirrored(file: BinaryIO, whole: _Span) -> bool:
-    """A flat picture that is turned half way about its upright axis shows its back."""
+    """A flat image that is turned half way about its upright axis shows its back."""
     for span in _find(file, _ebml_header, whole, _YAW):
         content = _start_of(file, span)
         return bool(abs(struct.unpack(">f" if len(content) == 4 else ">d", content)[0]) == 180)

@@ -11,7 +11,7 @@ from npubench.models.data.settings import Layout, Source
 from npubench.models.graph import Array
 from npubench.models.inputs import InputSpec, OpenShape, Shape, show_shape
 
-PICTURE_CHANNELS = (1, 3, 4)
+IMAGE_CHANNELS = (1, 3, 4)
 _AXES_TO: dict[Layout, Shape] = {"nchw": (0, 3, 1, 2), "nhwc": (0, 2, 3, 1)}
 
 
@@ -41,7 +41,7 @@ class Fit:
 def layout_of(shape: OpenShape, stated: Layout | None) -> Layout:
     """The layout of an input whose last three axes are channels and a plane."""
     first, last = shape[-3], shape[-1]
-    channels_last = (last in PICTURE_CHANNELS and first not in PICTURE_CHANNELS) or (first, last) == (4, 3)
+    channels_last = (last in IMAGE_CHANNELS and first not in IMAGE_CHANNELS) or (first, last) == (4, 3)
     return stated or ("nhwc" if channels_last else "nchw")
 
 
@@ -65,7 +65,7 @@ def fit_array(array: AnyArray, spec: InputSpec, source: Source, model_layout: La
     if turned is None:
         return direct
     if direct is None:
-        return turned if turned.shape[1 if layout == "nchw" else 3] in PICTURE_CHANNELS else None
+        return turned if turned.shape[1 if layout == "nchw" else 3] in IMAGE_CHANNELS else None
     if direct.stored[1] == direct.stored[3] == 3:
         raise InputError(
             f"{array} has shape {show_shape(array.shape)}, which fits the input {spec} both as NCHW and as "
@@ -86,8 +86,8 @@ def _divide(stored: Shape, spec: InputSpec, sample_axis: bool) -> Fit | None:
     if rank and len(stored) == rank and sample_axis and not leads_with_length:
         rows = spec.shape[0] or (1 if spec.batch_axis == 0 else stored[0])
         count, left_out = divmod(stored[0], rows)
-        # The first axis of a lone picture holds its channels.
-        is_batch = spec.batch_axis == 0 and not (rank == 3 and rows in PICTURE_CHANNELS)
+        # The first axis of a lone image holds its channels.
+        is_batch = spec.batch_axis == 0 and not (rank == 3 and rows in IMAGE_CHANNELS)
         if count and (is_batch or not left_out):
             readings.append(Fit(count, (rows, *stored[1:]), left_out=left_out))
     readings += [Fit(1, stored), Fit(1, (1, *stored))]

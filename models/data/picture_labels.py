@@ -1,4 +1,4 @@
-"""The true matte or picture of each evaluation sample."""
+"""The true matte or image of each evaluation sample."""
 
 import tempfile
 import weakref
@@ -20,7 +20,7 @@ from npubench.models.graph import Array, TensorSpec
 from npubench.models.inputs import InputSpec, Shape
 
 _FLOAT = np.dtype(np.float32)
-# In grey levels: what JPEG may add to one channel of a grey picture.
+# In grey levels: what JPEG may add to one channel of a grey image.
 _NOISE = 16
 
 Look = Literal["colour", "mask", "grey"]
@@ -48,7 +48,7 @@ class PictureLabels:
         return np.frombuffer(self._file.read(size), _FLOAT).reshape(self._shape) * self.gain
 
 
-def read_picture_labels(
+def read_image_labels(
     labels: Path | Array,
     output: TensorSpec,
     data: StoredDataset,
@@ -64,7 +64,7 @@ def read_picture_labels(
     origin = str(labels) if isinstance(labels, Path) else "The array of labels"
     if isinstance(labels, Path) and (listing := list_data(labels)).kind == "pictures":
         files = _paired(listing.files, data.sample_files(len(listing.files)) or data.sample_files(len(data)))
-        entries = _read_pictures(files, spec, settings, is_matte)
+        entries = _read_images(files, spec, settings, is_matte)
     else:
         source = open_source(Source(path=labels), [spec], settings)
         entries = (sample.feeds[output.name] for sample in source)
@@ -139,25 +139,25 @@ def _paired(labels: Sequence[Path], inputs: Sequence[Path]) -> Sequence[Path]:
     return [by_name[name] for name in wanted]
 
 
-def _read_pictures(
+def _read_images(
     files: Sequence[Path], spec: InputSpec, settings: Preprocess, is_matte: bool
 ) -> Iterator[Array]:
     from npubench.models.data.pictures import Preprocessor, read_picture
 
     preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
     for start in range(0, len(files) - preprocess.batch + 1, preprocess.batch):
-        pictures = [read_picture(file) for file in files[start : start + preprocess.batch]]
-        for index, picture in enumerate(pictures if is_matte else ()):
-            if picture.mode in ("1", "L", "F"):
+        images = [read_picture(file) for file in files[start : start + preprocess.batch]]
+        for index, image in enumerate(images if is_matte else ()):
+            if image.mode in ("1", "L", "F"):
                 continue
-            pixels = np.asarray(picture.convert("RGBA"))
+            pixels = np.asarray(image.convert("RGBA"))
             is_coloured = _is_coloured(pixels)
             # A cut-out keeps its matte in the alpha channel, even where it fills the frame.
-            if pixels[..., 3].min() < 255 or (is_coloured and "A" in picture.getbands()):
-                pictures[index] = picture.convert("RGBA").getchannel("A")
+            if pixels[..., 3].min() < 255 or (is_coloured and "A" in image.getbands()):
+                images[index] = image.convert("RGBA").getchannel("A")
             elif is_coloured:
                 raise InputError(
                     f"{files[start + index]} is in colour, but a matte is grey or has an alpha channel. Save "
                     "masks in black and white, or give --task picture."
                 )
-        yield preprocess(pictures, str(files[start]))[0]
+        yield preprocess(images, str(files[start]))[0]

@@ -1,4 +1,4 @@
-"""The one path from a picture to an input, for files, video frames and uint8 arrays alike."""
+"""The one path from an image to an input, for files, video frames and uint8 arrays alike."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from npubench.errors import InputError
 from npubench.models import limits
-from npubench.models.data.fitting import PICTURE_CHANNELS, layout_of
+from npubench.models.data.fitting import IMAGE_CHANNELS, layout_of
 from npubench.models.data.geometry import Feed, ResizeGeometry, resize_geometry
 from npubench.models.data.settings import Preprocess
 from npubench.models.executor import default_threads
@@ -29,23 +29,23 @@ def read_picture(path: Path | BinaryIO) -> Image.Image:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_FORMATS) as picture,
+            Image.open(path, formats=_FORMATS) as image,
         ):
-            if picture.width * picture.height > limits.PICTURE_PIXELS:
+            if image.width * image.height > limits.PICTURE_PIXELS:
                 raise too_large
-            picture.load()
-            ImageOps.exif_transpose(picture, in_place=True)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"Cannot read the picture {path} ({error}). Repair or remove it.") from error
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
-        return Image.fromarray(np.asarray(picture, np.float32) / np.float32(257))
-    if picture.mode in ("I", "F"):
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return Image.fromarray(np.asarray(image, np.float32) / np.float32(257))
+    if image.mode in ("I", "F"):
         raise InputError(
             f"{path} has 32-bit pixels, whose range is unknown. Save the input values as an npy."
         )
-    return picture
+    return image
 
 
 def read_together(read: Callable[[int], Feed], count: int) -> Iterator[Feed]:
@@ -63,12 +63,12 @@ def read_together(read: Callable[[int], Feed], count: int) -> Iterator[Feed]:
 
 
 def from_pixels(pixels: Array) -> Image.Image:
-    """A picture from an HxWxC array of uint8."""
+    """An image from an HxWxC array of uint8."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
 class Preprocessor:
-    """Makes one input's values from pictures. The first picture's size fixes a dynamic height or width."""
+    """Makes one input's values from images. The first image's size fixes a dynamic height or width."""
 
     def __init__(self, spec: InputSpec, settings: Preprocess, first_size: tuple[int, int]) -> None:
         declared = (1, 3, None, None) if spec.shape is None else spec.shape
@@ -79,10 +79,10 @@ class Preprocessor:
         self._layout = layout_of(declared, settings.layout)
         plane = declared[-3:]
         channels, height, width = plane if self._layout == "nchw" else (plane[2], *plane[:2])
-        # In Nx28x28 the open axis is the batch, and the pictures are grey.
+        # In Nx28x28 the open axis is the batch, and the images are grey.
         is_grey = len(declared) == 3 and declared[0] is None and None not in declared[1:]
         self._channels = channels or (1 if is_grey else 3)
-        if self._channels not in PICTURE_CHANNELS:
+        if self._channels not in IMAGE_CHANNELS:
             raise InputError(f"The input {spec} does not take pictures, which have 1, 3 or 4 channels.")
         for key, values in (("mean", settings.mean), ("std", settings.std)):
             if len(values) not in (1, self._channels):
@@ -95,7 +95,7 @@ class Preprocessor:
             width or max(1, round(first_size[0] * zoom)),
             height or max(1, round(first_size[1] * zoom)),
         )
-        #: The pictures in one sample.
+        #: The images in one sample.
         self.batch = (declared[0] or 1) if len(declared) == 4 else 1
         extent = self.size[::-1]
         one = (self._channels, *extent) if self._layout == "nchw" else (*extent, self._channels)
@@ -105,27 +105,27 @@ class Preprocessor:
     def __repr__(self) -> str:
         return f"Preprocessor({self._settings!r})"
 
-    def __call__(self, pictures: Sequence[Image.Image], where: str) -> Feed:
+    def __call__(self, images: Sequence[Image.Image], where: str) -> Feed:
         values = np.empty(self.shape, self._dtype)
         rows = values.reshape(self.batch, *self.shape[-3:])
         planes = rows if self._layout == "nchw" else rows.transpose(0, 3, 1, 2)
         order = list(range(self._channels))
         if self._settings.channels == "bgr":
             order[:3] = order[:3][::-1]
-        resizes = [resize_geometry(picture.size, self.size, self._settings, where) for picture in pictures]
-        for row, picture, geometry in zip(planes, pictures, resizes, strict=True):
-            pixels = self._pixels(picture, geometry)
+        resizes = [resize_geometry(image.size, self.size, self._settings, where) for image in images]
+        for row, image, geometry in zip(planes, images, resizes, strict=True):
+            pixels = self._pixels(image, geometry)
             for channel, source in enumerate(order):
                 row[channel] = self._normalise(pixels[..., source], channel)
         return values, resizes
 
-    def _pixels(self, picture: Image.Image, geometry: ResizeGeometry) -> Array:
-        if picture.mode == "F":
-            grey = np.asarray(self._resize(picture, geometry)).clip(0, 255)
+    def _pixels(self, image: Image.Image, geometry: ResizeGeometry) -> Array:
+        if image.mode == "F":
+            grey = np.asarray(self._resize(image, geometry)).clip(0, 255)
             return np.dstack([grey, grey, grey, np.full_like(grey, 255)])
-        if picture.mode == "P":
-            picture = picture.convert("RGBA")
-        return np.atleast_3d(np.asarray(self._resize(picture.convert(_MODES[self._channels]), geometry)))
+        if image.mode == "P":
+            image = image.convert("RGBA")
+        return np.atleast_3d(np.asarray(self._resize(image.convert(_MODES[self._channels]), geometry)))
 
     def _normalise(self, plane: Array, channel: int) -> Array:
         if self._dtype.kind != "f":
@@ -138,14 +138,14 @@ class Preprocessor:
         values: Array = ((levels * settings.scale / 255 - mean) / std).astype(self._dtype)
         return values.take(plane) if is_bytes else values
 
-    def _resize(self, picture: Image.Image, geometry: ResizeGeometry) -> Image.Image:
+    def _resize(self, image: Image.Image, geometry: ResizeGeometry) -> Image.Image:
         left, top, right, bottom = geometry.placement
         resampling, pad = Image.Resampling[self._settings.interpolation.upper()], self._settings.pad
         # Only the kept region is resampled, since a thin strip would grow enormous.
-        picture = picture.resize((right - left, bottom - top), resampling, geometry.region)
-        if picture.size == self.size:
-            return picture
-        bars = (pad, pad, pad, 255)[: len(picture.getbands())]
-        canvas = Image.new(picture.mode, self.size, bars if len(bars) > 1 else pad)
-        canvas.paste(picture, (left, top))
+        image = image.resize((right - left, bottom - top), resampling, geometry.region)
+        if image.size == self.size:
+            return image
+        bars = (pad, pad, pad, 255)[: len(image.getbands())]
+        canvas = Image.new(image.mode, self.size, bars if len(bars) > 1 else pad)
+        canvas.paste(image, (left, top))
         return canvas

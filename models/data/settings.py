@@ -1,4 +1,4 @@
-"""What a user can say about data: where it is, how it is stored, and how pictures become inputs."""
+"""What a user can say about data: where it is, how it is stored, and how images become inputs."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -75,7 +75,7 @@ class Source(Settings):
     sample_axis: bool = True
     #: The layout of the stored arrays. "model" takes them as they are wherever they fit the input.
     layout: Layout | Literal["model"] | None = None
-    #: uint8 arrays are input values already, not pictures to preprocess.
+    #: uint8 arrays are input values already, not images to preprocess.
     as_stored: bool = False
     #: The data is made up.
     synthetic: bool = False

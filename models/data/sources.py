@@ -15,7 +15,7 @@ from npubench.models.data.arrays import MemoryArray, StoredArray, check_numeric,
 from npubench.models.data.dataset import Dataset, Sample
 from npubench.models.data.folders import list_data
 from npubench.models.data.settings import Preprocess, Source
-from npubench.models.data.streams import PictureStream, Stream, VideoStream, array_stream, raw_stream
+from npubench.models.data.streams import ImageStream, Stream, VideoStream, array_stream, raw_stream
 from npubench.models.graph import Array
 from npubench.models.inputs import InputSpec, Shape, check_names
 
@@ -31,11 +31,9 @@ class StoredDataset(Dataset):
         self.origin, self.synthetic = origin, synthetic
         self.shapes: dict[str, Shape] = {name: streams[0].shape for name, streams in columns.items()}
         self.counts = {name: sum(stream.count for stream in streams) for name, streams in columns.items()}
-        #: The inputs whose values are made from pictures.
+        #: The inputs whose values are made from images.
         self.preprocessed = [name for name in columns if any(each.preprocessed for each in columns[name])]
-        self._pictures = {
-            name: streams[0].pictures for name, streams in columns.items() if streams[0].pictures
-        }
+        self._images = {name: streams[0].images for name, streams in columns.items() if streams[0].images}
         #: The samples at the end that are too few to fill the model's batch.
         self.left_out = max(stream.left_out for stream in self._streams())
         if self.left_out:
@@ -56,11 +54,9 @@ class StoredDataset(Dataset):
         ]
         for index, row in enumerate(zip(*readers, strict=True)):
             feeds = dict(zip(self._columns, row, strict=True))
-            pictures = {name: files[index % len(files)] for name, files in self._pictures.items()}
+            images = {name: files[index % len(files)] for name, files in self._images.items()}
             geometry = {name: resizes for name, (_, resizes) in feeds.items() if resizes}
-            yield Sample(
-                {name: x for name, (x, _) in feeds.items()}, pictures, geometry=geometry, index=index
-            )
+            yield Sample({name: x for name, (x, _) in feeds.items()}, images, geometry=geometry, index=index)
 
     @property
     def files(self) -> list[Path]:
@@ -79,7 +75,7 @@ class StoredDataset(Dataset):
     def clip_lengths(self) -> list[int]:
         """As frames, the samples are a clip for each file of several, or else for each folder."""
         streams = self._columns[max(self.counts, key=self.counts.__getitem__)]
-        if isinstance(streams[0], PictureStream):
+        if isinstance(streams[0], ImageStream):
             files = streams[0].contents[:: streams[0].batch]
         elif len(streams) == len(self):
             files = [stream.contents[0] for stream in streams]
@@ -173,7 +169,7 @@ class _Binder:
             )
         if listing.kind == "pictures":
             spec = self._target(name, str(data))
-            self._append(spec, PictureStream(listing.files, spec, self._preprocess))
+            self._append(spec, ImageStream(listing.files, spec, self._preprocess))
             return
         for file in listing.files:
             if listing.kind == "arrays":

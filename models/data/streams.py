@@ -12,7 +12,7 @@ import numpy as np
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.arrays import AnyArray, StoredArray, check_numeric
-from npubench.models.data.fitting import PICTURE_CHANNELS, Fit, convert, fit_array, layout_of
+from npubench.models.data.fitting import IMAGE_CHANNELS, Fit, convert, fit_array, layout_of
 from npubench.models.data.geometry import Feed
 from npubench.models.data.settings import Preprocess, Source
 from npubench.models.graph import Array
@@ -30,10 +30,10 @@ class Stream(ABC):
     #: The files or arrays that are read, and whatever else decides the values: what a digest covers.
     contents: Sequence[Path | Array]
     recipe: str
-    #: The picture file behind each sample, where each has exactly one.
-    pictures: Sequence[Path] = ()
+    #: The image file behind each sample, where each has exactly one.
+    images: Sequence[Path] = ()
     preprocessed = False
-    #: The rows or pictures at the end that are too few to fill a batch.
+    #: The rows or images at the end that are too few to fill a batch.
     left_out = 0
     findings: tuple[Finding, ...] = ()
 
@@ -69,7 +69,7 @@ class ArrayStream(Stream):
 
 
 class PixelStream(ArrayStream):
-    """uint8 pictures in an array, which give what the same pictures would as files."""
+    """uint8 images in an array, which give what the same images would as files."""
 
     preprocessed = True
 
@@ -98,7 +98,7 @@ class PixelStream(ArrayStream):
             yield self._preprocess([from_pixels(row) for row in rows], f"Each picture of {self._array}")
 
 
-class PictureStream(Stream):
+class ImageStream(Stream):
     """Input values from image files."""
 
     preprocessed = True
@@ -111,7 +111,7 @@ class PictureStream(Stream):
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
         self.batch = self._preprocess.batch
         self.count, self.left_out = _batches(len(files), self.batch, files[0].parent, spec)
-        self.pictures = files if self.batch == 1 else ()
+        self.images = files if self.batch == 1 else ()
         self.findings = _sized_by(f"the first picture, {files[0].name}", spec, self.shape)
 
     def __iter__(self) -> Iterator[Feed]:
@@ -186,11 +186,11 @@ def raw_stream(path: Path, spec: InputSpec) -> Stream:
 
 
 def _at_any_size(spec: InputSpec, settings: Preprocess) -> InputSpec | None:
-    """`spec` with its height and width open, if it is a float input that takes pictures."""
+    """`spec` with its height and width open, if it is a float input that takes images."""
     if spec.dtype.kind != "f" or spec.shape is None or len(spec.shape) != 4:
         return None
     channel_axis = 1 if layout_of(spec.shape, settings.layout) == "nchw" else 3
-    if spec.shape[channel_axis] not in PICTURE_CHANNELS:
+    if spec.shape[channel_axis] not in IMAGE_CHANNELS:
         return None
     kept = (0, channel_axis)
     return replace(spec, shape=tuple(size if axis in kept else None for axis, size in enumerate(spec.shape)))
@@ -203,10 +203,10 @@ def _sized_by(what: str, spec: InputSpec, shape: Shape) -> tuple[Finding, ...]:
     return (Finding("shape-from-picture", message, "note"),)
 
 
-def _batches(pictures: int, batch: int, holder: Path, spec: InputSpec) -> tuple[int, int]:
-    if pictures < batch:
+def _batches(images: int, batch: int, holder: Path, spec: InputSpec) -> tuple[int, int]:
+    if images < batch:
         raise InputError(
-            f"{holder} has {pictures} pictures, but the input {spec} takes them {batch} at a time. Give at "
+            f"{holder} has {images} pictures, but the input {spec} takes them {batch} at a time. Give at "
             f"least {batch}, or export the model with a batch of 1."
         )
-    return divmod(pictures, batch)
+    return divmod(images, batch)

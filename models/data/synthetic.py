@@ -39,5 +39,5 @@ class RandomDataset(Dataset):
 def _draw(generator: np.random.Generator, spec: TensorSpec) -> Array:
     if spec.is_float:
         return np.asarray(generator.random(spec.shape, np.float32), spec.dtype)
-    is_picture = spec.dtype == np.uint8 and len(spec.shape) >= 3
-    return np.asarray(generator.integers(0, 256 if is_picture else 2, spec.shape), spec.dtype)
+    is_image = spec.dtype == np.uint8 and len(spec.shape) >= 3
+    return np.asarray(generator.integers(0, 256 if is_image else 2, spec.shape), spec.dtype)

@@ -24,7 +24,7 @@ _BACKDROP_SIZE = (256, 256)
 
 
 @dataclass(frozen=True)
-class Clip:
+class MattingClip:
     """A synthetic clip with its true matte.
 
     Frames x height x width x channels, in 0..1. `foreground` counts only where `alpha` is not 0.
@@ -50,7 +50,7 @@ def portrait() -> Array:
     return np.dstack([photo("astronaut.png", _PORTRAIT_SIZE, _PORTRAIT_BOX), alpha.clip(0, 1)])
 
 
-def film(subject: Array, backdrop: Array, length: int, size: int, random: np.random.Generator) -> Clip:
+def film(subject: Array, backdrop: Array, length: int, size: int, random: np.random.Generator) -> MattingClip:
     """Make a clip in which `subject` stands on the lower edge of the frame."""
     height, width = subject.shape[:2]
     zoom, backdrop_zoom = random.uniform(0.75, 1.2) * size / width, random.uniform(0.6, 1.2)
@@ -66,7 +66,7 @@ def film(subject: Array, backdrop: Array, length: int, size: int, random: np.ran
         view = _placement(tuple(gaze + pan * time), np.full(2, size / 2), 0, backdrop_zoom)
         backdrops.append(cv2.warpAffine(backdrop, view, (size, size), borderMode=cv2.BORDER_REFLECT))
     foreground, alpha = np.split(np.stack(subjects), [3], axis=-1)
-    return Clip(foreground * alpha + np.stack(backdrops) * (1 - alpha), foreground, alpha)
+    return MattingClip(foreground * alpha + np.stack(backdrops) * (1 - alpha), foreground, alpha)
 
 
 def _placement(anchor: tuple[float, ...], target: Array, degrees: float, zoom: float) -> Array:

@@ -1,6 +1,6 @@
 """How far one tensor is from its reference, accumulated sample by sample in constant memory.
 
-NaN and infinity are counted, and spoil every figure that they touch: none is ever replaced by a good value.
+NaN and infinity are counted, and spoil every metric that they touch: none is ever replaced by a good value.
 """
 
 from collections.abc import Iterator
@@ -148,7 +148,7 @@ def in_top(scores: Array, classes: Array, count: int) -> Array:
 def channel_axis(shape: tuple[int, ...]) -> int | None:
     """Guess an output's channel axis from its shape.
 
-    Axis 1 of NCHW, the last of NHWC pictures, and the shorter one of a list of boxes or tokens.
+    Axis 1 of NCHW, the last of NHWC images, and the shorter one of a list of boxes or tokens.
     """
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     if not long_axes or 0 in shape:
@@ -244,7 +244,7 @@ class _Spread:
 
 
 class OutputMeter:
-    """Every figure for one output. `shape` is None where it depends on the data.
+    """Every metric for one output. `shape` is None where it depends on the data.
 
     `score_rows` is the number of score vectors in one sample, or 0 if the output is not scores.
     """
@@ -257,7 +257,7 @@ class OutputMeter:
         self.worst_sample_mse = -1.0
         self.non_finite = 0
         self.reference_non_finite = 0
-        #: Samples on which the two shapes differ, and which no figure covers.
+        #: Samples on which the two shapes differ, and which no metric covers.
         self.reshaped = 0
         self.rankings = self.top1_hits = self.top5_hits = 0
         axis = None if shape is None else channel_axis(shape)

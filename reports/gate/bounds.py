@@ -1,9 +1,9 @@
-"""Holding one figure to one limit. NaN and infinity pass nothing."""
+"""Holding one metric to one limit. NaN and infinity pass nothing."""
 
 from math import isfinite
 
 from npubench.reports.figures import SPOILT
-from npubench.reports.gate.limits import ESTIMATE, LATENCY, Figure
+from npubench.reports.gate.limits import ESTIMATE, LATENCY, GatedMetric
 from npubench.reports.gate.outcome import Answer, Check
 from npubench.reports.result import Output, Run
 
@@ -16,7 +16,7 @@ RENEW = "If that is meant, renew the baseline."
 
 
 def check_limit(
-    figure: Figure,
+    metric: GatedMetric,
     key: str,
     limit: float,
     now: Run | Output,
@@ -26,40 +26,40 @@ def check_limit(
 ) -> Check | None:
     """Hold one metric to one limit.
 
-    None if the figure does not apply. `asked` says that a rule set the limit, and not a default.
+    None if the metric does not apply. `asked` says that a rule set the limit, and not a default.
     """
-    value, before = figure.read(now), figure.read(then) if then else None
-    relative = key == figure.regression
+    value, before = metric.read(now), metric.read(then) if then else None
+    relative = key == metric.regression
     if asked and relative and then and before is None and value is not None:
-        return Check("fail", figure.title, f"{value:.4g}{figure.unit}", key, "missing", "Renew the baseline.")
+        return Check("fail", metric.title, f"{value:.4g}{metric.unit}", key, "missing", "Renew the baseline.")
     if before is None and (relative or value is None):
         return None
     floor_db = NEW_WEIGHTS_FLOOR_DB if new_model and not asked else NOISE_FLOOR_DB
-    bound = _allowed(figure, limit, before, floor_db) if relative and before is not None else limit
-    answer, advice = _judge(figure, relative, value, bound, now, then, floor_db)
+    bound = _allowed(metric, limit, before, floor_db) if relative and before is not None else limit
+    answer, advice = _judge(metric, relative, value, bound, now, then, floor_db)
     digits = _digits(value, bound)
 
     def shown(number: float | None) -> str:
         if number is None:
             return "missing"
-        return f"{number:.{digits}g}{figure.unit}" if isfinite(number) else SPOILT
+        return f"{number:.{digits}g}{metric.unit}" if isfinite(number) else SPOILT
 
-    side = "at least" if figure.higher_is_better else "at most"
+    side = "at least" if metric.higher_is_better else "at most"
     source = f"{key} = {limit:g}" if relative else key
     baseline = "" if before is None else shown(before)
-    return Check(answer, figure.title, shown(value), f"{side} {shown(bound)} by {source}", baseline, advice)
+    return Check(answer, metric.title, shown(value), f"{side} {shown(bound)} by {source}", baseline, advice)
 
 
-def _allowed(figure: Figure, change: float, before: float, floor_db: float) -> float:
-    if figure.regression.endswith("_percent"):
+def _allowed(metric: GatedMetric, change: float, before: float, floor_db: float) -> float:
+    if metric.regression.endswith("_percent"):
         return before * (1 + change / 100)
-    if figure.unit == " dB" and isfinite(before):
+    if metric.unit == " dB" and isfinite(before):
         return min(before - change, floor_db)
-    return before - change if figure.higher_is_better else before + change
+    return before - change if metric.higher_is_better else before + change
 
 
 def _judge(
-    figure: Figure,
+    metric: GatedMetric,
     relative: bool,
     value: float | None,
     bound: float,
@@ -71,15 +71,15 @@ def _judge(
         return "fail", ""
     if not isfinite(bound):
         return "fail", "The baseline's figure is spoilt, so renew the baseline."
-    if figure is LATENCY and isinstance(now, Run):
+    if metric is LATENCY and isinstance(now, Run):
         return _judge_latency(now, relative, bound)
-    if figure is ESTIMATE and relative and _device(now) != _device(then):
+    if metric is ESTIMATE and relative and _device(now) != _device(then):
         return "fail", f"The baseline is for {_device(then)}, and this for {_device(now)}. {RENEW}"
     # Without the slack, a drop of exactly the allowed size would fail by the subtraction's rounding.
     slack = abs(bound) * 1e-12
-    if value >= bound - slack if figure.higher_is_better else value <= bound + slack:
+    if value >= bound - slack if metric.higher_is_better else value <= bound + slack:
         return "pass", ""
-    grew = relative and figure.regression.endswith("_percent")
+    grew = relative and metric.regression.endswith("_percent")
     if grew and isinstance(now, Output) and (now.sqnr_db or 0) >= floor_db:
         return "pass", "The error is within the number format's own rounding."
     return "fail", ""
@@ -105,7 +105,7 @@ def _device(record: Run | Output | None) -> str | None:
 
 
 def _digits(value: float | None, bound: float) -> int:
-    """Enough to tell a figure from its limit."""
+    """Enough to tell a metric from its limit."""
     if value is None or value == bound:
         return 4
     return next((n for n in range(4, 10) if f"{value:.{n}g}" != f"{bound:.{n}g}"), 10)

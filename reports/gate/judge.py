@@ -17,13 +17,13 @@ from npubench.reports.gate.float_model import (
 )
 from npubench.reports.gate.limits import BY_KEY, LATENCY, VERDICTS, by_key, gated
 from npubench.reports.gate.outcome import Answer, Check, Outcome
-from npubench.reports.gate.policy import DeclaredMetrics, Policy, Rule, load_policy
+from npubench.reports.gate.policy import DeclaredMetrics, Policy, PolicyRule, load_policy
 from npubench.reports.gate.settings import changed_settings
 from npubench.reports.loading import load_result
 from npubench.reports.result import Output, Result, Run, Workload
 from npubench.reports.summary import outcome, sentence, threads_of, verdict_line
 
-# Warnings of a fault that an output's mean figures can hide.
+# Warnings of a fault that an output's mean metrics can hide.
 _FAULTS = ("shape-differs", "dead-channel", "overflow", *BLOCKERS)
 _CAVEATS = ("synthetic-input", "synthetic-calibration", "untrained-weights", "evaluated-on-calibration")
 
@@ -61,7 +61,7 @@ class _Gate:
         self._notes: list[str] = []
         self._reservations: list[str] = []
         self._new_models: set[str] = set()
-        self._applied: set[tuple[Rule, str]] = set()
+        self._applied: set[tuple[PolicyRule, str]] = set()
         self._checked: list[Run] = []
         self._passed_over = False
 
@@ -264,16 +264,16 @@ class _Gate:
         elif output is None:
             yield Check("fail", "output", "missing", "present", "present", RENEW)
         elif output.non_finite or not all(
-            figure is not None and isfinite(figure) for figure in (output.cosine, output.mse, output.sqnr_db)
+            metric is not None and isfinite(metric) for metric in (output.cosine, output.mse, output.sqnr_db)
         ):
             was = "" if before is None else "NaN" if before.cosine is None else "finite"
             yield Check("fail", "figures", "NaN or infinite", "finite", was)
         else:
             yield from self._limits(run, output, before)
 
-    def _settings(self, run: Run, output: str | None) -> dict[str, tuple[Any, list[Rule]]]:
+    def _settings(self, run: Run, output: str | None) -> dict[str, tuple[Any, list[PolicyRule]]]:
         """Each key's limit, and all the rules that set it here."""
-        settings: dict[str, tuple[Any, list[Rule]]] = {}
+        settings: dict[str, tuple[Any, list[PolicyRule]]] = {}
         for rule in self._policy.rules:
             for key, limit in rule.limits.items() if rule.selects(run, output) else ():
                 settings[key] = limit, [*settings.get(key, (None, []))[1], rule]
@@ -282,15 +282,15 @@ class _Gate:
     def _limits(self, run: Run, now: Run | Output, then: Run | Output | None) -> Iterator[Check]:
         output = now.name if isinstance(now, Output) else None
         new_model = run.workload in self._new_models
-        metrics = (metric for each in (then, now) if isinstance(each, Run) for metric in each.task_metrics)
-        figures = BY_KEY | by_key(map(gated, metrics))
-        defaults = {it.regression: (it.default, []) for it in figures.values() if it.default is not None}
+        specs = (metric for each in (then, now) if isinstance(each, Run) for metric in each.task_metrics)
+        metrics = BY_KEY | by_key(map(gated, specs))
+        defaults = {it.regression: (it.default, []) for it in metrics.values() if it.default is not None}
         for key, (limit, rules) in (defaults | self._settings(run, output)).items():
-            figure = figures.get(key)
-            if figure is None or (figure.of == "run") != (output is None):
+            metric = metrics.get(key)
+            if metric is None or (metric.of == "run") != (output is None):
                 continue
             check = (
-                None if limit is False else check_limit(figure, key, limit, now, then, bool(rules), new_model)
+                None if limit is False else check_limit(metric, key, limit, now, then, bool(rules), new_model)
             )
             if check or limit is False:
                 self._applied.update((rule, key) for rule in rules)

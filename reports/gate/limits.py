@@ -1,4 +1,4 @@
-"""The figures that a policy can bound, and the keys that bound them."""
+"""The metrics that a policy can bound, and the keys that bound them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ VERDICTS = [verdict for verdict in reversed(get_args(Verdict)) if verdict != "re
 
 
 @dataclass(frozen=True)
-class Figure:
+class GatedMetric:
     """A metric as the gate holds it.
 
     `absolute` is the key of its floor or ceiling, and `regression` that of its allowed change.
-    `read` takes an output or a run. It gives None where the figure does not apply, and NaN where it is
+    `read` takes an output or a run. It gives None where the metric does not apply, and NaN where it is
     not finite. `default` is the regression that is allowed where no rule says otherwise.
     """
 
@@ -39,7 +39,7 @@ def _or_nan(value: float | None) -> float:
     return nan if value is None else value
 
 
-def gated(spec: MetricSpec) -> Figure:
+def gated(spec: MetricSpec) -> GatedMetric:
     """A task's metric, with keys such as `min_NAME` and `max_NAME_drop` that follow from its direction."""
 
     def read(run: Run) -> float | None:
@@ -49,12 +49,12 @@ def gated(spec: MetricSpec) -> Figure:
     suffix, unit, span = ("_db", " dB", _DECIBELS) if spec.unit == "dB" else ("", "", (0, inf))
     keys = f"{side}_{spec.name}{suffix}", f"max_{spec.name}_{change}{suffix}"
     span = _SHARE if spec.is_share and spec.higher_is_better else span
-    return Figure(spec.title, "run", read, *keys, spec.tolerance, unit, span)
+    return GatedMetric(spec.title, "run", read, *keys, spec.tolerance, unit, span)
 
 
-def by_key(figures: Iterable[Figure]) -> dict[str, Figure]:
+def by_key(metrics: Iterable[GatedMetric]) -> dict[str, GatedMetric]:
     """Each metric under both of its keys."""
-    return {key: figure for figure in figures for key in (figure.absolute, figure.regression)}
+    return {key: metric for metric in metrics for key in (metric.absolute, metric.regression)}
 
 
 def _measured_ms(run: Run) -> float | None:
@@ -66,21 +66,21 @@ _DECIBELS = (-200, 200)
 
 # fmt: off
 
-ESTIMATE = Figure("estimated time on the chip", "run", lambda it: it.estimate and it.estimate.ms,
+ESTIMATE = GatedMetric("estimated time on the chip", "run", lambda it: it.estimate and it.estimate.ms,
                   "max_estimate_ms", "max_estimate_increase_percent", None, " ms")
-LATENCY = Figure("measured latency", "run", _measured_ms,
+LATENCY = GatedMetric("measured latency", "run", _measured_ms,
                  "max_latency_ms", "max_latency_increase_percent", None, " ms")
-FIGURES = (
-    Figure("SQNR", "output", lambda it: _or_nan(it.sqnr_db),
+METRICS = (
+    GatedMetric("SQNR", "output", lambda it: _or_nan(it.sqnr_db),
            "min_sqnr_db", "max_sqnr_drop_db", 1, " dB", _DECIBELS),
-    Figure("cosine", "output", lambda it: _or_nan(it.cosine),
+    GatedMetric("cosine", "output", lambda it: _or_nan(it.cosine),
            "min_cosine", "max_cosine_drop", 0.003, span=(-1, 1)),
-    Figure("MSE", "output", lambda it: _or_nan(it.mse), "max_mse", "max_mse_increase_percent", 50),
-    Figure("largest error", "output", lambda it: _or_nan(it.max_error),
+    GatedMetric("MSE", "output", lambda it: _or_nan(it.mse), "max_mse", "max_mse_increase_percent", 50),
+    GatedMetric("largest error", "output", lambda it: _or_nan(it.max_error),
            "max_error", "max_error_increase_percent"),
-    Figure("worst channel's SQNR", "output", lambda it: it.worst_channel and it.worst_channel.sqnr_db,
+    GatedMetric("worst channel's SQNR", "output", lambda it: it.worst_channel and it.worst_channel.sqnr_db,
            "min_channel_sqnr_db", "max_channel_sqnr_drop_db", 6, " dB", _DECIBELS),
-    Figure("top-1 agreement", "output", lambda it: it.top1_agreement,
+    GatedMetric("top-1 agreement", "output", lambda it: it.top1_agreement,
            "min_top1_agreement", "max_top1_agreement_drop", 0.02, span=_SHARE),
     *(gated(MetricSpec.model_construct(name=name, **spec)) for name, spec in VERSION_1_METRICS.items()),
     ESTIMATE,
@@ -88,5 +88,5 @@ FIGURES = (
 )
 # fmt: on
 
-BY_KEY = by_key(FIGURES)
-DEFAULTS = {figure.regression: figure.default for figure in FIGURES if figure.default is not None}
+BY_KEY = by_key(METRICS)
+DEFAULTS = {metric.regression: metric.default for metric in METRICS if metric.default is not None}

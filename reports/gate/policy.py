@@ -11,7 +11,7 @@ from typing import Any
 
 from npubench.errors import InputError
 from npubench.reports.gate.float_model import FLOAT_CHANGE
-from npubench.reports.gate.limits import BY_KEY, VERDICTS, Figure, by_key, gated
+from npubench.reports.gate.limits import BY_KEY, VERDICTS, GatedMetric, by_key, gated
 from npubench.reports.result import MetricSpec, Run
 from npubench.validation import read_toml
 
@@ -23,7 +23,7 @@ DeclaredMetrics = Callable[[], Iterable[MetricSpec]]
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class PolicyRule:
     """Limits for the runs that the selectors match. One of False lifts an earlier rule's or a default."""
 
     name: str
@@ -50,7 +50,7 @@ class Rule:
 class Policy:
     """Rules, of which later ones win. With no rules, the default tolerances guard accuracy."""
 
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[PolicyRule, ...] = ()
 
     def skips(self, run: Run, output: str | None = None) -> bool:
         """Whether a rule exempts this run, or this output of it."""
@@ -94,28 +94,28 @@ def load_policy(path: str | Path, declared: DeclaredMetrics = tuple) -> Policy:
     return Policy(tuple(rules))
 
 
-def parse_rule(table: Mapping[str, Any], name: str, declared: DeclaredMetrics = tuple) -> Rule:
+def parse_rule(table: Mapping[str, Any], name: str, declared: DeclaredMetrics = tuple) -> PolicyRule:
     """Check one rule's table. `name` says where it stands, for messages."""
-    figures = BY_KEY if table.keys() <= {*_KEYS, *BY_KEY} else BY_KEY | by_key(map(gated, declared()))
+    metrics = BY_KEY if table.keys() <= {*_KEYS, *BY_KEY} else BY_KEY | by_key(map(gated, declared()))
     for key, value in table.items():
-        if key not in (keys := (*_KEYS, *figures)):
+        if key not in (keys := (*_KEYS, *metrics)):
             near = get_close_matches(key.lower(), (*keys, "rule"), n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(keys)}."
             raise InputError(f"Unknown key {key!r} in {name}. {hint}")
-        if wanted := _fault(key, value, figures.get(key)):
+        if wanted := _fault(key, value, metrics.get(key)):
             raise InputError(f"{key} in {name} cannot be {value!r}. Give {wanted}.")
     selectors = {key: table[key] for key in _SELECTORS if key in table}
     limits = {key: value for key, value in table.items() if key not in (*_SELECTORS, "skip")}
-    rule = Rule(name, selectors, limits, table.get("skip", False))
+    rule = PolicyRule(name, selectors, limits, table.get("skip", False))
     if rule.skip == bool(limits):
         raise InputError(f"Give either a limit or skip = true in {name}.")
     for key in limits if "output" in selectors else ():
-        if key == "min_verdict" or (key in figures and figures[key].of == "run"):
+        if key == "min_verdict" or (key in metrics and metrics[key].of == "run"):
             raise InputError(f"{key} is about a whole run. Move it out of {name}, which names an output.")
     return rule
 
 
-def _fault(key: str, value: Any, figure: Figure | None) -> str | None:
+def _fault(key: str, value: Any, metric: GatedMetric | None) -> str | None:
     """What the key wants, if the value is not that."""
     if key in _SELECTORS:
         return None if isinstance(value, str) else "one name in quotes, in which * stands for any text"
@@ -125,7 +125,7 @@ def _fault(key: str, value: Any, figure: Figure | None) -> str | None:
         return None
     if key == "min_verdict":
         return None if value in VERDICTS else f"one of {', '.join(VERDICTS)}"
-    low, high = figure.span if figure else (0, inf)
+    low, high = metric.span if metric else (0, inf)
     low = 0 if _is_relative(key) else low
     if isinstance(value, int | float) and value is not True and low <= value <= high and value < inf:
         return None

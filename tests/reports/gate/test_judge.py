@@ -4,7 +4,7 @@ import pytest
 
 from npubench.findings import BLOCKERS, Finding
 from npubench.reports.gate.judge import gate
-from npubench.reports.gate.limits import FIGURES
+from npubench.reports.gate.limits import METRICS
 from npubench.reports.result import Channel, TaskMetric
 
 from support.results import ESTIMATE, latency, output, policy, result, run
@@ -104,7 +104,7 @@ def test_a_spoilt_baseline_disarms_nothing(spoilt):
         (result(run(status="unavailable")), []),
         (result(run("onnxruntime", verdict="reference"), run(status="unsupported")), [{"min_cosine": 0.99}]),
         (result(run()), [{"backend": "*", "skip": True}]),
-        (result(run()), [{figure.regression: False for figure in FIGURES}]),
+        (result(run()), [{metric.regression: False for metric in METRICS}]),
     ],
 )
 def test_no_checks_at_all_fails(record, rules):
@@ -151,7 +151,7 @@ def test_a_later_rule_wins_where_it_applies():
 
 
 def scored(worse):
-    """Every figure, moved its bad way by `worse`."""
+    """Every metric, moved its bad way by `worse`."""
     metrics = dict.fromkeys(("top1", "top5", "ssim", "iou"), 0.9 - worse)
     metrics |= {"psnr": 30 - 100 * worse, "mae": 0.1 + worse}
     channel = Channel(axis=1, index=0, sqnr_db=30 - 100 * worse)
@@ -167,17 +167,17 @@ def scored(worse):
     )
 
 
-@pytest.mark.parametrize("figure", FIGURES[:-1], ids=lambda figure: figure.absolute)
-def test_every_limit_holds_at_its_value_and_fails_past_it(figure):
+@pytest.mark.parametrize("figure", METRICS[:-1], ids=lambda metric: metric.absolute)
+def test_every_limit_holds_at_its_value_and_fails_past_it(metric):
     good, bad = scored(0), scored(0.1)
-    value = figure.read(good.runs[0] if figure.of == "run" else good.runs[0].outputs[0])
-    lifted = {it.regression: False for it in FIGURES}
-    for rules in (policy(lifted, {figure.absolute: value}), policy(lifted, {figure.regression: 0})):
+    value = metric.read(good.runs[0] if metric.of == "run" else good.runs[0].outputs[0])
+    lifted = {it.regression: False for it in METRICS}
+    for rules in (policy(lifted, {metric.absolute: value}), policy(lifted, {metric.regression: 0})):
         assert gate(good, good, rules).answer == "pass"
-        assert [check.what for check in gate(bad, good, rules).problems] == [figure.title]
+        assert [check.what for check in gate(bad, good, rules).problems] == [metric.title]
 
 
-def test_a_bounded_figure_that_either_side_lacks_fails():
+def test_a_bounded_metric_that_either_side_lacks_fails():
     both = result(run(estimate=ESTIMATE), run("ascend", estimate=ESTIMATE))
     one = result(run(), run("ascend", estimate=ESTIMATE))
     for pair in ((both, one), (one, both)):
