@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from npubench.findings import Finding, blockers
-from npubench.reports.schemas.base import Document as Document
 from npubench.reports.schemas.base import Record as Record
 from npubench.reports.schemas.base import StampedDocument, escape_surrogates
 

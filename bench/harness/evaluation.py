@@ -11,7 +11,6 @@ from npubench.bench.harness.lane import Lane
 from npubench.bench.harness.reference import Reference
 from npubench.bench.harness.saved_outputs import SavedOutputs
 from npubench.bench.harness.scorecard import Scorecard
-from npubench.bench.harness.signing import Signer
 from npubench.bench.progress import Progress
 from npubench.bench.settings import RunSettings
 from npubench.bench.workers.host import Host
@@ -21,8 +20,9 @@ from npubench.findings import Finding
 from npubench.models.data.sequence import StateFeedback
 from npubench.models.graph import Array, Tensors
 from npubench.quant.calibration.input_ranges import RangeCheck
-from npubench.quant.judge import FloatAnswer, float_answers
-from npubench.reports.result import Signature
+from npubench.quant.judge import FloatAnswer, float_answers, judged_outputs
+from npubench.quant.metrics.sketch import OutputSketch
+from npubench.reports.result import SKETCH_SIZE, Signature
 
 # A backend takes several samples in a row while its weights are in the processor's cache.
 _CHUNK_SAMPLES = 16
@@ -150,3 +150,42 @@ def _chunks(answers: Iterable[FloatAnswer]) -> Iterator[list[FloatAnswer]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+class Signer:
+    """Sketches the float model's answers. The run says later which of them labels vouch for."""
+
+    def __init__(self, workload: PreparedWorkload) -> None:
+        self._workload, self._samples = workload, 0
+        specs = workload.reference.graph.specs
+        self._shapes = {it: specs[it].shape if it in specs else None for it in workload.model.graph.outputs}
+        self._sketches = {name: OutputSketch(SKETCH_SIZE, shape) for name, shape in self._shapes.items()}
+
+    def add(self, outputs: Tensors) -> None:
+        self._samples += 1
+        for name in judged_outputs(self._shapes, self._workload.state, self._samples):
+            self._sketches[name].add(outputs[name])
+
+    def signatures(self) -> list[Signature]:
+        """Of the samples so far."""
+        return [
+            self._signature(name)
+            for name in judged_outputs(self._shapes, self._workload.state, self._samples)
+        ]
+
+    def _signature(self, name: str) -> Signature:
+        sketch, shape = self._sketches[name], self._shapes[name]
+        return Signature(
+            output=name,
+            shape=None if shape is None else list(shape),
+            ids=sketch.ids,
+            labelled=False,
+            values=_spelt(sketch.values),
+            variation=_spelt(sketch.variation),
+            channels=None if sketch.channels is None else _spelt(sketch.channels),
+            classes=None if sketch.classes is None else _spelt(sketch.classes),
+        )
+
+
+def _spelt(sketch: Array) -> str:
+    return " ".join(f"{number:.3g}" for number in sketch)

@@ -1,6 +1,10 @@
 """The true class of each evaluation sample."""
 
-from collections.abc import Collection
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +12,10 @@ import numpy as np
 from npubench.errors import InputError
 from npubench.findings import name_some
 from npubench.models.data.arrays import AnyArray, MemoryArray, check_numeric, open_arrays
-from npubench.models.data.class_names import listed_names, numbers_by_sorting, numbers_in_list
 from npubench.models.data.fitting import convert
 from npubench.models.data.folders import kind_of, list_data, subfolders
 from npubench.models.data.label_matching import check_order_is_plain, rows_of_samples
-from npubench.models.data.label_table import LabelRow, read_label_table, whole_number
+from npubench.models.data.label_table import LabelRow, read_label_table, read_lines, whole_number
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 
@@ -34,7 +37,7 @@ def read_classes(
     files = data.sample_files(count)
     # A positive offset skips classes, such as a background, that the labels do not name.
     named = classes - max(offset, 0)
-    numbering = _Numbering(origin, named, None if names is None else listed_names(names, named))
+    numbering = _Numbering(origin, named, None if names is None else _listed_names(names, named))
     if isinstance(labels, Path) and labels.is_dir():
         rows = rows_of_samples(_rows_of_folders(labels), files, origin)
         values = numbering.of_folders(rows, [folder.name for folder in subfolders(labels)])
@@ -93,12 +96,12 @@ class _Numbering:
 
     def of_rows(self, rows: list[LabelRow], spelled: Collection[str]) -> Array:
         """`spelled` has every class that the labels mention, for these samples or for others."""
-        numbers = numbers_in_list(spelled, self._names) if self._names else {}
+        numbers = _numbers_in_list(spelled, self._names) if self._names else {}
         values = {label: number for label in spelled if (number := whole_number(label)) is not None}
         if len(numbers) < len(spelled) == len(values):
             numbers = values
         elif self._names is None:
-            numbers = numbers_by_sorting(spelled, self._count, self._origin)
+            numbers = _numbers_by_sorting(spelled, self._count, self._origin)
         if unknown := sorted({repr(row.label) for row in rows if row.label not in numbers}):
             raise InputError(
                 f"{self._origin} has {name_some(unknown)}, which --classes lists never or more than once."
@@ -137,3 +140,50 @@ def _from_array(array: AnyArray, count: int, classes: int) -> Array:
     if np.prod(array.shape) > 1000 * count:
         raise InputError(f"{array} has shape {array.shape}, where {count} class numbers are needed.")
     return convert(next(array.pieces(1)), np.dtype(np.int64), str(array))
+
+
+def _listed_names(classes: Path | Array, count: int) -> list[str]:
+    """Read the class names: one on each line, in the order of the model's scores."""
+    lines = read_lines(classes) if isinstance(classes, Path) else map(str, classes.ravel())
+    names = [name for line in lines if (name := line.strip().strip("\"'"))]
+    if len(names) != count:
+        origin = classes if isinstance(classes, Path) else "The list of classes"
+        raise InputError(
+            f"{origin} names {len(names)} classes, but the model has {count}. Give one name on each line, "
+            "a background class included."
+        )
+    return names
+
+
+def _numbers_in_list(labels: Collection[str], names: Sequence[str]) -> dict[str, int]:
+    """Number the labels that pick one class: by its whole line, or by a word of `n01440764 tench, Tinca`."""
+    exact: defaultdict[str, set[int]] = defaultdict(set)
+    whole: defaultdict[str, set[int]] = defaultdict(set)
+    parts: defaultdict[str, set[int]] = defaultdict(set)
+    for number, name in enumerate(names):
+        exact[name].add(number)
+        whole[_plain(name)].add(number)
+        for part in re.split(r"(?<=^n[0-9]{8})\s|[,\t]", name):
+            parts[_plain(part)].add(number)
+    found = {label: exact[label] or whole[_plain(label)] or parts[_plain(label)] for label in labels}
+    return {label: min(numbers) for label, numbers in found.items() if len(numbers) == 1}
+
+
+def _numbers_by_sorting(names: Collection[str], count: int, origin: str) -> dict[str, int]:
+    """Number the classes in sorted order, as torchvision's ImageFolder does. That takes every class."""
+    if len(names) != count:
+        raise InputError(
+            f"{origin} names {len(names)} classes ({name_some(sorted(names))}), but the model has {count}, "
+            "so their numbers are unknown. List its classes in order, one on each line, in --classes FILE."
+        )
+    if len(set(map(_plain, names))) < count:
+        raise InputError(
+            f"{origin} spells one class in two ways. Make them the same, or give --classes FILE."
+        )
+    return {
+        name: number for number, name in enumerate(sorted(names, key=partial(unicodedata.normalize, "NFC")))
+    }
+
+
+def _plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

@@ -1,11 +1,15 @@
 """The gate: a pure function of a result, a baseline and a policy, which fails whatever it cannot check."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import isfinite
 from pathlib import Path
 from typing import Any
+
+from pydantic import JsonValue
 
 from npubench.findings import BLOCKERS, blockers, name_some
 from npubench.reports.figures import count
@@ -18,7 +22,6 @@ from npubench.reports.gate.float_model import (
 from npubench.reports.gate.limits import BY_KEY, LATENCY, VERDICTS, by_key, gated
 from npubench.reports.gate.outcome import Answer, Check, Outcome
 from npubench.reports.gate.policy import DeclaredMetrics, Policy, PolicyRule, load_policy
-from npubench.reports.gate.settings import changed_settings
 from npubench.reports.loading import load_result
 from npubench.reports.result import Output, Result, Run, Workload
 from npubench.reports.summary import outcome, sentence, threads_of, verdict_line
@@ -177,7 +180,7 @@ class _Gate:
 
     def _note_settings(self, run: Run, before: Run) -> None:
         assert self._baseline
-        self._notes += [f"{run.workload}: {change}" for change in changed_settings(run, before)]
+        self._notes += [f"{run.workload}: {change}" for change in _changed_settings(run, before)]
         now, then = threads_of(run, self._result), threads_of(before, self._baseline)
         if now != then and LATENCY.read(run) and LATENCY.absolute in self._settings(run, None):
             self._notes.append(
@@ -309,3 +312,39 @@ class _Gate:
                     yield Check(
                         "fail", f"{key} in {rule.name}", "checked nothing", "one check or more", "", advice
                     )
+
+
+def _changed_settings(run: Run, before: Run) -> Iterator[str]:
+    """Say how a run's settings differ from its baseline's.
+
+    A sentence or two for each cause. A setting that only one side has cannot be compared.
+    """
+    causes: dict[str, list[str]] = {}
+    for key, value in run.options.items():
+        if before.options.get(key, value) != value:
+            causes.setdefault(_cause(key, run, before), []).append(key)
+    for cause, keys in causes.items():
+        changes: dict[str, list[str]] = {}
+        for key in keys:
+            change = f"from {_typed(before.options[key])} to {_typed(run.options[key])}"
+            changes.setdefault(change, []).append(key)
+        listed = "; ".join(f"{', '.join(names)} {change}" for change, names in changes.items())
+        restoring = (
+            f"--set {shlex.quote(f'{run.backend}.{key}={_typed(before.options[key])}')}" for key in keys
+        )
+        yield f"{cause}: {listed}. Renew the baseline, or get its values back with {' '.join(restoring)}"
+
+
+def _cause(key: str, run: Run, before: Run) -> str:
+    if run.options_given is None or key in run.options_given:
+        return f"{run.label} has other settings than in the baseline"
+    if before.options_given is None:
+        return f"the defaults of {run.backend} changed since the baseline, unless its run set these itself"
+    if key in before.options_given:
+        return f"{run.label} takes defaults where the baseline's run had settings"
+    return f"the defaults of {run.backend} changed since the baseline"
+
+
+def _typed(value: JsonValue) -> str:
+    """As `--set` takes it."""
+    return value if isinstance(value, str) else json.dumps(value)

@@ -4,7 +4,7 @@ from PIL import Image
 
 from npubench.errors import InputError
 from npubench.models.data.class_labels import read_classes
-from npubench.models.data.picture_labels import read_picture_labels
+from npubench.models.data.picture_labels import read_image_labels
 from npubench.models.data.settings import Preprocess
 from npubench.models.graph import TensorSpec
 
@@ -29,7 +29,7 @@ def classes(content, data):
 
 
 def mattes(labels, data, output=MATTE, value_range=(0.0, 1.0)):
-    return read_picture_labels(labels, output, data, Preprocess(mean=0.5), value_range, output is MATTE)
+    return read_image_labels(labels, output, data, Preprocess(mean=0.5), value_range, output is MATTE)
 
 
 @pytest.mark.parametrize(

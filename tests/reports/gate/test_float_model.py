@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from npubench.bench.harness.signing import Signer
+from npubench.bench.harness.evaluation import Signer
 from npubench.errors import InputError
 from npubench.reports.gate.judge import gate
 from npubench.reports.result import Result

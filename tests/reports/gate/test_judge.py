@@ -167,7 +167,7 @@ def scored(worse):
     )
 
 
-@pytest.mark.parametrize("figure", METRICS[:-1], ids=lambda metric: metric.absolute)
+@pytest.mark.parametrize("metric", METRICS[:-1], ids=lambda metric: metric.absolute)
 def test_every_limit_holds_at_its_value_and_fails_past_it(metric):
     good, bad = scored(0), scored(0.1)
     value = metric.read(good.runs[0] if metric.of == "run" else good.runs[0].outputs[0])
