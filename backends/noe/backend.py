@@ -98,7 +98,7 @@ class NoeBackend(Backend[BaseNoeOptions]):
         return NoeAnalysis
 
     def tuner(self) -> "Tuner":
-        from npubench.quant.targets.noe.tuning.tuner import NoeTuner
+        from npubench.quant.targets.noe.tuning import NoeTuner
 
         options = self.options
         if options.ranges:

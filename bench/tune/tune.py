@@ -1,23 +1,24 @@
 """`bench tune`: hands a workload to a backend's tuner, then scores and saves the result."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from math import inf, isfinite
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from npubench.backends.base import Backend
 from npubench.backends.registry import backend_names, backend_type, parse_options
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.invocation import Invocation, invoke
 from npubench.bench.settings import BackendOptions
-from npubench.bench.tune.checking import beyond_cfg, run_command, unstated_findings
 from npubench.bench.workload import resolve_workload
 from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
+from npubench.files import relative
 from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor
 from npubench.models.graph import Tensors
@@ -35,6 +36,9 @@ from npubench.reports.schemas.tuning import Tuning
 _REPORT = "report.html"
 _MOST_SAMPLES = 256
 _MOST_SAMPLE_BYTES = 1 << 30
+# Keys of a workload file that no option stands for.
+_OF_PREPROCESSING = {"pad", "layout"}
+_OF_DATA = {"bind", "skip_prefix", "sample_axis", "as_stored"}
 # Tuning scores on samples that it holds out, and its own cfg replaces any other.
 _NOT_OF_TUNING = ("evaluated-on-calibration", "synthetic-input", "tuned-without-cfg")
 
@@ -77,21 +81,21 @@ def tune(
         findings += [finding for finding in prepared.findings if finding.code not in _NOT_OF_TUNING]
         if tuner.entry:
             _check_sources([prepared.model.path, prepared.reference.path, *settings.files()], tuner, folder)
-            origin, unstated = _origin(prepared, described, folder), list(unstated_findings(described))
-            check = run_command(folder / tuner.entry, backend, beyond_cfg(described), tuner.settings(folder))
+            origin, unstated = _origin(prepared, described, folder), list(_unstated_findings(described))
+            check = _run_command(
+                folder / tuner.entry, backend, _beyond_cfg(described), tuner.settings(folder)
+            )
         else:
             origin, unstated = None, []
-            check = run_command(target, backend, workload, {**stated, **tuner.settings(folder)})
+            check = _run_command(target, backend, workload, {**stated, **tuner.settings(folder)})
         graphs, report = (prepared.model.graph, prepared.reference.graph), call.progress.step
         tuned = tuner.tune(TuningJob(*graphs, samples, prepared.state, goal, budget, threads, report, origin))
         before = _score(tuned.before, "before", prepared, call)
         after = before if tuned.after is tuned.before else _score(tuned.after, "after", prepared, call)
         scored_on = prepared.evaluation.origin if prepared.has_own_evaluation else tuned.scored_on
         findings += [*(_in_users_names(each, tuned) for each in tuned.findings), *unstated]
-        findings += [
-            *_caveats(before, after, scored_on, budget),
-            *_still_broken(after, scored_on, goal, tuner),
-        ]
+        findings += _caveats(before, after, scored_on, budget)
+        findings += _still_broken(after, scored_on, goal, tuner)
         tuning = Tuning(
             **call.stamp(),
             settings={"threads": threads, "time_budget": time_budget, **vars(goal), **stated},
@@ -148,7 +152,7 @@ def _check_sources(sources: Sequence[Path | None], tuner: Tuner, folder: Path) -
 
 def _choose_samples(workload: PreparedWorkload) -> tuple[list[Tensors], list[Finding]]:
     """As many calibration samples as tuning holds in memory, evenly spread."""
-    size = sum(spec.size * spec.dtype.itemsize for spec in workload.model.graph.input_specs)
+    size = sum(spec.nbytes for spec in workload.model.graph.input_specs)
     total, most = len(workload.calibration), max(2, min(_MOST_SAMPLES, _MOST_SAMPLE_BYTES // max(size, 1)))
     samples = [sample.feeds for sample in islice(workload.calibration, 0, None, -(-total // most))]
     if len(samples) == total:
@@ -232,3 +236,55 @@ def _caveats(before: Score, after: Score, scored_on: str, budget: Budget) -> Ite
             f"The error of {name_some(worse)} rose on {scored_on}. {advice} on more such samples.",
             "error" if is_loss else "warning",
         )
+
+
+def _run_command(
+    target: str | Path | None, backend: str, keywords: Mapping[str, Any], settings: Mapping[str, Any]
+) -> list[str]:
+    """A `bench run` command. `keywords` are workload options, as `resolve_workload` takes them."""
+    words = ["bench", "run", *([str(target)] if target else []), "--backend", backend]
+    for key, value in keywords.items():
+        is_table = key in ("input", "calib") and isinstance(value, dict) and "path" in value
+        for text in _option_values(value["path"] if is_table else value):
+            words += [f"--{key.replace('_', '-')}", text]
+    for key, value in settings.items():
+        words += ["--set", f"{backend}.{key}={value if isinstance(value, str | Path) else json.dumps(value)}"]
+    return words
+
+
+def _beyond_cfg(described: Workload) -> dict[str, Any]:
+    """The workload options that the tuned files do not hold. Shapes, pins and the reference are in them."""
+    keywords = described.preprocess.model_dump(exclude_unset=True, exclude=_OF_PREPROCESSING)
+    keywords["state"] = described.state
+    if source := described.input:
+        layout = source.layout or described.data_layout
+        keywords |= {"input": {"path": source.path}, "data_layout": None if layout == "model" else layout}
+    return keywords
+
+
+def _unstated_findings(described: Workload) -> Iterator[Finding]:
+    """A warning about the keys of a workload file that the command cannot give."""
+    stated = described.preprocess.model_dump(exclude_defaults=True, include=_OF_PREPROCESSING)
+    stated |= described.input.model_dump(exclude_defaults=True, include=_OF_DATA) if described.input else {}
+    if stated:
+        yield Finding(
+            "check-needs-workload-file",
+            f"No option stands for {', '.join(stated)}. To check the gain, copy the workload file, make "
+            "tuned.cfg its `model`, and remove `calib`, `shape`, `pin` and `backends`.",
+        )
+
+
+def _option_values(value: Any) -> list[str]:
+    """One text for each time that the option is given."""
+    if isinstance(value, dict):
+        return [f"{name}={_spelt(each)}" for name, each in value.items()]
+    return [] if value is None else [_spelt(value)]
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if hasattr(value, "shape"):
+        # A command cannot hold an array that was given in memory.
+        return "FILE.npy" if value.shape else str(value)
+    return str(relative(value) if isinstance(value, Path) else value)

@@ -36,7 +36,8 @@ class ChannelAxes:
                 stated[facts.channels] += own
             elif facts.keeps_axes:
                 links += [(ids[output], other) for other in own]
-        labels = linked(*np.array(links, int).reshape(-1, 2).T, len(ids))
+        pairs = np.array(links, int).reshape(-1, 2)
+        labels = linked(pairs[:, 0], pairs[:, 1], len(ids))
         last = set(labels[stated["last"]]) - set(labels[stated["first"]])
         self._last = {name for name, label in zip(ids, labels, strict=True) if label in last}
 

@@ -45,10 +45,8 @@ def round_weights(weights: Array, data: LayerData | None, snap: Callable[[Array]
     `snap` turns the scale that each channel needs into one that the target holds exactly.
     """
     if data is None:
-        scales = snap(_scales(weights))
-        integers = np.where(
-            (peaks := _peaks(weights)) != 0, peaks, np.rint(weights / scales).clip(-_LARGEST, _LARGEST)
-        )
+        scales, peaks = snap(_scales(weights)), _peaks(weights)
+        integers = np.where(peaks != 0, peaks, np.rint(weights / scales).clip(-_LARGEST, _LARGEST))
         return RoundedWeights(integers, scales, np.zeros(weights.shape[:2]))
     width, rows = data.inputs.shape[1:]
     means, offsets = data.inputs.mean(axis=2, keepdims=True), data.errors.mean(axis=2, keepdims=True)
@@ -98,10 +96,8 @@ def _gptq(weights: Array, hessian: Array, peaks: Array) -> Array:
         start = max(stop - _LAZY_COLUMNS, 0)
         compensated = wanted[:, start:stop] + feedback[:, start:stop, stop:] @ residuals[:, stop:]
         for at in reversed(range(start, stop)):
-            value = (
-                compensated[:, at - start]
-                + (feedback[:, at, None, at + 1 : stop] @ residuals[:, at + 1 : stop])[:, 0]
-            )
+            recent = (feedback[:, at, None, at + 1 : stop] @ residuals[:, at + 1 : stop])[:, 0]
+            value = compensated[:, at - start] + recent
             integers[:, at] = np.minimum(np.maximum(np.rint(value), lowest[:, at]), highest[:, at])
             residuals[:, at] = wanted[:, at] - integers[:, at]
     return integers[groups, np.argsort(act_order, axis=1)].mT

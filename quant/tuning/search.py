@@ -98,7 +98,7 @@ class PassTuner(Tuner, TuningTarget):
         candidate = data.begin()
         for each in self.passes:
             candidate = each.apply(candidate, data)
-        if any(attempt.kept for attempt in data.attempts):
+        if data.has_kept():
             return candidate.plan(self.quantizer), candidate.score
         return data.baseline, data.baseline_score
 

@@ -75,6 +75,10 @@ class TuningData(Splits):
         self.start = self.scored(Candidate(network, seen, clips, precisions, peaks), fine_weights=True)
         return self.start
 
+    def has_kept(self, name: str | None = None) -> bool:
+        """Whether that pass, or else any, has been kept."""
+        return any(attempt.kept and name in (None, attempt.name) for attempt in self.attempts)
+
     def has_time(self, trials: float = 1, share: float = 1) -> bool:
         """Whether that many trials would end within the first `share` of the budget."""
         return self.job.budget.allows(trials * self.trial_seconds, share)

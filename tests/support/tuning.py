@@ -6,7 +6,7 @@ from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
 from npubench.quant.targets.noe.target import NoeQuantTarget
-from npubench.quant.targets.noe.tuning.tuner import NoeTuner
+from npubench.quant.targets.noe.tuning import NoeTuner
 from npubench.quant.tuning.scoring import Goal
 from npubench.quant.tuning.trials import TuningData
 from npubench.quant.tuning.tuner import Budget, TuningJob

@@ -52,8 +52,8 @@ class MixedPrecision(Pass):
         self._rounding, self._precisions = rounding, precisions
 
     def apply(self, candidate: Candidate, data: TuningData) -> Candidate:
-        goal, kept = data.job.goal, any(attempt.kept for attempt in data.attempts)
-        if goal.excess(candidate.score if kept else data.baseline_score) <= 1:
+        goal = data.job.goal
+        if goal.excess(candidate.score if data.has_kept() else data.baseline_score) <= 1:
             return candidate
         data.job.report("Trying higher precisions", 0, None)
         network = candidate.network
@@ -82,11 +82,7 @@ class MixedPrecision(Pass):
         for _ in range(_MOST_FITS):
             if high - low <= max(1, high * _CLOSE_ENOUGH) or not budget.allows(seconds):
                 break
-            predicted = (
-                index
-                for index in range(len(selections))
-                if start - slope * (1 - selections[index].left) <= aim
-            )
+            predicted = (at for at, each in enumerate(selections) if start - slope * (1 - each.left) <= aim)
             guess = next(predicted, high)
             if guess >= high < len(selections) - 1:
                 break
@@ -135,15 +131,10 @@ def _greedy_selections(int8: Candidate, precision: str, data: TuningData) -> lis
     promoted, total = frozenset(int8.precisions), sum(gains.values())
     selections = [_Selection(promoted, 1)]
     while gains := {name: gain for name, gain in gains.items() if not needs[name] <= promoted}:
-        promoted |= needs[
-            max(
-                gains,
-                key=lambda name: gains[name] / sum(prices.get(x, least) for x in needs[name] - promoted),
-            )
-        ]
-        selections.append(
-            _Selection(promoted, sum(gains[name] for name in gains if not needs[name] <= promoted) / total)
-        )
+        costs = {name: sum(prices.get(x, least) for x in needs[name] - promoted) for name in gains}
+        promoted |= needs[max(gains, key=lambda name: gains[name] / costs[name])]
+        left = sum(gain for name, gain in gains.items() if not needs[name] <= promoted)
+        selections.append(_Selection(promoted, left / total))
     return selections
 
 
@@ -153,15 +144,8 @@ def _needs(network: LayerGraph, inheriting: set[str]) -> dict[str, frozenset[str
     after: dict[str, set[str]] = {}
     order = [*graph.inputs, *(name for layer in network.layers for name in layer.outputs if name)]
     for name in reversed(order):
-        after[name] = {reader.outputs[0] for reader in readers[name]}.union(
-            *(
-                after[moved]
-                for reader in readers[name]
-                if reader.outputs[0] in inheriting
-                for moved in reader.outputs
-                if moved
-            )
-        )
+        moved = (x for each in readers[name] if each.outputs[0] in inheriting for x in each.outputs if x)
+        after[name] = {reader.outputs[0] for reader in readers[name]}.union(*(after[x] for x in moved))
     needs = {name: frozenset({*graph.inputs, *after[name]}) for name in graph.inputs}
     for layer in network.layers:
         if layer.outputs[0] not in inheriting:

@@ -28,7 +28,7 @@ class Pooling(ActivationPass):
     def propose(self, candidate: Candidate, data: TuningData) -> Candidate:
         # The new layers free more channels, so equalization starts again from the network as given.
         network = data.target.quantizer.fuse(pools_as_convolutions(data.start.network, _kernels(data)))
-        if any(attempt.kept and attempt.name == Equalization.name for attempt in data.attempts):
+        if data.has_kept(Equalization.name):
             return equalized(network, data)
         return recalibrated(network, data.peaks(network), data)
 

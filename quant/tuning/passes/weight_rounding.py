@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -12,19 +14,94 @@ from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.core.layers import LINEAR, Operator
 from npubench.quant.core.plan import LayerPlan, QuantPlan
+from npubench.quant.core.window import Window
+from npubench.quant.metrics.outputs import as_channels
 from npubench.quant.threads import map_in_order
 from npubench.quant.tuning.candidate import Candidate
 from npubench.quant.tuning.editing import before_activation, with_layers
-from npubench.quant.tuning.gptq import round_weights
-from npubench.quant.tuning.layer_data import LayerSampler
+from npubench.quant.tuning.gptq import LayerData, round_weights
 from npubench.quant.tuning.ranges import Clip
 from npubench.quant.tuning.search import Pass
 from npubench.quant.tuning.trials import TuningData
 from npubench.quant.tuning.tuner import Attempt
 
+_MOST_ROWS = 32768
+_MOST_VALUES = 24_000_000
+_ROWS_FOR_EACH_UNKNOWN = 400
 # Rounding holds a few tensors of every sample, as floats and as integers.
 _MOST_BYTES = 2.5e9
 _BYTES_FOR_EACH_VALUE_OF_THE_LARGEST_TENSOR = 15
+
+
+class _Sampler:
+    """A layer's inputs and targets, at some of its output positions in each sample."""
+
+    def __init__(self, step: LayerPlan, samples: int) -> None:
+        self._step = step
+        weight = step.layer.parameters[0]
+        self._groups = step.layer.attributes.get("group", 1)
+        width = weight[0].size
+        rows = min(_MOST_ROWS, _MOST_VALUES // max(width * self._groups, len(weight)))
+        rows = min(rows, max(_ROWS_FOR_EACH_UNKNOWN * width, 4096))
+        self._positions = prod(step.shape) // len(weight)
+        self._count = count = min(max(rows // samples, 1), self._positions)
+        self._window = _window(step)
+        self._chosen = [self._choose(index) for index in range(samples)]
+        self._inputs = np.empty((width * self._groups, samples, count), np.float32)
+        self._targets = np.empty((len(weight), samples, count), np.float32)
+
+    def add_target(self, index: int, target: Array) -> None:
+        """Add the float layer's output for one sample, before its activation."""
+        self._targets[:, index] = self._picked(target, index) * self._step.output.reciprocal
+
+    def add_input(self, index: int, stored: Array) -> None:
+        """Add the integers that the layer reads in one sample."""
+        step, window, zero = self._step, self._window, self._step.formats[0].zero
+        kernel = step.layer.parameters[0].shape[2:]
+        if window is None:
+            np.add(self._picked(stored, index), zero, out=self._inputs[:, index], dtype=np.float32)
+            return
+        batch, *place = np.unravel_index(self._chosen[index], (step.shape[0], *step.shape[2:]))
+        places, inside = window.places(kernel, stored.shape[2:], place)
+        flat = np.ravel_multi_index((batch, *places), (len(stored), *stored.shape[2:]), mode="clip")
+        taps = np.add(as_channels(stored, 1).take(flat, axis=1), zero, dtype=np.float32)
+        taps *= inside
+        self._inputs[:, index] = taps.reshape(-1, self._count)
+
+    def data(self, weights: Array, bias: Array) -> LayerData:
+        """What GPTQ needs, once every sample is in. `weights` and `bias` are in output steps."""
+        inputs, targets = (
+            part.reshape(self._groups, len(part) // self._groups, -1)
+            for part in (self._inputs, self._targets)
+        )
+        given = weights @ inputs
+        given += bias[..., None]
+        low, high = self._step.output.centred_limits
+        if self._step.layer.activation and self._step.layer.activation.op != "LeakyRelu":
+            low = 0
+        targets.clip(low, high, out=targets)
+        targets -= given.clip(low, high, out=given)
+        return LayerData(inputs, targets)
+
+    def _choose(self, index: int) -> Array:
+        if self._count == self._positions:
+            return np.arange(self._count)
+        return np.sort(np.random.default_rng(index).choice(self._positions, self._count, replace=False))
+
+    def _picked(self, tensor: Array, index: int) -> Array:
+        """A row for each channel, of its values at the sample's positions."""
+        if self._step.layer.op == "FullyConnected":
+            return tensor.reshape(self._positions, -1).take(self._chosen[index], axis=0).T
+        return as_channels(tensor, 1).take(self._chosen[index], axis=1)
+
+
+def _window(step: LayerPlan) -> Window | None:
+    """None where each output position reads just the same position of the input."""
+    if step.layer.op == "FullyConnected":
+        return None
+    kernel, inside = step.layer.parameters[0].shape[2:], step.graph.specs[step.layer.inputs[0]].shape[2:]
+    window = Window.of(step.layer, kernel, inside, step.shape[2:])
+    return None if prod(kernel) == 1 and window == Window.plain(len(kernel), window.group) else window
 
 
 class WeightRounding(Pass):
@@ -80,14 +157,13 @@ class WeightRounding(Pass):
             promoted = step.layer.outputs[0] in candidate.precisions
             return step.layer.op in LINEAR and step.weights is not None and not promoted
 
+        def advance_float(step: LayerPlan) -> _Sampler | None:
+            return _advance_float(floats, step, is_rounded(step)) if running else None
+
         with ThreadPoolExecutor(data.job.threads) as pool:
             floats, integers = _Walk(plan, samples, pool), _Walk(plan, encoded, pool)
             # Rounding takes one core, so the float model goes on ahead meanwhile.
-            ahead = map_in_order(
-                lambda step: _advance_float(floats, step, is_rounded(step)) if running else None,
-                plan.steps,
-                1,
-            )
+            ahead = map_in_order(advance_float, plan.steps, 1)
             for done, (step, sampler) in enumerate(zip(plan.steps, ahead, strict=True)):
                 data.job.report(description, done, len(plan.steps))
                 running = data.has_time() and running
@@ -100,21 +176,18 @@ class WeightRounding(Pass):
                     _advance_integers(integers, plan.only(step), data)
         return fitted
 
-    def _fitted(self, step: LayerPlan, sampler: LayerSampler | None) -> LayerPlan:
+    def _fitted(self, step: LayerPlan, sampler: _Sampler | None) -> LayerPlan:
         layer, gain = step.layer, step.output.reciprocal
         (weight, bias), groups = layer.parameters, layer.attributes.get("group", 1)
         ratio = float(gain) / float(step.formats[0].reciprocal)
         weights = weight.reshape(groups, len(weight) // groups, -1) * ratio
         biases = bias.reshape(groups, -1) * gain
         seen = sampler.data(weights, biases) if sampler else None
-        rounded = round_weights(
-            weights, seen, lambda wanted: self.snap_scales(wanted, biases[..., None], ratio)
-        )
+        rounded = round_weights(weights, seen, partial(self.snap_scales, biases=biases, ratio=ratio))
         weight = (rounded.integers * rounded.scales / ratio).reshape(weight.shape).astype(np.float32)
         scales = rounded.scales[..., 0]
-        bias = (
-            (np.rint((biases + rounded.bias_correction) / scales) * scales / gain).ravel().astype(np.float32)
-        )
+        integers = np.rint((biases + rounded.bias_correction) / scales)
+        bias = (integers * scales / gain).ravel().astype(np.float32)
         return self.requantized(replace(step, layer=replace(layer, weight=weight, bias=bias)))
 
 
@@ -149,11 +222,11 @@ class _Walk:
         self.each(visit)
 
 
-def _advance_float(walk: _Walk, step: LayerPlan, rounded: bool) -> LayerSampler | None:
+def _advance_float(walk: _Walk, step: LayerPlan, rounded: bool) -> _Sampler | None:
     """Run one float layer. Gives a sampler that holds the targets, for a layer that can learn from data."""
     layer, graph = step.layer, step.layer.graph(step.graph)
     learns = rounded and layer.op != "ConvTranspose" and layer.inputs[0] not in graph.constants
-    sampler = LayerSampler(step, len(walk.live)) if learns else None
+    sampler = _Sampler(step, len(walk.live)) if learns else None
     outputs = dict.fromkeys([*graph.outputs, *([before_activation(layer)] if sampler else [])])
     executor = Executor(graph.subgraph(outputs), 1, pooled=False)
 
@@ -167,7 +240,7 @@ def _advance_float(walk: _Walk, step: LayerPlan, rounded: bool) -> LayerSampler 
     return sampler
 
 
-def _sample_inputs(walk: _Walk, plan: QuantPlan, step: LayerPlan, sampler: LayerSampler) -> None:
+def _sample_inputs(walk: _Walk, plan: QuantPlan, step: LayerPlan, sampler: _Sampler) -> None:
     """Sample the integers that `step` gets after any Cast."""
     held, wanted = plan.port(step.layer.inputs[0]), step.formats[0]
 

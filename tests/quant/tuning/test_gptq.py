@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
-from npubench.quant.targets.noe.tuning.multipliers import NoeWeightRounding
+from npubench.quant.targets.noe.tuning import NoeWeightRounding
 from npubench.quant.targets.noe.weights import choose_scales
 from npubench.quant.tuning import gptq
 from npubench.quant.tuning.gptq import LayerData, round_weights

@@ -1,19 +1,32 @@
-"""Exact multipliers: scales and ranges that Compass's 8-bit multiplier and shared shift hold exactly."""
+"""Tuning for the Cix NPU: its passes, and the scales that its multipliers and shared shift hold exactly."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from npubench.models.graph import Array
+from npubench.quant.core.layers import LayerGraph, Operator
 from npubench.quant.core.plan import LayerPlan, QuantPlan
+from npubench.quant.core.target import QuantTarget
 from npubench.quant.targets.noe.kernels import activations, arithmetic
+from npubench.quant.targets.noe.network import NoeLayerGraph
 from npubench.quant.targets.noe.plan import NoePlan, Planner
+from npubench.quant.targets.noe.ranges import tensor_settings
 from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.rules import Output, Rule
+from npubench.quant.targets.noe.settings import LayerSettings
 from npubench.quant.targets.noe.step import NoeLayerPlan
 from npubench.quant.targets.noe.weights import quantize_weights
 from npubench.quant.tuning.candidate import Candidate
+from npubench.quant.tuning.passes.clipping import TIGHTER_CLIPPING, Clipping
+from npubench.quant.tuning.passes.equalization import Equalization
+from npubench.quant.tuning.passes.mixed_precision import MixedPrecision
+from npubench.quant.tuning.passes.pooling import Pooling
 from npubench.quant.tuning.passes.weight_rounding import WeightRounding
 from npubench.quant.tuning.ranges import Clip
+from npubench.quant.tuning.search import MODEL_FILE, PassTuner
 
 _MULTIPLIER_BITS = 8
 _SHARED_SHIFT_BITS = 15
@@ -49,7 +62,7 @@ class NoeWeightRounding(WeightRounding):
 
         A dead channel gets that smallest one, where it would otherwise break the shared shift for the others.
         """
-        least = np.maximum(_SMALLEST_PEAK * ratio / 127, abs(biases) / _LARGEST_BIAS)
+        least = np.maximum(_SMALLEST_PEAK * ratio / 127, abs(biases[..., None]) / _LARGEST_BIAS)
         fraction, exponent = np.frexp(np.maximum(wanted, least))
         multiplier = np.rint(np.ldexp(fraction, _MULTIPLIER_BITS))
         # At 255 the vendor's choice of shift turns on the last bit of a scale.
@@ -66,6 +79,49 @@ class NoeWeightRounding(WeightRounding):
             *step.layer.parameters, groups, step.formats[0], step.output, step.settings
         )
         return replace(step, weights=weights)
+
+
+@dataclass
+class NoeTuner(PassTuner):
+    """Writes a float model and the cfg and calibration data with which cixbuild quantizes it best."""
+
+    quantizer: QuantTarget
+    exact_ranges: bool | None = None
+
+    passes = (
+        Clipping(),
+        Equalization(),
+        Pooling(),
+        TIGHTER_CLIPPING,
+        NoeWeightRounding(),
+        MixedPrecision(NoeWeightRounding(), ("int16", "float16")),
+    )
+    entry = "tuned.cfg"
+    files = (MODEL_FILE, entry, "tuned-calib.np[yz]", "tuned-layers.json")
+    device = "CixP1"
+    momentum = LayerSettings.running_statistic_momentum
+
+    def settings(self, folder: Path) -> dict[str, object]:
+        return {} if self.exact_ranges is None else {"exact_ranges": self.exact_ranges}
+
+    def calibrated_layers(self, network: LayerGraph) -> list[Operator]:
+        by_rule = Output.INHERITED, Output.PROBABILITY
+        return [layer for layer, rule in _ruled(network) if rule.output not in by_rule and not rule.floating]
+
+    def inheriting_layers(self, network: LayerGraph) -> set[str]:
+        return {layer.outputs[0] for layer, rule in _ruled(network) if rule.output is Output.INHERITED}
+
+    def precisions_in(self, plan: QuantPlan) -> dict[str, str]:
+        own = cast(NoePlan, plan)
+        return {
+            name: chosen.trigger_float_op or "int16"
+            for name, chosen in tensor_settings(own.network, own.settings).items()
+            if chosen.trigger_float_op or chosen.activation_bits > 8
+        }
+
+
+def _ruled(network: LayerGraph) -> list[tuple[Operator, Rule]]:
+    return list(zip(network.layers, cast(NoeLayerGraph, network).rules, strict=True))
 
 
 def _widening(step: NoeLayerPlan) -> float:
