@@ -50,7 +50,7 @@ class CalibrationMethod:
         return (
             self.kind
             if self.number == 1 and self.kind not in ("std", "kld")
-            else np.format_float_positional(self.number, trim="-") + self.kind
+            else f"{self.number:g}{self.kind}"
         )
 
     @property

@@ -39,18 +39,18 @@ class ObserverSettings:
 
 def gather_statistics(
     model: Graph | Stream,
-    watches: Mapping[str, ObserverSettings],
+    observed: Mapping[str, ObserverSettings],
     samples: Dataset,
     batch_size: int,
     threads: int,
 ) -> dict[str, Statistics]:
-    """Run the samples through the float model, and return each watched tensor's statistics.
+    """Run the samples through the float model, and return each observed tensor's statistics.
 
     Memory does not depend on the number of samples, nor the result on `threads`.
     """
     at_once = min(threads, _MOST_BATCHES_AT_ONCE, -(-len(samples) // batch_size))
     # Whole inferences side by side use the cores better than one inference split between them.
-    observer = _Observer(model, watches, threads // at_once)
+    observer = _Observer(model, observed, threads // at_once)
     remaining = (sample.feeds for sample in samples)
     batches = iter(lambda: list(islice(remaining, batch_size)), [])
     totals: dict[str, Statistics] = {}
@@ -67,13 +67,13 @@ def gather_statistics(
 class _Observer:
     """The tensors that need only their extremes are measured as the rows of one, and never kept whole."""
 
-    def __init__(self, model: Graph | Stream, watches: Mapping[str, ObserverSettings], threads: int) -> None:
-        self._watches = watches
+    def __init__(self, model: Graph | Stream, observed: Mapping[str, ObserverSettings], threads: int) -> None:
+        self._observed = observed
         inputs = model.inputs if isinstance(model, Graph) else ()
-        self._whole = {name: watch for name, watch in watches.items() if watch.detail or name in inputs}
-        self._reduced = {name: watch for name, watch in watches.items() if name not in self._whole}
-        self.momenta: dict[str, float | Array] = {name: watch.momentum for name, watch in self._whole.items()}
-        self.momenta[_ROWS] = np.array([watch.momentum for watch in self._reduced.values()])
+        self._whole = {name: own for name, own in observed.items() if own.detail or name in inputs}
+        self._reduced = {name: own for name, own in observed.items() if name not in self._whole}
+        self.momenta: dict[str, float | Array] = {name: own.momentum for name, own in self._whole.items()}
+        self.momenta[_ROWS] = np.array([own.momentum for own in self._reduced.values()])
         self._run = (
             _reducing_graph(model, self._whole, self._reduced, threads)
             if isinstance(model, Graph)
@@ -81,7 +81,7 @@ class _Observer:
         )
 
     def measure(self, batch: list[Tensors]) -> dict[str, Statistics]:
-        summaries = {name: BatchSummary(watch.detail) for name, watch in self._whole.items()}
+        summaries = {name: BatchSummary(own.detail) for name, own in self._whole.items()}
         summaries[_ROWS] = BatchSummary(Detail.EXTREMES)
         with np.errstate(all="ignore"):
             for feeds in batch:
@@ -89,7 +89,7 @@ class _Observer:
                 for name in self._whole:
                     summaries[name].first_pass(as_row(tensors[name]))
                 summaries[_ROWS].add_extremes(*extremes.reshape(-1, 2).T.copy())
-            twice = [name for name, watch in self._whole.items() if watch.detail >= Detail.DEVIATION]
+            twice = [name for name, own in self._whole.items() if own.detail >= Detail.DEVIATION]
             for feeds in reversed(batch) if twice else ():
                 tensors = tensors if feeds is batch[-1] else self._run(feeds)[0]
                 for name in twice:
@@ -98,7 +98,7 @@ class _Observer:
 
     def by_tensor(self, measured: dict[str, Statistics]) -> dict[str, Statistics]:
         rows = {name: measured[_ROWS].extremes_of(row) for row, name in enumerate(self._reduced)}
-        return {name: rows.get(name) or measured[name] for name in self._watches}
+        return {name: rows.get(name) or measured[name] for name in self._observed}
 
 
 def _reducing_stream(

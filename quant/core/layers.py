@@ -1,4 +1,4 @@
-"""A model as a vendor's layers: ONNX nodes restated as operators, with their weights taken out of the graph."""
+"""A model as a vendor's layers: ONNX nodes restated as operators, with their weights taken out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

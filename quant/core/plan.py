@@ -79,8 +79,8 @@ class QuantizedWeights:
 class LayerPlan:
     """One layer with everything decided about it.
 
-    `operands` are the float tensors that it reads as integers, in `formats`. `output` is the format of all its
-    float outputs. A layer that runs in `float_type` has one too, for integer layers that read from it.
+    `operands` are the float tensors that it reads as integers, in `formats`. `output` is the format of all
+    its float outputs. A layer that runs in `float_type` has one too, for integer layers that read from it.
     """
 
     layer: Operator

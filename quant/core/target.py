@@ -29,8 +29,6 @@ class QuantTarget(ABC):
     place of the user's settings.
     """
 
-    #: What `TensorOverride.precision` may be, cheapest first.
-    precisions: tuple[str, ...] = ("int8",)
     #: A quant.json whose ranges replace calibration.
     saved_ranges: Path | None = None
 
@@ -69,7 +67,7 @@ class QuantTarget(ABC):
     def calibrate_with_statistics(
         self, graph: Graph, samples: Dataset, threads: int, detail: Detail = Detail.EXTREMES
     ) -> tuple[QuantPlan, dict[str, Statistics]]:
-        """That plan and the statistics behind it. With `saved_ranges` there are none, and no sample is read."""
+        """That plan and the statistics behind it. With `saved_ranges` there are none."""
         network = self.fuse(graph)
         if self.saved_ranges:
             return self.plan(network, read_ranges(self.saved_ranges, network)), {}
@@ -77,7 +75,7 @@ class QuantTarget(ABC):
         return self.plan(network, self.choose_ranges(network, statistics)), statistics
 
     def lower(self, plan: QuantPlan, taps: Sequence[str] = ()) -> Program | None:
-        """The chip's arithmetic, giving `taps` after the outputs. None where only the vendor's runtime has it."""
+        """The chip's arithmetic, giving `taps` after the outputs. None if it is not simulated."""
         return None
 
     def findings(self, plan: QuantPlan) -> list[Finding]:
@@ -85,7 +83,7 @@ class QuantTarget(ABC):
         return []
 
     def as_exported(self, plan: QuantPlan) -> tuple[QuantPlan, dict[str, str]]:
-        """The plan with its nodes named as `export` will name them, and the user's name for each renamed one."""
+        """The plan with its nodes named as in the export, and the user's name for each renamed one."""
         return plan, {}
 
     @abstractmethod
@@ -103,7 +101,7 @@ class QuantTarget(ABC):
         return name
 
     def check_replaceable(self, model: Path) -> None:  # noqa: B027
-        """Raise `InputError`, before any work, if `save` would replace a file that the vendor's tools built."""
+        """Raise `InputError`, before any work, if `save` would replace a file that the vendor built."""
 
     def save(self, plan: QuantPlan, program: Program | None, model: Path) -> list[Path]:
         """Write the quantized model for `bench quantize`, named after `model`; by default, the export."""

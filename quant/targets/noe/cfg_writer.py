@@ -17,16 +17,17 @@ _TARGET = "X2_1204MP3"
 
 
 def calibration_path(path: Path, graph: Graph) -> Path:
-    """Of the data that goes with the cfg at `path`."""
+    """Where the data goes for the cfg at `path`."""
     return path.with_name(f"{path.stem}-calib.{'npy' if len(graph.inputs) == 1 else 'npz'}")
 
 
 def write_cfg(
     path: Path, model: Path, graph: Graph, settings: Settings, samples: Sequence[Tensors], like: Cfg | None
 ) -> list[Path]:
-    """Returns the files written. They and `model` share a folder, and name each other without it.
+    """Write a cfg for `model` and its calibration data, and return the files.
 
-    `like` is the user's own cfg, whose build target and model name are kept.
+    They and `model` share a folder, and name each other without it. `like` is the user's own cfg, whose build
+    target and model name are kept.
     """
     data, files = calibration_path(path, graph), [path]
     _write_samples(data, graph, samples)

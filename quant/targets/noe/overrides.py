@@ -5,7 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from npubench.errors import InputError
+from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.core.layers import owner_of
 from npubench.quant.core.params import QuantScheme
 from npubench.quant.core.plan import Overrides, TensorOverride
@@ -13,8 +16,7 @@ from npubench.quant.targets.noe.network import NoeLayerGraph, parse
 from npubench.quant.targets.noe.plan import NoePlan, make_plan
 from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
 
-#: The settings behind each precision, cheapest first.
-PRECISIONS: dict[str, dict[str, Any]] = {
+_PRECISIONS: dict[str, dict[str, Any]] = {
     "int8": {},
     "int16": {"activation_bits": 16, "weight_bits": 16, "bias_bits": 48, "lut_items_in_bits": 10},
     **{kind: {"trigger_float_op": kind} for kind in ("float16", "bfloat16", "float32")},
@@ -32,7 +34,7 @@ _UNSTATED = {"lut_items_in_bits": "8", "trigger_float_op": "disable"}
 
 
 def settings_for(network: NoeLayerGraph, overrides: Overrides) -> Settings:
-    """The baseline with `overrides`. A cfg picks inputs only by type, so they share a precision and no more."""
+    """The baseline with `overrides`. A cfg picks inputs only by type, so they share just a precision."""
     tensors, chosen = overrides.tensors, {}
     shared: dict[str, Any] = {}
     for name in filter(tensors.__contains__, network.graph.inputs):
@@ -49,15 +51,15 @@ def settings_for(network: NoeLayerGraph, overrides: Overrides) -> Settings:
 
 def _values(override: TensorOverride) -> dict[str, Any]:
     precision = override.precision or "int8"
-    if precision not in PRECISIONS:
-        raise InputError(f"noe has no precision {precision}; use one of {', '.join(PRECISIONS)}.")
+    if precision not in _PRECISIONS:
+        raise InputError(f"noe has no precision {precision}; use one of {', '.join(_PRECISIONS)}.")
     stated = {
         "calibration_strategy_for_activation": override.calibration,
         "quantize_method_for_activation": override.scheme and QuantScheme(override.scheme),
         "weight_bits": override.weight_bits,
         "quantize_method_for_weight": override.weight_scheme,
     }
-    return PRECISIONS[precision] | {key: value for key, value in stated.items() if value}
+    return _PRECISIONS[precision] | {key: value for key, value in stated.items() if value}
 
 
 def with_selectors(
@@ -81,7 +83,13 @@ def with_selectors(
     lines: defaultdict[str, str] = defaultdict(str)
     for selector, values in picked.items():
         for key, value in values.items():
-            lines[key] += f" <{selector}:{value}{'_preferred' if key == 'trigger_float_op' else ''}>"
+            lines[key] += f" <{selector}:{_spelt(key, value)}>"
     base = dict(plan.settings.text)
     text = base | {key: f"{(_UNSTATED | base)[key]} &{line}" for key, line in lines.items()}
     return make_plan(parse(replace(network.graph, nodes=nodes)), Settings.parse(text), plan.ranges), names
+
+
+def _spelt(key: str, value: Any) -> str:
+    if isinstance(value, CalibrationMethod) and value.kind in ("percentile", "aciq_gauss", "aciq_laplace"):
+        return np.format_float_positional(value.number, min_digits=8) + value.kind
+    return f"{value}_preferred" if key == "trigger_float_op" else str(value)

@@ -40,7 +40,7 @@ def observe(
         if _is_unsigned(rule)
         for name in layer.outputs
     }
-    watches = {
+    observed = {
         name: ObserverSettings(
             max(detail, own.calibration_strategy_for_activation.detail),
             own.running_statistic_momentum,
@@ -50,7 +50,7 @@ def observe(
     }
     exact = measures_exactly(network, settings, len(samples))
     model = float_pass.FloatPass(network) if exact else network.graph
-    return gather_statistics(model, watches, samples, settings.calibration_batch_size, threads)
+    return gather_statistics(model, observed, samples, settings.calibration_batch_size, threads)
 
 
 def measures_exactly(network: NoeLayerGraph, settings: Settings, samples: int) -> bool:

@@ -11,7 +11,7 @@ from npubench.quant.targets.noe.weights import NoeWeights
 
 @dataclass(frozen=True, kw_only=True)
 class NoeLayerPlan(LayerPlan):
-    """A layer with its settings and its kernel. An integer layer with no `kernel` takes the float fallback."""
+    """A layer with its settings and its kernel. With no `kernel`, it takes the float fallback."""
 
     vendor_type: str
     settings: LayerSettings

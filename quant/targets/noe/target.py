@@ -20,7 +20,7 @@ from npubench.quant.targets.noe.cfg_writer import write_cfg
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.network import NoeLayerGraph, parse
-from npubench.quant.targets.noe.overrides import PRECISIONS, settings_for, with_selectors
+from npubench.quant.targets.noe.overrides import settings_for, with_selectors
 from npubench.quant.targets.noe.plan import NoePlan, make_plan
 from npubench.quant.targets.noe.ranges import choose_ranges, observe
 from npubench.quant.targets.noe.settings import Settings
@@ -31,13 +31,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class NoeQuantTarget(QuantTarget):
-    """cixbuild's parser and optimizer. `cfg` is the user's own, and `notes` are findings about the settings."""
+    """cixbuild's parser and optimizer. `cfg` is the user's own, and `notes` are about the settings."""
 
     settings: Settings
     cfg: Cfg | None = None
     notes: Sequence[Finding] = ()
     saved_ranges: Path | None = None
-    precisions = tuple(PRECISIONS)
 
     def fuse(self, graph: Graph) -> NoeLayerGraph:
         return parse(graph)
