@@ -11,9 +11,12 @@ import npubench
 TESTS = """
 import pytest
 
-def test_good(npu_workload):
+def test_good(npu_workload, benchmark):
     run = npu_workload({model!r}, backend="fake-a", time_budget=0.02, output="y", min_cosine=0.999)
     assert run.verdict == "match"
+    benchmark.extra_info["rounds_ms"] = run.latency.round_medians_ms
+    with pytest.raises(pytest.fail.Exception, match="once in a test"):
+        npu_workload({model!r}, backend="fake-a")
 
 def test_bad(npu_workload):
     npu_workload({model!r}, backend="fake-a", time_budget=0.02, options={{"fake": {{"bias": 0.3}}}},
@@ -42,6 +45,9 @@ def test_the_fixture_asserts_accuracy_and_feeds_pytest_benchmark(fake_backends, 
     saved = json.loads((tmp_path / "times.json").read_text())
     good = saved["benchmarks"][0]
     assert (good["group"], good["extra_info"]["verdict"]) == ("double (simulator)", "match")
+    assert good["stats"]["data"] == [ms / 1e3 for ms in good["extra_info"]["rounds_ms"]]
+    assert [it["name"] for it in saved["benchmarks"]] == ["test_good", "test_bad"]
+    assert "was not used" not in said
     assert 0 < good["stats"]["median"] < 0.1
 
     good["stats"]["median"] /= 1000

@@ -10,6 +10,7 @@ from rich.console import Console
 from npubench.findings import Finding
 from npubench.reports.result import Data, Latency, ModelFile, Output, Result, Run, Workload
 from npubench.reports.terminal.run import print_result
+from npubench.reports.terminal.text import table
 
 from support import results
 
@@ -92,6 +93,12 @@ def test_users_text_stays_text():
     text = shown(result_with(["[red]:smile:", "\x1b[2J"]))
     assert all(part in text for part in ("[bold]w", "[red]:smile:", "No [/red] node.", "\\x1b[2J"))
     assert "\x1b" not in text
+
+
+def test_a_column_s_heading_stays_text():
+    console = Console(file=StringIO())
+    console.print(table("[red]x\x1b[/]"))
+    assert console.file.getvalue().strip() == "[red]x\\x1b[/]"
 
 
 def test_every_caveat_is_stated():
