@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ncnn
 
-from npubench.backends.base import Artifact, Backend, Deployment, ExportJob, Facts, Inspector, Session
+from npubench.backends.base import (
+    Artifact,
+    Backend,
+    Deployment,
+    ExportJob,
+    Facts,
+    Inspector,
+    LatencyKind,
+    Session,
+)
 from npubench.backends.ncnn.binding import MOST_AXES, PARAM, REWRITTEN, WEIGHTS, Binding
 from npubench.backends.ncnn.options import HALF_PRECISION_FLAGS, BoardOptions, NcnnGpuOptions, NcnnOptions
 from npubench.backends.ncnn.pnnx import find_pnnx
@@ -36,7 +45,7 @@ _END_EARLIER = "End the model before it, with `outputs` in a workload file, and 
 class NcnnBackend(Backend[NcnnOptionsT]):
     """What the ncnn backends share: one conversion, which real ncnn runs."""
 
-    latency_kind = "measured"
+    latency_kind: LatencyKind = "measured"
     artifact_format = "float"
 
     @classmethod

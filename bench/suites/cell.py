@@ -13,14 +13,14 @@ from npubench.bench.environment import describe_environment
 from npubench.bench.harness.harness import Harness
 from npubench.bench.output_folder import output_folder
 from npubench.bench.progress import Progress
-from npubench.bench.run_files import RESULT_FILE
 from npubench.bench.settings import RunSettings
 from npubench.bench.suites.matrix import SuiteVariant
 from npubench.bench.suites.parcel import unpack
 from npubench.errors import BackendError
 from npubench.locks import lock_folder
 from npubench.reports.own_files import own_files
-from npubench.reports.result import Record, Run, Workload
+from npubench.reports.result import Result, Run, Workload
+from npubench.reports.schemas.base import Record
 from npubench.storage import writing_to
 
 # Not the temporary folder, which may differ from one worker of a host to the next.
@@ -29,7 +29,7 @@ _HOST_LOCK = Path("/tmp/npubench-timing.lock")
 
 @dataclass(frozen=True)
 class CellJob:
-    """What a machine needs to run a cell. `workload` is a parcel, and `labels` an npy."""
+    """What a machine needs to run a cell. `workload` is a parcel, and `labels` an npy of image labels."""
 
     workload: Path
     labels: Path | None
@@ -96,7 +96,7 @@ def run_job(parcel: Path, root: Path, folder: Path | None, progress: Progress) -
 @contextmanager
 def cell_files(folder: Path) -> Iterator[Path]:
     """Where to write the files that then move into a cell's `folder`."""
-    with output_folder(folder, ""), own_files(folder, f"../../{RESULT_FILE}", lazily=True) as scratch:
+    with output_folder(folder, ""), own_files(folder, f"../../{Result.FILE}", lazily=True) as scratch:
         yield scratch
 
 

@@ -10,7 +10,7 @@ from npubench.bench.output_folder import DEFAULT_PARENT, FolderInUseError, outpu
 from npubench.bench.suites.cell import Cell, CellResult
 from npubench.checksums import checksums, seal, unseal
 from npubench.files import replacing
-from npubench.reports.result import Record
+from npubench.reports.schemas.base import Record
 
 
 class _Entry(Record):

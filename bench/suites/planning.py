@@ -18,10 +18,10 @@ from npubench.bench.suites.cell import Cell, CellJob
 from npubench.bench.suites.matrix import SuiteVariant
 from npubench.bench.suites.parcel import pack
 from npubench.bench.workload import prepare
-from npubench.bench.workload.prepared import Labels
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
+from npubench.models.data.picture_labels import PictureLabels
 
 
 def plan_cells(
@@ -41,8 +41,10 @@ def plan_cells(
         names.append(prepared.name)
         summary, uncalibrated = (describe_workload(prepared, calibrated) for calibrated in (True, False))
         parcel = scratch / f"{len(names)}.workload"
-        labels = None if prepared.labels is None else _save(prepared.labels, parcel.with_suffix(".npy"))
-        files = pack(replace(prepared, labels=None, options={}), parcel)
+        # Image labels live in a scratch file, which does not pickle.
+        given = prepared.labels
+        labels = _save(given, parcel.with_suffix(".npy")) if isinstance(given, PictureLabels) else None
+        files = pack(replace(prepared, labels=None if labels else given, options={}), parcel)
         contents = summary.model_dump(mode="json"), repr(prepared.task)
         for index, variant in enumerate(variants, 1):
             settled, option_files = _settle(variant, prepared.options)
@@ -74,7 +76,7 @@ def _stand_ins(variant: SuiteVariant, job: Path) -> Iterator[tuple[Path, Path]]:
             yield path, copy
 
 
-def _save(labels: Labels, path: Path) -> Path:
+def _save(labels: PictureLabels, path: Path) -> Path:
     first = np.asarray(labels[0])
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (len(labels), *first.shape)}
     # Writing through a memory map would die of SIGBUS on a full disk.
