@@ -56,8 +56,8 @@ def quantize(
         quantizer = backend_type(backend)(settings, threads).quant_target()
         if quantizer is None:
             raise InputError(
-                f"{backend} has no integer arithmetic, so there is nothing to quantize. Leave out "
-                f"--backend, or measure it with `bench run --backend {backend}`."
+                f"{backend} runs in float and has no quantizer. Leave out --backend, or measure it with "
+                f"`bench run --backend {backend}`."
             )
         folder, stem = call.folder, re.sub(r"[^\w.-]+", "_", quantizer.file_stem(prepared.name))[:100]
         assert folder

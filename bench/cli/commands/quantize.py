@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from npubench.bench.cli.options.backend import set_option, take_settings
-from npubench.bench.cli.options.common import out_option, progress_option, threads_option
+from npubench.bench.cli.options.common import out_option, threads_option
 from npubench.bench.cli.options.workload import workload_options
 
 _SCHEMES = "symmetric_restricted_range, symmetric_full_range or asymmetric"
@@ -34,15 +34,12 @@ def _setting_flags(command: Any) -> Any:
 
 
 @click.command()
-@click.option(
-    "--backend", default="noe", metavar="NAME", help="A backend with integer arithmetic (default noe)."
-)
+@click.option("--backend", default="noe", metavar="NAME", help="A backend with a quantizer (default noe).")
 @_setting_flags
 @set_option("Another setting of the backend, such as lut_items_in_bits=10.")
 @workload_options
 @threads_option
 @out_option()
-@progress_option
 def command(target: str | None, backend: str, **keywords: Any) -> None:
     """Quantize a model as the vendor's tools would.
 

@@ -67,8 +67,8 @@ def test_it_quantizes_and_runs(tmp_path):
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        ("onnxruntime", "no integer arithmetic"),
-        ("ascend", "no integer arithmetic"),
+        ("onnxruntime", "has no quantizer"),
+        ("ascend", "has no quantizer"),
         ("neo", "no backend 'neo'"),
     ],
 )
