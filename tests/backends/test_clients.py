@@ -7,12 +7,15 @@ from contextlib import closing
 import numpy as np
 
 from npubench.backends.ascend.client import AclDevice, DeviceModel
-from npubench.bench.harness import timing
+from npubench.bench.harness.timing import Stopwatch
 from npubench.bench.vendor_tools.programs.simulators import Simulators
 
 from support.ascend import build_om, scaling
 
-CLIENTS = [*(f"npubench.backends.{vendor}.client" for vendor in ("ascend", "ncnn", "noe")), timing.__name__]
+CLIENTS = [
+    *(f"npubench.backends.{vendor}.client" for vendor in ("ascend", "ncnn", "noe")),
+    Stopwatch.__module__,
+]
 
 
 def test_the_clients_and_the_clock_import_with_numpy_alone():
