@@ -14,8 +14,8 @@ from npubench.models.data.sequence import Run
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.formats import explain_half, half_storage
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, sites_ending_at
-from npubench.quant.analysis.layers import LayerFigures
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layers_ending_at
+from npubench.quant.analysis.layers import LayerMetrics
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, Storage
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 from npubench.quant.targets.ncnn_arm import rules
@@ -41,13 +41,13 @@ class ArmTarget(AnalysisTarget):
         self._ports = {port.name: port for port in session.binding.inputs}
         matches = Names(folder, session.binding).tensors
         self._blobs = {name: each.blob for side in (matches, self._ports) for name, each in side.items()}
-        self.sites, self._steps = input_sites(graph), dict[str, list[ArmLayer]]()
+        self.layers, self._steps = input_sites(graph), dict[str, list[ArmLayer]]()
         earlier = {port.blob: name for name, port in self._ports.items()}
-        for site in sites_ending_at(graph, {*matches, *graph.outputs}):
-            blobs = {self._blobs[name]: name for name in site.outputs if name in matches}
-            self._steps[site.tensor], read = self._leading_to(list(blobs), earlier)
+        for fused in layers_ending_at(graph, {*matches, *graph.outputs}):
+            blobs = {self._blobs[name]: name for name in fused.outputs if name in matches}
+            self._steps[fused.tensor], read = self._leading_to(list(blobs), earlier)
             # pnnx may reorder nodes, so that the layers start from other tensors than the nodes do.
-            self.sites.append(replace(site, inputs=tuple(dict.fromkeys([*site.inputs, *read]))))
+            self.layers.append(replace(fused, inputs=tuple(dict.fromkeys([*fused.inputs, *read]))))
             earlier |= blobs
 
     def _leading_to(self, blobs: list[str], known: Mapping[str, str]) -> tuple[list[ArmLayer], list[str]]:
@@ -68,12 +68,12 @@ class ArmTarget(AnalysisTarget):
         in_fp16 = self._writers[blob].in_fp16 if blob in self._writers else any(x.in_fp16 for x in steps)
         return self._half if in_fp16 and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: FusedLayer) -> Run:
-        if not self._blobs.keys() >= set(site.outputs):
-            return Executor(site.graph(self.graph), threads=1).run
+    def lowered(self, fused: FusedLayer) -> Run:
+        if not self._blobs.keys() >= set(fused.outputs):
+            return Executor(fused.graph(self.graph), threads=1).run
         simulator, wanted = (
-            ArmSimulator(self._steps[site.tensor]),
-            [self._blobs[name] for name in site.outputs],
+            ArmSimulator(self._steps[fused.tensor]),
+            [self._blobs[name] for name in fused.outputs],
         )
 
         def run(feeds: Mapping[str, Array]) -> Tensors:
@@ -82,7 +82,7 @@ class ArmTarget(AnalysisTarget):
             }
             blobs, specs = simulator.run(given, wanted).blobs, self.graph.specs
             return {
-                name: np.array(blobs[self._blobs[name]].reshape(specs[name].shape)) for name in site.outputs
+                name: np.array(blobs[self._blobs[name]].reshape(specs[name].shape)) for name in fused.outputs
             }
 
         return run
@@ -92,8 +92,8 @@ class ArmTarget(AnalysisTarget):
             return to_blob(value, self._ports[name])
         return np.asarray(value, np.float32).reshape(self._shapes[self._blobs[name]])
 
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
-        steps = [step for step in self._steps.get(site.tensor, ()) if step.layer.type != "Split"]
+    def explain(self, fused: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+        steps = [step for step in self._steps.get(fused.tensor, ()) if step.layer.type != "Split"]
         names = ", ".join(step.layer.name for step in steps) or "the first layer"
         masking = f"in the .param this is {names}. The remedies show what masks and options gain."
         usual = explain_half(evidence, masking)
@@ -110,9 +110,9 @@ class ArmTarget(AnalysisTarget):
             return usual
         return Diagnosis(code, message, f"Mask it: {masking}")
 
-    def remedies(self, ranked: Sequence[LayerFigures]) -> Iterator[Ladder]:
+    def remedies(self, ranked: Sequence[LayerMetrics]) -> Iterator[Ladder]:
         options, has_winograd = self._options, any(map(_takes_winograd, self._all_steps))
-        harmful = [layer for layer in ranked if layer.own_ratio]
+        harmful = [layer for layer in ranked if layer.local_ratio]
         for winograd_bit in (NO_WINOGRAD, NO_FP16_ARITHMETIC)[not has_winograd :]:
             counts = [count for count in _MASK_COUNTS if count == 1 or 2 * count <= len(harmful)]
             yield [{"masks": self._masks(harmful[:count], ranked, winograd_bit)} for count in counts]
@@ -129,7 +129,7 @@ class ArmTarget(AnalysisTarget):
             ]
 
     def _masks(
-        self, chosen: Sequence[LayerFigures], layers: Sequence[LayerFigures], winograd_bit: int
+        self, chosen: Sequence[LayerMetrics], layers: Sequence[LayerMetrics], winograd_bit: int
     ) -> str:
         """The masks that are set, with the cheapest that can help each of the `chosen` layers."""
         masks = parse_masks(self._options.masks)
@@ -140,12 +140,14 @@ class ArmTarget(AnalysisTarget):
             if (layer.position, reads_float32) in seen:
                 continue
             seen.add((layer.position, reads_float32))
-            steps = [step for step in self._steps.get(layer.site.tensor, ()) if step.in_fp16]
+            steps = [step for step in self._steps.get(layer.fused.tensor, ()) if step.in_fp16]
             in_arithmetic = [step for step in steps if _obeys_arithmetic_flag(step)]
             # A value that fp16 cannot hold must stay in float32 until a reader has made it smaller.
             is_out_of_range = not (layer.meter.is_mask or layer.meter.activation.sqnr_db >= _IN_RANGE_DB)
             if is_out_of_range:
-                pending += [(x, True) for x in layers if x.site.nodes and layer.site.tensor in x.site.inputs]
+                pending += [
+                    (x, True) for x in layers if x.fused.nodes and layer.fused.tensor in x.fused.inputs
+                ]
             if is_out_of_range or reads_float32 or not in_arithmetic:
                 bits = {step.layer.name: NO_FP16_STORAGE for step in steps}
             else:

@@ -23,7 +23,7 @@ from npubench.files import shown
 from npubench.findings import Finding, name_some
 from npubench.models.executor import Executor
 from npubench.quant.analysis.causes import explain_divergence, explain_worst, first_divergence
-from npubench.quant.analysis.layers import LayerFigures, by_added_error, by_effect
+from npubench.quant.analysis.layers import LayerMetrics, by_added_error, by_sensitivity
 from npubench.quant.analysis.local_errors import measure_local_errors
 from npubench.quant.analysis.sensitivity import affordable_probes, measure_sensitivity
 from npubench.reports.html import write_analysis_report
@@ -63,43 +63,45 @@ def analyze(
         settings, threads = call.options_for(backend, prepared), call.settings.threads
         samples = call.settings.sample_limit(backend, len(prepared.evaluation))
         steps.step(f"Building for {backend}")
-        with open_runner(backend, prepared, settings, call.settings, sweep) as view:
-            survey = LayerComparison(prepared, view, samples, probes or _PROBES)
-            survey.run(threads, steps)
-            ranked, effect_samples = _rank(prepared, view, survey, effects, bool(probes), threads, steps)
-            verdict = survey.card.verdict(survey.findings, view.findings)
+        with open_runner(backend, prepared, settings, call.settings, sweep) as runner:
+            comparison = LayerComparison(prepared, runner, samples, probes or _PROBES)
+            comparison.run(threads, steps)
+            ranked, sensitivity_samples = _rank(
+                prepared, runner, comparison, effects, bool(probes), threads, steps
+            )
+            verdict = comparison.scorecard.verdict(comparison.findings, runner.findings)
             trials, remedies, fix = [], list[Remedy](), None
-            if sweep and view.quantized and view.quantized.statistics:
-                trials = sweep_settings(prepared, view.quantized, samples, threads, steps)
-            if sweep and verdict != "match" and view.target:
-                ladders = list(view.target.remedies([layer for layer, _ in ranked]))
-                search = RemedySearch(backend, settings, view.artifact, prepared, threads)
+            if sweep and runner.quantized and runner.quantized.statistics:
+                trials = sweep_settings(prepared, runner.quantized, samples, threads, steps)
+            if sweep and verdict != "match" and runner.target:
+                ladders = list(runner.target.remedies([layer for layer, _ in ranked]))
+                search = RemedySearch(backend, settings, runner.artifact, prepared, threads)
                 remedies, fix = search.find_remedies(ladders, samples, steps)
 
-        summary = describe_workload(prepared, view.calibrates)
+        summary = describe_workload(prepared, runner.calibrates)
         analysis = Analysis(
             **call.stamp(),
             workload=summary,
             backend=backend,
-            kind=view.kind,
-            options=view.options,
+            kind=runner.kind,
+            options=runner.options,
             samples=samples,
-            probes=list(survey.probes),
+            probes=list(comparison.probes),
             verdict=verdict,
-            outputs=survey.card.outputs(),
-            ranked_by="accumulated" if view.target is None else "effect" if effects else "own",
-            layers=layer_records(ranked, effect_samples),
-            first_divergence=first_divergence(survey.layers, view.diverged_db, prepared.state),
+            outputs=comparison.scorecard.outputs(),
+            ranked_by="accumulated" if runner.target is None else "effect" if effects else "own",
+            layers=layer_records(ranked, sensitivity_samples),
+            first_divergence=first_divergence(comparison.layers, runner.diverged_db, prepared.state),
             sweep=trials,
             remedies=remedies,
             fix=fix,
             findings=[
                 *summary.findings,
-                *view.findings,
-                *survey.findings,
-                *survey.card.findings(),
-                *survey.ranges.findings(),
-                *_notes(prepared, view, sweep),
+                *runner.findings,
+                *comparison.findings,
+                *comparison.scorecard.findings(),
+                *comparison.ranges.findings(),
+                *_notes(prepared, runner, sweep),
             ],
         )
         if call.folder:
@@ -110,35 +112,35 @@ def analyze(
 
 def _rank(
     workload: PreparedWorkload,
-    view: TappedRunner,
-    survey: LayerComparison,
+    runner: TappedRunner,
+    comparison: LayerComparison,
     effects: bool,
     every_probe: bool,
     threads: int,
     progress: Progress,
-) -> tuple[list[tuple[LayerFigures, float]], int]:
-    """The layers with their blame, worst first, and the number of samples behind their effects."""
-    probes = list(survey.probes.values())
-    if view.target is None:
-        floats = Executor(with_taps(view), threads)
+) -> tuple[list[tuple[LayerMetrics, float]], int]:
+    """The layers with their blame, worst first, and the number of samples behind their sensitivities."""
+    probes = list(comparison.probes.values())
+    if runner.target is None:
+        floats = Executor(with_taps(runner), threads)
         for probe in probes:
             clean = probe.feeds | floats.run(probe.feeds)
-            for layer in survey.layers:
-                layer.profile.add(clean[layer.site.tensor])
-        ranked = by_added_error(survey.layers)
-        explain_divergence(ranked, view.diverged_db)
+            for layer in comparison.layers:
+                layer.profile.add(clean[layer.fused.tensor])
+        ranked = by_added_error(comparison.layers)
+        explain_divergence(ranked, runner.diverged_db)
         return ranked, 0
-    layers, samples, states = survey.layers, survey.card.samples, workload.state.values()
-    used = probes[: None if every_probe else affordable_probes(view.target)] if effects else []
-    alone = measure_local_errors(view.target, layers, probes, samples, len(used), threads, progress.step)
+    layers, samples, states = comparison.layers, comparison.scorecard.samples, workload.state.values()
+    used = probes[: None if every_probe else affordable_probes(runner.target)] if effects else []
+    alone = measure_local_errors(runner.target, layers, probes, samples, len(used), threads, progress.step)
     if effects:
-        measure_sensitivity(view.target, layers, used, alone, samples, states, threads, progress.step)
-    ranked = by_effect(layers)
-    explain_worst(view.target, ranked, survey.card.overflows(), view.decodes)
+        measure_sensitivity(runner.target, layers, used, alone, samples, states, threads, progress.step)
+    ranked = by_sensitivity(layers)
+    explain_worst(runner.target, ranked, comparison.scorecard.overflows(), runner.decodes)
     return ranked, len(used)
 
 
-def _notes(workload: PreparedWorkload, view: TappedRunner, sweep: bool) -> Iterator[Finding]:
+def _notes(workload: PreparedWorkload, runner: TappedRunner, sweep: bool) -> Iterator[Finding]:
     if workload.reference.digest != workload.model.digest:
         yield Finding(
             "layers-against-model",
@@ -146,13 +148,13 @@ def _notes(workload: PreparedWorkload, view: TappedRunner, sweep: bool) -> Itera
             "model in float.",
             "note",
         )
-    if sweep and view.quantized and not view.quantized.statistics:
+    if sweep and runner.quantized and not runner.quantized.statistics:
         yield Finding("no-sweep", "Saved ranges hold no statistics, so no other settings were tried.", "note")
     skipped = [
         node.name
-        for site in (view.target.sites if view.target else ())
-        for node in site.nodes
-        if not site.tensor and any(name not in view.graph.specs for name in node.outputs if name)
+        for fused in (runner.target.layers if runner.target else ())
+        for node in fused.nodes
+        if not fused.tensor and any(name not in runner.graph.specs for name in node.outputs if name)
     ]
     if skipped:
         yield Finding(

@@ -19,7 +19,7 @@ from npubench.models.data.sequence import StateFeedback
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.analysis.isolation import Probe
-from npubench.quant.analysis.layers import LayerFigures
+from npubench.quant.analysis.layers import LayerMetrics
 from npubench.quant.analysis.meters import LayerMeter
 from npubench.quant.calibration.input_ranges import RangeCheck
 from npubench.quant.judge import FloatAnswer, float_answers
@@ -31,27 +31,32 @@ _WORST_PROBES = 2
 _Item = TypeVar("_Item")
 
 
-def with_taps(view: TappedRunner) -> Graph:
+def with_taps(runner: TappedRunner) -> Graph:
     """The float model, giving each fused layer's output too."""
-    return view.graph.subgraph(
-        dict.fromkeys([*view.graph.outputs, *(x.tensor for x in view.sites if x.nodes)])
+    return runner.graph.subgraph(
+        dict.fromkeys([*runner.graph.outputs, *(x.tensor for x in runner.layers if x.nodes)])
     )
 
 
 class LayerComparison:
     """A backend's outputs and layers measured against the float model's."""
 
-    def __init__(self, workload: PreparedWorkload, view: TappedRunner, samples: int, probes: int) -> None:
-        self._workload, self._view, self._samples, self._count = workload, view, samples, min(probes, samples)
-        self.card = Scorecard(workload)
+    def __init__(self, workload: PreparedWorkload, runner: TappedRunner, samples: int, probes: int) -> None:
+        self._workload, self._runner, self._samples, self._count = (
+            workload,
+            runner,
+            samples,
+            min(probes, samples),
+        )
+        self.scorecard = Scorecard(workload)
         self.layers = [
-            LayerFigures(
-                site, position, LayerMeter(view.target.storage(site.tensor) if view.target else None)
+            LayerMetrics(
+                fused, position, LayerMeter(runner.target.storage(fused.tensor) if runner.target else None)
             )
-            for position, site in enumerate(view.sites)
+            for position, fused in enumerate(runner.layers)
         ]
-        self.ranges = RangeCheck(view.input_ranges)
-        #: Those that bear on the verdict, besides the card's.
+        self.ranges = RangeCheck(runner.input_ranges)
+        #: Those that bear on the verdict, besides the scorecard's.
         self.findings: list[Finding] = []
         self._spread = {int((n + 0.5) * samples / self._count) for n in range(self._count)}
         self._kept: dict[int, Probe] = {}
@@ -59,14 +64,14 @@ class LayerComparison:
 
     def run(self, threads: int, progress: Progress) -> None:
         """Run every sample through both models, and measure the outputs and each layer."""
-        workload, view = self._workload, self._view
+        workload, runner = self._workload, self._runner
         each, state = threads_for_each(workload.model.graph, threads), StateFeedback(workload.state)
         is_own_reference = workload.reference.digest == workload.model.digest
         reference = None if is_own_reference else Executor(workload.reference.graph, threads)
         reference_state = StateFeedback(workload.state)
 
         def on_backend(sample: Sample) -> tuple[Sample, Inspection]:
-            seen = view.tapped(sample, state.inputs(sample))
+            seen = runner.tapped(sample, state.inputs(sample))
             state.update(seen.tensors)
             return sample, seen
 
@@ -74,9 +79,9 @@ class LayerComparison:
             """Side by side, each model runs ahead in a thread of its own while this one measures."""
             return map_in_order(lambda _: next(items), range(self._samples), 1) if each < threads else items
 
-        untapped = prefetch(view.start, next(iter(workload.evaluation)))
+        untapped = prefetch(runner.start, next(iter(workload.evaluation)))
         answers = ahead(
-            float_answers(Executor(with_taps(view), each).run, workload.evaluation, workload.state)
+            float_answers(Executor(with_taps(runner), each).run, workload.evaluation, workload.state)
         )
         answers = chain([next(answers)], answers)
         first_outputs, tapped = untapped(), ahead(map(on_backend, workload.evaluation))
@@ -87,15 +92,15 @@ class LayerComparison:
             if index == 0:
                 self.findings += _observer_findings(first_outputs, seen.tensors)
             wanted = reference_state.run(reference.run, sample) if reference else clean
-            self.card.add(FloatAnswer(answer.sample, wanted), seen.tensors)
-            self.card.add_overflows(seen.overflows)
+            self.scorecard.add(FloatAnswer(answer.sample, wanted), seen.tensors)
+            self.scorecard.add_overflows(seen.overflows)
             self.ranges.add(sample.feeds)
             for layer in self.layers:
-                name, found = layer.site.tensor, seen.tensors[layer.site.tensor]
-                layer.meter.add(clean[name], view.target.real(name, found) if view.target else found)
+                name, found = layer.fused.tensor, seen.tensors[layer.fused.tensor]
+                layer.meter.add(clean[name], runner.target.real(name, found) if runner.target else found)
             self._consider(index, clean, seen.tensors)
             del answer, clean, wanted, seen
-        view.release()
+        runner.release()
 
     @property
     def probes(self) -> dict[int, Probe]:
@@ -110,14 +115,14 @@ class LayerComparison:
         return sorted(self._errors, key=lambda index: -self._errors[index])[:_WORST_PROBES]
 
     def _consider(self, index: int, clean: Tensors, seen: Tensors) -> None:
-        graph = self._view.graph
+        graph = self._runner.graph
         sqnrs = [
             distance(clean[x], seen[x]).sqnr_db for x in graph.outputs if clean[x].shape == seen[x].shape
         ]
         self._errors[index] = max((inf if np.isnan(sqnr) else -sqnr for sqnr in sqnrs), default=0)
         # Copies, because an output keeps all of its session's memory.
         self._kept[index] = Probe(
-            {x: clean[x].copy() for x in graph.inputs}, {x: seen[x] for x in self._view.decodes}
+            {x: clean[x].copy() for x in graph.inputs}, {x: seen[x] for x in self._runner.decodes}
         )
         self._errors = {index: self._errors[index] for index in self._worst()}
         self._kept = {i: probe for i, probe in self._kept.items() if i in self._spread or i in self._errors}

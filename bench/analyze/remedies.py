@@ -59,14 +59,14 @@ class RemedySearch:
             with closing(backend.load(artifact)) as session:
                 inspector = backend.inspect(artifact)
                 overflows = (lambda feeds: inspector.run(feeds).overflows) if inspector else None
-                card = Scorecard(self._workload).score(answers, session.run, overflows)
+                scorecard = Scorecard(self._workload).score(answers, session.run, overflows)
         estimate = artifact.estimate
         return Remedy(
             settings=[f"{self._backend}.{key}={value}" for key, value in changes.items()],
-            sqnr_db=finite_or_none(worst_output(card).total.sqnr_db),
-            verdict=card.verdict(),
+            sqnr_db=finite_or_none(worst_output(scorecard).total.sqnr_db),
+            verdict=scorecard.verdict(),
             estimate=ChipEstimate.model_validate(estimate, from_attributes=True) if estimate else None,
-            samples=card.samples,
+            samples=scorecard.samples,
         )
 
     def find_remedies(

@@ -17,7 +17,7 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, sites_ending_at
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layers_ending_at
 from npubench.quant.analysis.quantized import QuantAnalysis
 from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.calibration.input_ranges import Bounds
@@ -36,12 +36,12 @@ def threads_for_each(graph: Graph, threads: int) -> int:
 class TappedRunner(ABC):
     """A backend that gives the output of each fused layer as it runs.
 
-    `sites` have a float output, and `graph` computes them in float. With no `target`, a layer cannot be run
+    `layers` have a float output, and `graph` computes them in float. With no `target`, a layer cannot be run
     alone. An SQNR under `diverged_db` is more than the backend's number format explains.
     """
 
     graph: Graph
-    sites: list[FusedLayer]
+    layers: list[FusedLayer]
     target: AnalysisTarget | None = None
     #: The `target`, where it is a quantizer's plan.
     quantized: QuantAnalysis | None = None
@@ -92,7 +92,7 @@ class _PlanRunner(TappedRunner):
     def __init__(self, backend: Backend[Any], analysis: QuantAnalysis) -> None:
         backend.probe()
         self.target = self.quantized = analysis
-        self.graph, self.sites = analysis.graph, [site for site in analysis.sites if site.tensor]
+        self.graph, self.layers = analysis.graph, [fused for fused in analysis.layers if fused.tensor]
         self.kind, self.findings = backend.latency_kind, analysis.quantizer.findings(analysis.plan)
         stated = backend.options.model_dump(mode="json", exclude_none=True)
         self.options = stated | analysis.plan.describe_settings()
@@ -105,7 +105,7 @@ class _PlanRunner(TappedRunner):
         self._tapped: Run | None = None
 
     def start(self, sample: Sample) -> Tensors:
-        taps = [site.tensor for site in self.sites if site.nodes]
+        taps = [fused.tensor for fused in self.layers if fused.nodes]
         plain, self._tapped = self.quantized.load_tapped(taps, self._threads)
         return plain(sample.feeds)
 
@@ -130,13 +130,13 @@ class _WorkerRunner(TappedRunner):
         self.input_ranges = lane.compiled.input_ranges if self.calibrates else {}
         self.decodes = lane.loaded.decodes
         if self.target:
-            self.sites = [site for site in self.target.sites if site.tensor]
-            self._taps = list(dict.fromkeys([*(site.tensor for site in self.sites), *graph.outputs]))
+            self.layers = [fused for fused in self.target.layers if fused.tensor]
+            self._taps = list(dict.fromkeys([*(fused.tensor for fused in self.layers), *graph.outputs]))
             return
         self._taps = list(dict.fromkeys([*graph.inputs, *graph.producers(), *graph.outputs]))
         stored = self.tapped(next(iter(workload.evaluation)), {}).tensors
-        inputs = [site for site in input_sites(graph) if site.tensor in stored]
-        self.sites = [site for site in (*inputs, *sites_ending_at(graph, stored)) if site.tensor]
+        inputs = [fused for fused in input_sites(graph) if fused.tensor in stored]
+        self.layers = [fused for fused in (*inputs, *layers_ending_at(graph, stored)) if fused.tensor]
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:
         seen = self._lane.worker.call(Host.inspect, self._lane.feeds(sample) | state, self._taps)

@@ -43,7 +43,10 @@ def open_columns(
     samples: int,
     available: int,
 ) -> dict[str, Column]:
-    """The board may have run the first `samples`, or all that are `available`."""
+    """Each output's samples, in the type that the sizes of its files imply.
+
+    The board may have run the first `samples`, or all that are `available`.
+    """
     lengths = {name: [_length(part) for part in parts] for name, parts in found.items()}
 
     def column(name: str, saved_as: str) -> Column | None:

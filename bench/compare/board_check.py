@@ -52,7 +52,7 @@ class BoardCheck:
         formats: Mapping[str, Quantization],
     ) -> None:
         self._workload, self._lane, self._columns, self._formats = workload, lane, columns, formats
-        self.card = Scorecard(workload, list(columns))
+        self.scorecard = Scorecard(workload, list(columns))
         self.simulator, self.against_simulator = (dict.fromkeys(columns, Distance()) for _ in range(2))
         self._first: list[Sample] = []
         self._stored, self._floats, self._simulated = (defaultdict[str, list[Array]](list) for _ in range(3))
@@ -75,7 +75,7 @@ class BoardCheck:
                     self._stored[name].append(stored)
                     self._floats[name].append(floats[name])
                     self._simulated[name].append(simulated[name])
-            self.card.add(answer, board)
+            self.scorecard.add(answer, board)
             self._first += [sample] * (index < kept)
 
     def tolerance(self, name: str) -> float:
@@ -89,7 +89,9 @@ class BoardCheck:
         in_float, in_simulator = (
             not isfinite(totals[name].signal) for totals in (self.simulator, self.against_simulator)
         )
-        return explain_non_finite(count, self._columns[name].size * self.card.samples, in_float, in_simulator)
+        return explain_non_finite(
+            count, self._columns[name].size * self.scorecard.samples, in_float, in_simulator
+        )
 
     def explanations(self) -> dict[str, Explanation]:
         """For each output, the likeliest mistakes, if any, and the error that remains."""
@@ -126,7 +128,7 @@ class BoardCheck:
         workload = self._workload
         board = {name: real_values(values, self._formats.get(name)) for name, values in stored.items()}
         for spec in (spec for spec in workload.model.graph.input_specs if spec.name not in workload.state):
-            # A backend that decodes pictures takes no tensor to change.
+            # A backend that decodes images takes no tensor to change.
             mistakes = input_mistakes(spec, self._formats.get(spec.name))
             for cause, change in () if spec.name in self._lane.loaded.decodes else mistakes:
                 results, state = [], StateFeedback(workload.state)

@@ -159,9 +159,9 @@ def compare_with(
         _output(
             x, check, explanations[x.name], _read_as(columns[x.name], formats.get(x.name), x.name in stated)
         )
-        for x in check.card.outputs()
+        for x in check.scorecard.outputs()
     ]
-    summary, observed = describe_workload(workload, lane.description.calibrates), check.card.findings()
+    summary, observed = describe_workload(workload, lane.description.calibrates), check.scorecard.findings()
     if missing := [name for name in graph.outputs if name not in columns]:
         observed.append(Finding("missing-outputs", f"Not compared: {name_some(missing)}.", "note"))
     return Comparison(
@@ -174,7 +174,7 @@ def compare_with(
         options=lane.description.options,
         samples=samples,
         agreement=max((output.agreement for output in outputs), key=_BY_CONCERN.index),
-        verdict=check.card.verdict(),
+        verdict=check.scorecard.verdict(),
         outputs=outputs,
         findings=[*summary.findings, *observed],
     )

@@ -17,7 +17,10 @@ _LARGEST_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class BoardTiming:
-    """`value` is milliseconds for one run, or samples a second if `is_fps`. `origin` is for messages."""
+    """One model's time on a user's board.
+
+    `value` is milliseconds for one run, or samples a second if `is_fps`. `origin` is for messages.
+    """
 
     origin: str
     target: str
@@ -41,7 +44,7 @@ class _Summary(BaseModel):
 
 
 def read_timings(argument: str) -> list[BoardTiming]:
-    """`argument` is a CSV, a summary, or TARGET=SUMMARY."""
+    """The timings in a CSV, an ais_bench summary, or TARGET=SUMMARY."""
     target, _, file = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
     path = Path(file).expanduser()
     text = read_text(path)
@@ -56,6 +59,7 @@ def read_timings(argument: str) -> list[BoardTiming]:
 
 
 def read_text(path: Path) -> str:
+    """A file of timings as text, in any Unicode encoding."""
     try:
         if path.stat().st_size > _LARGEST_BYTES:
             raise InputError(f"{path} is over the limit of {_LARGEST_BYTES >> 20} MB for timings.")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from npubench.quant.analysis.formats import overflow_cause
-from npubench.quant.analysis.layers import LayerFigures, worst_few
+from npubench.quant.analysis.layers import LayerMetrics, worst_few
 from npubench.quant.analysis.losses import noise_ratio
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
 from npubench.quant.core.float16 import FP16_MAX
@@ -21,23 +21,24 @@ _FULL_PRECISION = "Run again with the backend's half-precision settings off (`be
 
 def explain_worst(
     target: AnalysisTarget,
-    ranked: Sequence[tuple[LayerFigures, float]],
+    ranked: Sequence[tuple[LayerMetrics, float]],
     overflows: Mapping[str, int],
     decoded: Collection[str],
 ) -> None:
+    """Give each of the worst layers its cause. `decoded` are the inputs that the chip preprocesses."""
     for layer in worst_few(ranked):
-        if layer.site.tensor in decoded:
+        if layer.fused.tensor in decoded:
             layer.cause = _PREPROCESSING
         else:
-            layer.cause = target.explain(layer.site, _evidence(layer, overflows.get(layer.site.name, 0)))
+            layer.cause = target.explain(layer.fused, _evidence(layer, overflows.get(layer.fused.name, 0)))
 
 
-def _evidence(layer: LayerFigures, overflows: int) -> LayerEvidence:
+def _evidence(layer: LayerMetrics, overflows: int) -> LayerEvidence:
     meter, storage = layer.meter, layer.meter.storage or _UNROUNDED
-    if layer.loss:
-        whole, of_storage, of_clipping = layer.loss.ratio, layer.storage_loss, layer.clipping_loss
+    if layer.sensitivity:
+        whole, of_storage, of_clipping = layer.sensitivity.ratio, layer.storage_loss, layer.clipping_loss
     else:
-        whole, of_storage = layer.own.mse if layer.own else 0, meter.activation.mse
+        whole, of_storage = layer.local.mse if layer.local else 0, meter.activation.mse
         # Rounding alone gives a mean squared error of step^2 / 12.
         of_clipping = of_storage - storage.step**2 / 12 if meter.clipping_rate else 0
     return LayerEvidence(
@@ -51,15 +52,19 @@ def _evidence(layer: LayerFigures, overflows: int) -> LayerEvidence:
     )
 
 
-def first_divergence(layers: Sequence[LayerFigures], below_db: float, states: Collection[str]) -> str | None:
-    """A state carries a late layer's error to the early ones, so a sequence's first frame is asked first."""
-    layers = [layer for layer in layers if not layer.meter.is_mask and layer.site.tensor not in states]
+def first_divergence(layers: Sequence[LayerMetrics], below_db: float, states: Collection[str]) -> str | None:
+    """The name of the first layer whose accumulated SQNR is under `below_db`.
+
+    A state carries a late layer's error to the early ones, so a sequence's first frame is asked first.
+    """
+    layers = [layer for layer in layers if not layer.meter.is_mask and layer.fused.tensor not in states]
     errors = [(layer, layer.meter.first_sample) for layer in layers if states]
     errors += [(layer, layer.meter.accumulated) for layer in layers]
-    return next((layer.site.name for layer, found in errors if not found.sqnr_db >= below_db), None)
+    return next((layer.fused.name for layer, found in errors if not found.sqnr_db >= below_db), None)
 
 
-def explain_divergence(ranked: Sequence[tuple[LayerFigures, float]], below_db: float) -> None:
+def explain_divergence(ranked: Sequence[tuple[LayerMetrics, float]], below_db: float) -> None:
+    """Give a cause to the worst layers of a backend that cannot run a layer alone."""
     for layer in worst_few(ranked):
         if layer.accumulated_ratio <= noise_ratio(below_db):
             continue

@@ -45,6 +45,7 @@ class FusedLayer:
 
 
 def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> FusedLayer:
+    """Some nodes as a fused layer that stores `outputs`."""
     inner = {name for node in nodes for name in node.outputs}
     reads = dict.fromkeys(name for node in nodes for name in node.reads)
     inputs = tuple(name for name in reads if name not in inner and name not in graph.constants)
@@ -54,16 +55,17 @@ def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable
 
 
 def input_sites(graph: Graph) -> list[FusedLayer]:
+    """Each float input as a layer with no nodes, which its quantization is charged to."""
     return [
         FusedLayer(name, (), (name,), (name,), name) for name in graph.inputs if _is_measurable(graph, name)
     ]
 
 
-def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[FusedLayer]:
+def layers_ending_at(graph: Graph, stored: Collection[str]) -> list[FusedLayer]:
     """Each stored tensor with the nodes that lead to it from the stored tensors before."""
     producers = graph.producers()
     position = {node.name: index for index, node in enumerate(graph.nodes)}
-    sites = []
+    fused_layers = []
     for last in graph.nodes:
         if outputs := [name for name in last.outputs if name in stored]:
             found, pending = {last.name: last}, [last]
@@ -73,14 +75,14 @@ def sites_ending_at(graph: Graph, stored: Collection[str]) -> list[FusedLayer]:
                         found[producers[name].name] = producers[name]
                         pending.append(producers[name])
             nodes = sorted(found.values(), key=lambda node: position[node.name])
-            sites.append(layer_site(graph, nodes[0].name, nodes, outputs))
-    return sites
+            fused_layers.append(layer_site(graph, nodes[0].name, nodes, outputs))
+    return fused_layers
 
 
 def _is_measurable(graph: Graph, name: str) -> bool:
     return name in graph.specs and graph.specs[name].is_float and graph.specs[name].size > 0
 
 
-def last_readers(sites: Sequence[FusedLayer]) -> dict[str, int]:
-    """The index of the site after which each tensor is no longer read."""
-    return {name: index for index, site in enumerate(sites) for name in site.inputs}
+def last_readers(fused_layers: Sequence[FusedLayer]) -> dict[str, int]:
+    """The index of the layer after which each tensor is no longer read."""
+    return {name: index for index, fused in enumerate(fused_layers) for name in fused.inputs}

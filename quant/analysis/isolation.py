@@ -32,18 +32,23 @@ def weights(probes: Sequence[Probe], samples: int) -> list[int]:
     return [1 if probe.is_worst else typical for probe in probes]
 
 
-def with_own_error(
-    target: AnalysisTarget, site: FusedLayer, in_float: Run, lowered: Run | None, clean: Tensors, probe: Probe
+def with_local_error(
+    target: AnalysisTarget,
+    fused: FusedLayer,
+    in_float: Run,
+    lowered: Run | None,
+    clean: Tensors,
+    probe: Probe,
 ) -> Tensors:
     """The layer's outputs with its local error alone.
 
     `clean` holds the float model's values of its inputs and outputs. An input has no `lowered`.
     """
-    given = stored(target, {name: clean[name] for name in site.inputs})
+    given = stored(target, {name: clean[name] for name in fused.inputs})
     if lowered is None:
         return {name: probe.decoded.get(name, values) for name, values in given.items()}
     found, wanted = lowered(given), in_float(given)
-    return {name: moved(clean[name], wanted[name], found[name]) for name in site.outputs}
+    return {name: moved(clean[name], wanted[name], found[name]) for name in fused.outputs}
 
 
 def stored(target: AnalysisTarget, tensors: Tensors) -> Tensors:
@@ -64,7 +69,7 @@ def clipped(target: AnalysisTarget, tensors: Tensors) -> Tensors:
 
 @np.errstate(all="ignore")
 def moved(values: Array, start: Array, end: Array) -> Array:
-    """`values` plus the error that took `start` to `end`."""
+    """Add to `values` the error that took `start` to `end`."""
     if values.dtype.kind != "f":
         return values
     # In this order, a saturated `end` is not lost beside huge values.

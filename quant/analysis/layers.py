@@ -18,19 +18,20 @@ _LEAST_SHARE_EXPLAINED = 0.02
 
 
 @dataclass
-class LayerFigures:
-    """`loss` is the effect on the outputs. Unless `measured`, it is the layer's part of a group's.
+class LayerMetrics:
+    """All that is measured of one fused layer.
 
-    For the worst layers, `storage_loss` is the ratio that storing the output gives alone, and `clipping_loss`
-    that of clipping it.
+    `local` is its local error, and `sensitivity` what the outputs lose by that alone. Unless `measured`, that
+    is the layer's part of a group's. For the worst layers, `storage_loss` is the ratio that storing the
+    output gives alone, and `clipping_loss` that of clipping it.
     """
 
-    site: FusedLayer
+    fused: FusedLayer
     position: int
     meter: LayerMeter
-    own: Distance | None = None
+    local: Distance | None = None
     weight: Distance | None = None
-    loss: Loss | None = None
+    sensitivity: Loss | None = None
     measured: bool = True
     storage_loss: float = 0.0
     clipping_loss: float = 0.0
@@ -38,47 +39,51 @@ class LayerFigures:
 
     @cached_property
     def profile(self) -> Profile:
-        """Of the probes, in bins that span every sample's values."""
+        """The probes' histogram, in bins that span every sample's values."""
         return Profile(self.meter.low, self.meter.high)
 
     @property
-    def own_ratio(self) -> float:
-        return noise_ratio(self.own.sqnr_db) if self.own and not self.meter.is_mask else 0.0
+    def local_ratio(self) -> float:
+        """The local error's energy over the signal's."""
+        return noise_ratio(self.local.sqnr_db) if self.local and not self.meter.is_mask else 0.0
 
     @property
     def accumulated_ratio(self) -> float:
+        """The accumulated error's energy over the signal's."""
         return 0.0 if self.meter.is_mask else noise_ratio(self.meter.accumulated.sqnr_db)
 
 
 def shares(amounts: Sequence[float]) -> list[float]:
-    """Infinite amounts share everything."""
+    """Each amount's share of the sum. Infinite amounts share everything."""
     amounts = [float(isinf(x)) for x in amounts] if inf in amounts else amounts
     total = sum(amounts)
     return [x / total if total else 0.0 for x in amounts]
 
 
-def by_effect(layers: Sequence[LayerFigures]) -> list[tuple[LayerFigures, float]]:
-    """Each layer with its effect, or with its own error if that is all there is. Worst, then earliest,
-    first."""
-    amounts = [(layer, layer.loss.ratio if layer.loss else layer.own_ratio) for layer in layers]
+def by_sensitivity(layers: Sequence[LayerMetrics]) -> list[tuple[LayerMetrics, float]]:
+    """Each layer with its sensitivity, or failing that its local error: worst, then earliest, first."""
+    amounts = [
+        (layer, layer.sensitivity.ratio if layer.sensitivity else layer.local_ratio) for layer in layers
+    ]
     return sorted(amounts, key=lambda pair: -pair[1])
 
 
-def by_added_error(layers: Sequence[LayerFigures]) -> list[tuple[LayerFigures, float]]:
+def by_added_error(layers: Sequence[LayerMetrics]) -> list[tuple[LayerMetrics, float]]:
     """Each layer with how much it adds to the error that reaches it, worst first."""
     reaching: dict[str, float] = {}
     added = []
     for layer in layers:
         before, after = (
-            max((reaching.get(x, 0.0) for x in layer.site.inputs), default=0.0),
+            max((reaching.get(x, 0.0) for x in layer.fused.inputs), default=0.0),
             layer.accumulated_ratio,
         )
         added.append((layer, after - before if after > before else 0.0))
-        reaching |= dict.fromkeys(layer.site.outputs, after)
+        reaching |= dict.fromkeys(layer.fused.outputs, after)
     return sorted(added, key=lambda pair: -pair[1])
 
 
-def worst_few(ranked: Sequence[tuple[LayerFigures, float]]) -> list[LayerFigures]:
+def worst_few(ranked: Sequence[tuple[LayerMetrics, float]]) -> list[LayerMetrics]:
+    """The layers that are worth explaining."""
     parts = shares([amount for _, amount in ranked])
     return [
         layer

@@ -1,4 +1,4 @@
-"""What the outputs lose, as one figure that a high cosine cannot hide."""
+"""What the outputs lose, as one metric that a high cosine cannot hide."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from math import inf, isnan
 import numpy as np
 
 from npubench.models.graph import Array, Graph
-from npubench.quant.metrics.outputs import Channels, Distance, blocks, channel_axis, distance, is_score_vector
+from npubench.quant.metrics.outputs import Channels, Distance, channel_axis, distance, is_score_vector
 
 # More than a box and its scores would have.
 _MANY_CLASSES = 16
@@ -15,8 +15,11 @@ _MANY_CLASSES = 16
 
 @dataclass(frozen=True)
 class Loss:
-    """`ratio` is the error's energy over the signal's, and infinite where the output is not finite. It is
-    that of `channel`, if one that carries something is mostly error."""
+    """What the output that suffers most loses.
+
+    `ratio` is the error's energy over the signal's, and infinite where the output is not finite. It is that
+    of `channel`, if one that carries something is mostly error.
+    """
 
     ratio: float = 0.0
     output: str = ""
@@ -24,17 +27,22 @@ class Loss:
 
 
 def noise_ratio(sqnr_db: float | None) -> float:
+    """An SQNR as the error's energy over the signal's. It is infinite for NaN and None."""
     if sqnr_db is None or isnan(sqnr_db):
         return inf
     return 0.0 if sqnr_db >= 200 else float(10 ** (-sqnr_db / 10))
 
 
 def repeated(found: Distance, times: int) -> Distance:
+    """A distance as if it had been measured on `times` as many samples."""
     return Distance(found.samples * times, found.cosines * times, found.noise * times, found.signal * times)
 
 
 class LossMeter:
-    """A state counts only where nothing else changes, since it matters by what it does to other outputs."""
+    """Sums the outputs' error over the probes.
+
+    A state counts only where nothing else changes, since it matters by what it does to other outputs.
+    """
 
     def __init__(self, graph: Graph, states: Collection[str]) -> None:
         self._states = states
@@ -48,16 +56,15 @@ class LossMeter:
 
     @np.errstate(all="ignore")
     def add(self, clean: Mapping[str, Array], changed: Mapping[str, Array], weight: int) -> None:
+        """Add the outputs that have `changed`, for a probe that stands for `weight` samples."""
         for name, candidate in changed.items():
             reference = clean[name]
             # Where a shape follows the data, another shape is another answer altogether.
             candidate = candidate if candidate.shape == reference.shape else 0 * reference
-            self._totals[name] += repeated(distance(reference, candidate), weight)
-            if channels := self._channels.get(name):
-                for wanted, found in blocks(reference, candidate, axis=channels.axis):
-                    channels.add(wanted, found, found - wanted)
+            self._totals[name] += repeated(distance(reference, candidate, self._channels.get(name)), weight)
 
     def loss(self) -> Loss:
+        """The worst output's loss so far."""
         losses = [self._loss(name) for name, total in self._totals.items() if total.samples]
         shown = [loss for loss in losses if loss.output not in self._states]
         return max(

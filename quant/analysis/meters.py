@@ -1,4 +1,4 @@
-"""What is measured of one layer's output, sample by sample, in constant memory."""
+"""A layer's error and histogram, measured sample by sample in constant memory."""
 
 from math import inf, isfinite, sqrt
 from threading import Lock
@@ -17,8 +17,10 @@ _FEWEST_FOR_PILLOW = 1 << 16
 
 
 class Baseline:
-    """A float tensor to measure others against. This is `metrics.distance` at several times the speed: the
-    error is summed by itself, in pieces that stay in cache, so float32 is enough."""
+    """A float tensor to measure others against, at several times the speed of `metrics.distance`.
+
+    The error is summed by itself, in pieces that stay in cache, so float32 is enough.
+    """
 
     @np.errstate(all="ignore")
     def __init__(self, values: Array) -> None:
@@ -48,7 +50,7 @@ def _dot(a: Array, b: Array) -> float:
 
 
 class LayerMeter:
-    """The figures that cover every sample."""
+    """One layer's accumulated error, range and clipping, over every sample."""
 
     def __init__(self, storage: Storage | None) -> None:
         self.storage = storage
@@ -86,7 +88,10 @@ class LayerMeter:
 
 
 class Profile:
-    """`counts` are of equal bins from `low` to `high`, and empty if those are not finite."""
+    """A layer's histogram, and the typical size of each channel's values.
+
+    `counts` are of equal bins from `low` to `high`, and empty if those are not finite.
+    """
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high = low, high if high > low else low + max(1, abs(low))

@@ -35,22 +35,22 @@ class QuantAnalysis(AnalysisTarget):
     def __init__(self, target: QuantTarget, plan: QuantPlan, statistics: dict[str, Statistics]) -> None:
         self.quantizer, self.plan, self.statistics, self.graph = target, plan, statistics, plan.network.graph
         layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
-        self.sites = [*input_sites(self.graph), *layers]
-        self._steps = dict(zip((site.outputs for site in layers), plan.steps, strict=True))
-        ports = {name: plan.port(name) for site in self.sites for name in site.outputs}
+        self.layers = [*input_sites(self.graph), *layers]
+        self._steps = dict(zip((fused.outputs for fused in layers), plan.steps, strict=True))
+        ports = {name: plan.port(name) for fused in self.layers for name in fused.outputs}
         self._storages = {name: _storage(port) for name, port in ports.items()}
         self._inner = {x: ports[x] for x in ports.keys() - {*self.graph.inputs, *self.graph.outputs}}
 
     def storage(self, tensor: str) -> Storage | None:
         return self._storages.get(tensor)
 
-    def lowered(self, site: FusedLayer) -> Run:
-        return self.load(self.plan.only(self._steps[site.outputs]), threads=1)
+    def lowered(self, fused: FusedLayer) -> Run:
+        return self.load(self.plan.only(self._steps[fused.outputs]), threads=1)
 
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+    def explain(self, fused: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         if not evidence.storage.step:
             return explain_half(evidence, "see `bench backends --settings`.")
-        if site.nodes and not evidence.from_storage:
+        if fused.nodes and not evidence.from_storage:
             message = "Its weights and integer arithmetic lose more than the rounding of its output does."
             return Diagnosis("arithmetic", message, _ADVICE.wider.capitalize())
         return explain_integers(evidence, _ADVICE)

@@ -1,4 +1,4 @@
-"""Each layer's effect on the outputs, within a budget that grows only as fast as the model."""
+"""The outputs' sensitivity to each layer, within a budget that grows only as fast as the model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from typing import Literal
 
 from npubench.models.graph import Tensors
 from npubench.quant.analysis.isolation import Probe, clipped, moved, stored, weights
-from npubench.quant.analysis.layers import LayerFigures, Report, by_effect, shares, worst_few
+from npubench.quant.analysis.layers import LayerMetrics, Report, by_sensitivity, shares, worst_few
 from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.losses import Loss, LossMeter
 from npubench.quant.analysis.target import AnalysisTarget
@@ -20,21 +20,23 @@ from npubench.quant.threads import map_in_order
 _WORK = 5.5e11
 _FEWEST_RUNS_OF_A_PROBE = 64
 _FEWEST_PROBES = 2
+_PARTS = 8
+
 #: Layers that are measured together, by index.
 Group = tuple[int, ...]
 
-_PARTS = 8
 #: A layer's whole error, what storing its output does, or what clipping alone does.
-Part = Literal["own", "storage", "clipping"]
+Part = Literal["local", "storage", "clipping"]
 
 
 def affordable_probes(target: AnalysisTarget) -> int:
-    return max(_FEWEST_PROBES, int(_WORK / float_work(target.graph)) // max(len(target.sites), 1))
+    """How many probes the budget takes through one rerun for each layer."""
+    return max(_FEWEST_PROBES, int(_WORK / float_work(target.graph)) // max(len(target.layers), 1))
 
 
 def measure_sensitivity(
     target: AnalysisTarget,
-    layers: Sequence[LayerFigures],
+    layers: Sequence[LayerMetrics],
     probes: Sequence[Probe],
     alone: Sequence[Tensors],
     samples: int,
@@ -42,8 +44,11 @@ def measure_sensitivity(
     threads: int,
     report: Report,
 ) -> None:
-    """Fills in the layers' losses. `alone` is what `measure_own_errors` gave for `probes`."""
-    indices = [index for index, site in enumerate(target.sites) if site.tensor]
+    """Sensitivity analysis, one layer at a time: fill in what the outputs lose by each local error alone.
+
+    `alone` is what `measure_local_errors` gave for `probes`.
+    """
+    indices = [index for index, fused in enumerate(target.layers) if fused.tensor]
     at = dict(zip(indices, layers, strict=True))
     suspects = [index for index, layer in at.items() if _has_error(layer)]
     allowed = max(_FEWEST_RUNS_OF_A_PROBE, int(_WORK / float_work(target.graph)) // len(probes))
@@ -54,15 +59,15 @@ def measure_sensitivity(
         report("Measuring effects on the outputs", min(next(done), total), total)
 
     def measure(groups: list[Group]) -> dict[Group, float]:
-        found.update(reruns.losses([(group, "own") for group in groups], on_run))
-        return {group: found[group, "own"].ratio for group in groups}
+        found.update(reruns.losses([(group, "local") for group in groups], on_run))
+        return {group: found[group, "local"].ratio for group in groups}
 
     for layer in layers:
-        layer.loss = Loss(output=target.graph.outputs[0])
+        layer.sensitivity = Loss(output=target.graph.outputs[0])
     for group in search(suspects, allowed, measure):
-        _apportion(found[group, "own"], [at[index] for index in group])
+        _apportion(found[group, "local"], [at[index] for index in group])
 
-    worst = {(indices[layer.position],): layer for layer in worst_few(by_effect(layers))}
+    worst = {(indices[layer.position],): layer for layer in worst_few(by_sensitivity(layers))}
     jobs: list[tuple[Group, Part]] = [(group, "storage") for group in worst]
     found = reruns.losses(jobs + [(group, "clipping") for group in worst if worst[group].meter.clipping_rate])
     for group, layer in worst.items():
@@ -70,15 +75,15 @@ def measure_sensitivity(
         layer.clipping_loss = found.get((group, "clipping"), Loss()).ratio
 
 
-def _has_error(layer: LayerFigures) -> bool:
+def _has_error(layer: LayerMetrics) -> bool:
     """A layer with several outputs has been measured by its first alone."""
-    return layer.own is None or layer.own.noise != 0 or len(layer.site.outputs) > 1
+    return layer.local is None or layer.local.noise != 0 or len(layer.fused.outputs) > 1
 
 
-def _apportion(loss: Loss, members: Sequence[LayerFigures]) -> None:
-    parts = shares([layer.own_ratio for layer in members]) if len(members) > 1 else [1.0]
+def _apportion(loss: Loss, members: Sequence[LayerMetrics]) -> None:
+    parts = shares([layer.local_ratio for layer in members]) if len(members) > 1 else [1.0]
     for layer, share in zip(members, parts, strict=True):
-        layer.loss = replace(loss, ratio=loss.ratio * share if share else 0.0)
+        layer.sensitivity = replace(loss, ratio=loss.ratio * share if share else 0.0)
         layer.measured = len(members) == 1
 
 
@@ -115,7 +120,9 @@ def _split(group: Group, parts: int) -> list[Group]:
 
 
 class _Reruns:
-    """Sites go by their index in `target.sites`. `probes` stand for that many `samples`, and `alone` has
+    """Reruns of the float model with some layers' error put in.
+
+    Layers go by their index in `target.layers`. `probes` stand for that many `samples`, and `alone` has
     their tensors with the error of the layer that writes each, and no other.
     """
 
@@ -130,12 +137,12 @@ class _Reruns:
     ) -> None:
         self._target, self._states, self._threads = target, states, threads
         self._probes = list(zip(probes, alone, weights(probes, samples), strict=True))
-        self._model = Layerwise(target.graph, target.sites, threads)
+        self._model = Layerwise(target.graph, target.layers, threads)
 
     def losses(
         self, jobs: Sequence[tuple[Group, Part]], on_run: Callable[[], None] = lambda: None
     ) -> dict[tuple[Group, Part], Loss]:
-        """What the outputs lose by that part of the error of each group of sites."""
+        """What the outputs lose by that part of the error of each group of layers."""
         meters = {job: LossMeter(self._target.graph, self._states) for job in jobs}
 
         def measure(alone: Tensors, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
@@ -150,7 +157,7 @@ class _Reruns:
 
 
 def _edit(target: AnalysisTarget, part: Part, alone: Tensors, clean: Tensors, results: Tensors) -> Tensors:
-    if part != "own":
+    if part != "local":
         return stored(target, results) if part == "storage" else clipped(target, results)
     return {
         name: alone[name] if values is clean[name] else moved(values, clean[name], alone[name])

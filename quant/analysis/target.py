@@ -10,7 +10,7 @@ from npubench.models.graph import Array, Graph
 from npubench.quant.analysis.fused_layers import FusedLayer
 
 if TYPE_CHECKING:
-    from npubench.quant.analysis.layers import LayerFigures
+    from npubench.quant.analysis.layers import LayerMetrics
 
 #: Changes to a backend's settings, as `--set` spells them. Each costs more than the one before.
 Ladder = Sequence[Mapping[str, str]]
@@ -60,21 +60,21 @@ class LayerEvidence:
 class AnalysisTarget(ABC):
     """A simulated chip that can run one fused layer at a time.
 
-    `sites` are in execution order, and together compute all of `graph`.
+    `layers` are in execution order, and together compute all of `graph`.
     """
 
     graph: Graph
-    sites: list[FusedLayer]
+    layers: list[FusedLayer]
 
     @abstractmethod
     def storage(self, tensor: str) -> Storage | None:
         """A tensor's number format, or None for one that is kept as it is."""
 
     @abstractmethod
-    def lowered(self, site: FusedLayer) -> Run:
+    def lowered(self, fused: FusedLayer) -> Run:
         """The layer alone on the chip, from real values to real values."""
 
-    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
+    def with_stored_weights(self, fused: FusedLayer) -> Graph | None:
         """The layer in float, but with the weights that the chip has. None if they are not measured."""
         return None
 
@@ -83,9 +83,9 @@ class AnalysisTarget(ABC):
         return tapped
 
     @abstractmethod
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+    def explain(self, fused: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
         """Why one of the worst layers loses accuracy, and what to do about it."""
 
-    def remedies(self, ranked: Sequence["LayerFigures"]) -> Iterable[Ladder]:
+    def remedies(self, ranked: Sequence["LayerMetrics"]) -> Iterable[Ladder]:
         """Settings that are worth trying, given the layers with the worst first."""
         return ()

@@ -1,4 +1,4 @@
-"""Recognising the usual mistakes in the code that reads a board's outputs.
+"""Recognising the usual mistakes in the code that feeds a board and reads its outputs.
 
 Each is undone in turn, and is believed only if that brings the board much closer to what it should give.
 """
@@ -26,7 +26,10 @@ Mistake = tuple[Diagnosis, Callable[[Array], Array]]
 
 @dataclass(frozen=True)
 class Explanation:
-    """`ratio` is the error's energy over the signal's once the `mistakes` are undone."""
+    """A way to read a board's output.
+
+    `ratio` is the error's energy over the signal's once the `mistakes` are undone.
+    """
 
     mistakes: tuple[Diagnosis, ...]
     ratio: float
@@ -37,11 +40,13 @@ class Explanation:
 
 
 def real_values(stored: Array, quantization: Quantization | None) -> Array:
+    """A buffer's values, dequantized if it holds integers of a known format."""
     return quantization.decode(stored) if quantization and stored.dtype.kind in "iu" else stored
 
 
 @np.errstate(all="ignore")
 def error_ratio(expected: Array, found: Array) -> float:
+    """The error's energy over the signal's."""
     error = np.subtract(found, expected, dtype=np.float64)
     noise, signal = float(np.square(error).sum()), float(np.square(expected, dtype=np.float64).sum())
     return 0.0 if noise == 0 else noise / signal if signal and isfinite(noise + signal) else inf
@@ -50,7 +55,10 @@ def error_ratio(expected: Array, found: Array) -> float:
 def explain_output(
     name: str, board: Mapping[str, Array], expected: Array, quantization: Quantization | None
 ) -> Explanation:
-    """`board` has each output as stored, one row a sample. `expected` has the samples on a new axis."""
+    """The likeliest mistakes in reading one output.
+
+    `board` has each output as stored, one row a sample. `expected` has the samples on a new axis.
+    """
     return min(
         (
             explanation
@@ -67,6 +75,7 @@ _Tries = Iterator[tuple[Array, tuple[Diagnosis, ...]]]
 
 
 def swapped_outputs(other: str) -> Diagnosis:
+    """The mistake of reading one output from another's place."""
     return Diagnosis(
         "swapped-outputs",
         f"Its values were saved as those of {other}.",
@@ -197,7 +206,10 @@ def _scaling_mistake(
 
 
 def explain_non_finite(count: int, values: int, in_float: bool, in_simulator: bool) -> Diagnosis:
-    """`count` of the board's `values` are not finite. The flags tell which other runs have such values."""
+    """Why a board's output holds NaN or infinity.
+
+    `count` of the board's `values` are not finite. The flags tell which other runs have such values.
+    """
     share = f"All {values:,}" if count == values else f"{count:,} of {values:,}"
     found = f"{share} values are NaN or infinite"
     if in_float:
@@ -222,12 +234,13 @@ def explain_non_finite(count: int, values: int, in_float: bool, in_simulator: bo
 
 
 def input_mistakes(spec: TensorSpec, quantization: Quantization | None) -> Iterator[Mistake]:
+    """The usual mistakes in feeding a board, each as a change to one input."""
     if spec.is_float:
-        yield from _of_pictures(spec) if len(spec.shape) == 4 else ()
+        yield from _of_images(spec) if len(spec.shape) == 4 else ()
         yield from _of_scale(spec.name, quantization)
 
 
-def _of_pictures(spec: TensorSpec) -> Iterator[Mistake]:
+def _of_images(spec: TensorSpec) -> Iterator[Mistake]:
     axis = channel_axis(spec.shape)
     if axis is not None and spec.shape[axis] == 3:
         message = f"The board was fed {spec.name} with its channels reversed, as BGR is to RGB."

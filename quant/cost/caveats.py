@@ -16,7 +16,10 @@ NOTICEABLE = 0.05
 
 
 class Doubt(NamedTuple):
-    """The range's bottom is divided by `lower`, and its top multiplied by `higher`."""
+    """A caveat that widens an estimate's range.
+
+    The range's bottom is divided by `lower`, and its top multiplied by `higher`.
+    """
 
     message: str
     lower: float = WIDENING
@@ -26,7 +29,7 @@ class Doubt(NamedTuple):
 def doubts(
     device: Device, kernels: Sequence[Kernel], ms: Array, precisions: Sequence[str], batch: int
 ) -> Iterator[Doubt]:
-    """`ms` and `precisions` are each kernel's."""
+    """The caveats of an NPU's estimate. `ms` and `precisions` are each kernel's."""
     yield from (Doubt(message, 1, 1) for message in device.evidence.caveats)
     if unmodelled := sorted({kernel.work.op for kernel in kernels if not kernel.modelled}):
         yield Doubt(
@@ -63,7 +66,10 @@ def unlike_the_fitted(
     batch: int,
     alike: Sequence[frozenset[str]],
 ) -> Iterator[Doubt]:
-    """`operators` has each layer's, or "" to pass it over. One member of a set in `alike` speaks for all."""
+    """The caveats of a model that is unlike those that the device was fitted to.
+
+    `operators` has each layer's, or "" to pass it over. One member of a set in `alike` speaks for all.
+    """
     known = device.evidence
     if suspects := sorted(known.suspects.keys() & operators):
         factor = max(known.suspects[op] for op in suspects)
@@ -87,7 +93,7 @@ def unlike_the_fitted(
 
 
 def unfitted_precisions(precisions: Sequence[str], ms: Array, fitted: Sequence[str]) -> Iterator[Doubt]:
-    """The first of `fitted` is the device's own."""
+    """The caveat of time spent in other precisions. The first of `fitted` is the device's own."""
     if names := _noticeable(precisions, ms, set(fitted)):
         yield Doubt(f"The time in {name_some(names)} is scaled from that in {fitted[0]}, not fitted.")
 

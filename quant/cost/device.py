@@ -1,4 +1,4 @@
-"""A device file: a chip's published figures, what was fitted to its timings, and how far that holds."""
+"""A device file: a chip's specification, what was fitted to its timings, and how far that holds."""
 
 import json
 from abc import ABC, abstractmethod
@@ -35,8 +35,11 @@ class Table(BaseModel):
 
 
 class Hardware(Table):
-    """`matrix_macs` and `vector_bytes` are for one core and cycle. A matrix product in a precision that
-    `matrix_macs` lacks runs on the vector unit."""
+    """An NPU's published specification.
+
+    `matrix_macs` and `vector_bytes` are for one core and cycle. A matrix product in a precision that
+    `matrix_macs` lacks runs on the vector unit.
+    """
 
     cores: Positive
     mhz: Positive
@@ -50,7 +53,10 @@ class Hardware(Table):
 
 
 class Parameters(Table):
-    """Each efficiency is the share of the peak that kernels reach. The bytes are for one core and cycle."""
+    """What is fitted of an NPU.
+
+    Each efficiency is the share of the peak that kernels reach. The bytes are for one core and cycle.
+    """
 
     start_cycles: Positive
     launch_cycles: Positive

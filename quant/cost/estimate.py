@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """`parts_ms` has the time that each of `BOUNDS` needs, some of which overlap. `bound` is the largest."""
+    """One fused layer's estimated time.
+
+    `parts_ms` has the time that each of `BOUNDS` needs, some of which overlap. `bound` is the largest.
+    """
 
     name: str
     op: str
@@ -78,11 +81,6 @@ class Estimate:
             threads=threads,
         )
 
-    def summary(self) -> dict[str, Any]:
-        """What a backend's row carries."""
-        keys = ("device", "ms", "low_ms", "high_ms", "caveats", "threads")
-        return {key: value for key in keys if (value := getattr(self, key)) is not None}
-
 
 def peak_bytes(steps: Sequence[tuple[Sequence[str], Mapping[str, int]]]) -> int:
     """The most that is alive at once, when each tensor is freed after its last reader.
@@ -102,8 +100,11 @@ def peak_bytes(steps: Sequence[tuple[Sequence[str], Mapping[str, int]]]) -> int:
 def estimate(
     graph: Graph, device_name: str | Path, precisions: Mapping[str, str] | None = None, aipp: bool = False
 ) -> Estimate:
-    """`device_name` is a built-in device or a device file. `precisions` is keyed by ONNX node name, and a
-    layer that it leaves out has the device's own. `aipp` says that Ascend's AIPP delivers the pictures."""
+    """Estimate a graph on an NPU, given by name or by file.
+
+    `precisions` is keyed by ONNX node name, and a layer that it leaves out has the device's own. `aipp` says
+    that the chip's own preprocessing delivers the images.
+    """
     return NpuCostModel(graph, load_device(device_name), precisions, aipp).estimate()
 
 

@@ -23,7 +23,10 @@ DeviceT = TypeVar("DeviceT", bound=DeviceFile)
 
 
 class Fitted(NamedTuple, Generic[DeviceT]):
-    """`left_out_ms` is None if there are too few families to leave one out."""
+    """A fitted device with its estimates of the timings.
+
+    `left_out_ms` is None if there are too few families to leave one out.
+    """
 
     device: DeviceT
     fitted_ms: Array
@@ -39,7 +42,10 @@ class BoardFit(NamedTuple):
 
 
 def fit_device(base: DeviceT, timings: Sequence[Timing]) -> Fitted[DeviceT]:
-    """Starts from the parameters of `base`, and keeps its range unless the timings can give their own."""
+    """Fit a device's parameters and range to timings.
+
+    Starts from the parameters of `base`, and keeps its range unless the timings can give their own.
+    """
     parameters, measured = fit(timings, base.parameters), np.array([timing.ms for timing in timings])
     fitted = np.array([timing.demand.ms(parameters).sum() for timing in timings])
     count, caveats, left_out = len(timings), [], None

@@ -19,7 +19,7 @@ ParametersT = TypeVar("ParametersT", bound=Table)
 
 
 class AnyDemand(Protocol):
-    """A named tuple of arrays, each with one row for each work."""
+    """What a model asks of a device, in any cost model: a named tuple of arrays with a row for each work."""
 
     def __iter__(self) -> Iterator[Array]: ...
 
@@ -27,6 +27,8 @@ class AnyDemand(Protocol):
 
 
 class AnyWork(Protocol):
+    """One layer's work, in any cost model."""
+
     @property
     def op(self) -> str: ...
 
@@ -36,7 +38,10 @@ class AnyWork(Protocol):
 
 @dataclass(frozen=True)
 class Timing:
-    """Timings of one `family` are left out together. One that `may_be_throttled` can be far too long."""
+    """A model's measured time, with what the cost model knows of it.
+
+    Timings of one `family` are left out together. One that `may_be_throttled` can be far too long.
+    """
 
     name: str
     family: str
@@ -52,8 +57,10 @@ class Timing:
 
 
 def fit(timings: Sequence[Timing], start: ParametersT) -> ParametersT:
-    """Least squares in log time. An outlier pulls no harder than a timing `_NOISE` off, and what the timings
-    leave open stays near `start`."""
+    """Fit parameters by robust least squares in log time (pseudo-Huber loss, with a prior around `start`).
+
+    An outlier pulls no harder than a timing `_NOISE` off.
+    """
     kind, names = type(start), list(type(start).model_fields)
     origin = np.log([getattr(start, name) for name in names])
     measured = np.log([timing.ms for timing in timings])

@@ -23,10 +23,12 @@ START, INPUT, OUTPUT = "Start", "Input", "Output"
 
 
 class Work(NamedTuple):
-    """The five fields after `op` are a `Product`, and the others count elements.
+    """What one kernel does, on any NPU.
 
-    `reordered` elements leave the blocked layout or enter it, and `helpers` are the further kernels that
-    this takes.
+    The five fields after `op` are a `Product`, and the others count elements.
+
+    `reordered` elements leave the blocked layout or enter it, and `helpers` are the further kernels that this
+    takes.
     """
 
     op: str
@@ -49,8 +51,11 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """`nodes` are the ONNX nodes that it stands for, and `inputs` leave out the weights. A lookup reads fewer
-    weights than it stores. It is `sized` unless the shape of one of its tensors depends on the data."""
+    """One launch on an NPU.
+
+    `nodes` are the ONNX nodes that it stands for, and `inputs` leave out the weights. A lookup reads fewer
+    weights than it stores. It is `sized` unless the shape of one of its tensors depends on the data.
+    """
 
     name: str
     nodes: tuple[str, ...]
@@ -63,7 +68,7 @@ class Kernel:
 
 
 def kernels(graph: Graph) -> list[Kernel]:
-    """In execution order, from the conversion of the inputs to that of the outputs."""
+    """A graph's kernels in execution order, from the conversion of the inputs to that of the outputs."""
     return _Describer(graph).kernels()
 
 

@@ -2,6 +2,7 @@
 
 
 def each(value: int, names: str) -> dict[str, int]:
+    """A table with one value for each of the words in `names`."""
     return dict.fromkeys(names.split(), value)
 
 

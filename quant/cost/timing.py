@@ -11,7 +11,7 @@ from npubench.quant.cost.layers import BLOCK, INPUT, OUTPUT, START, Work
 from npubench.quant.cost.operators import COPYING
 
 BOUNDS = ("matrix", "vector", "memory", "layout", "launch")
-# With --enable_small_channel=1, ATC stores a picture in blocks of four channels.
+# With --enable_small_channel=1, ATC stores an image in blocks of four channels.
 _SMALL_BLOCK = 4
 
 
@@ -53,7 +53,10 @@ def demand(
     aipp: bool,
     small_channel: bool,
 ) -> Demand:
-    """`factors` is the precision in which each kernel multiplies, and `results` that of the rest."""
+    """What each kernel asks of an NPU.
+
+    `factors` is the precision in which each kernel multiplies, and `results` that of the rest.
+    """
     table = np.array([work[1:] for work in works], float).T
     groups, rows, columns, channels, taps, vector, reads, writes, weights, reordered, helpers = table
     ops = np.array([work.op for work in works])

@@ -20,7 +20,7 @@ class Error(Record):
 
 
 class Effect(Record):
-    """What the outputs lose when this layer alone has reduced precision."""
+    """A layer's sensitivity: what the outputs lose when it alone has reduced precision."""
 
     sqnr_db: float | None
     """Of the output that suffers most."""
@@ -34,7 +34,9 @@ class Effect(Record):
     """False where the layer was measured with its neighbours, and given a part of their effect."""
 
 
-class Range(Record):
+class ValueRange(Record):
+    """The least and the greatest of some values."""
+
     low: float | None
     high: float | None
 
@@ -48,6 +50,8 @@ class Histogram(Record):
 
 
 class Cause(Record):
+    """Why a layer or an output is wrong, and what to do about it."""
+
     code: str
     """Stable, for programs."""
     message: str
@@ -71,7 +75,7 @@ class Layer(Record):
     accumulated: Error
     """The layer's output when the whole model runs on the backend."""
     own: Error | None = None
-    """The layer's output when it alone is lowered, and is given the float model's input."""
+    """Its local error: the layer's output when it alone is lowered, and is given the float model's input."""
     weight: Error | None = None
     """The part of `own` that comes from the layer's weights, bias and multipliers."""
     activation: Error | None = None
@@ -79,9 +83,9 @@ class Layer(Record):
     effect: Effect | None = None
     clipping_rate: float | None = None
     """The share, from 0 to 1, of the float values that lie outside `representable`."""
-    range: Range | None = None
+    range: ValueRange | None = None
     """Of the float values."""
-    representable: Range | None = None
+    representable: ValueRange | None = None
     histogram: Histogram | None = None
     cause: Cause | None = None
     """Given for the worst layers only."""
@@ -142,7 +146,7 @@ class Analysis(StampedDocument):
     workload: Workload
     backend: str
     kind: Literal["measured", "simulator"]
-    """`simulator` figures come from a model of the chip's arithmetic, and not from a chip."""
+    """`simulator` metrics come from a model of the chip's arithmetic, and not from a chip."""
     options: dict[str, JsonValue]
     samples: int
     probes: list[int] = Field(default_factory=list)

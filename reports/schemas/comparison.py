@@ -13,7 +13,7 @@ Agreement = Literal["agrees", "mistake", "differs", "non-finite"]
 
 
 class BoardOutput(Output):
-    """The inherited figures are the board's, against the float reference."""
+    """One of a board's outputs. The inherited metrics are the board's, against the float reference."""
 
     read_as: str
     """The type of the stored values, and how they were dequantized."""
@@ -39,7 +39,7 @@ class Comparison(StampedDocument):
     """The paths that the board's outputs were read from."""
     backend: str
     kind: Literal["measured", "simulator"]
-    """Of `backend`. The board's own figures are always measured."""
+    """Of `backend`. The board's own metrics are always measured."""
     options: dict[str, JsonValue]
     samples: int
     agreement: Agreement

@@ -27,11 +27,11 @@ def print_analysis(analysis: Analysis, top: int, console: Console | None = None)
     heading = describe_subject(analysis.workload, analysis.samples, analysis.backend, analysis.kind)
     sections = [[labelled(heading)], _outputs(analysis), _layers(analysis, top), _sweep(analysis)]
     sections += listed(analysis.findings), _causes(analysis), _remedies(analysis)
-    print_sections(sections, analysis.folder, console or Console())
+    print_sections(sections, console or Console(), analysis.folder)
 
 
 def print_sections(
-    sections: Iterable[Iterable[RenderableType]], folder: Path | None, console: Console
+    sections: Iterable[Iterable[RenderableType]], console: Console, folder: Path | None = None
 ) -> None:
     """Print the sections that have content, a line apart, and then where the record went."""
     for index, parts in enumerate(filter(None, map(list, sections))):

@@ -39,7 +39,7 @@ def print_comparison(comparison: Comparison, console: Console | None = None) -> 
     heading = describe_subject(comparison.workload, comparison.samples, comparison.backend, comparison.kind)
     heading["board"] = ", ".join(comparison.board)
     sections = [_metrics(comparison), listed(comparison.findings), _conclusion(comparison)]
-    print_sections([[labelled(heading)], *sections], comparison.folder, console or Console())
+    print_sections([[labelled(heading)], *sections], console or Console(), comparison.folder)
 
 
 def _metrics(comparison: Comparison) -> Iterator[RenderableType]:

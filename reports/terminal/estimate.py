@@ -1,6 +1,6 @@
 """estimate.json on a terminal."""
 
-from collections import Counter
+from collections import defaultdict
 
 from rich.console import Console
 from rich.table import Table
@@ -26,10 +26,11 @@ def print_estimate(estimate: EstimateRecord, top: int) -> None:
         f"{size(estimate.peak_activation_bytes)} of activations at the peak, "
         f"{size(estimate.ddr_bytes)} of DDR traffic"
     )
-    shares: Counter[str] = Counter()
+    shares = defaultdict[str, float](float)
     for layer in estimate.layers:
         shares[layer.bound] += layer.ms / estimate.ms
-    bounds = ", ".join(f"{bound} {share:.0%}" for bound, share in shares.most_common() if share >= 0.005)
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    bounds = ", ".join(f"{bound} {share:.0%}" for bound, share in ranked if share >= 0.005)
     console.print(f"Time by what bounds each layer: {bounds}")
     if top:
         console.print()

@@ -14,9 +14,9 @@ from ncnn_tables import TIMINGS
 from npubench.quant.cost.device import NCNN_FOLDER, Evidence
 from npubench.quant.cost.evidence import Fitted, fit_device
 from npubench.quant.cost.fitting import Timing, fit
-from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, run_timings, timed_by
+from npubench.quant.cost.ncnn.benchmarks import BenchncnnRun, benchmark_works, run_timings, timed_by
 from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice, load_ncnn_device
-from npubench.quant.cost.ncnn.layers import Work
+from npubench.quant.cost.ncnn.layers import NcnnWork
 
 #: The same round guesses for every device, so that a fit owes nothing to the timings that it leaves out.
 CPU_START = CpuParameters(
@@ -92,23 +92,25 @@ _IDLING = (
 _NO_EVIDENCE = Evidence(timings=0, low=1, high=1, macs=(0, 0), batches=(1, 1), operators=[])
 
 
-def published_runs(board: str, gpu: bool) -> list[Run]:
+def published_runs(board: str, gpu: bool) -> list[BenchncnnRun]:
     with TIMINGS.open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if (row["board"], row["unit"] == "GPU") == (board, gpu)]
     return [
-        Run(int(row["threads"]), gpu, {name: float(row[name]) for name in benchmark_works() if row[name]})
+        BenchncnnRun(
+            int(row["threads"]), gpu, {name: float(row[name]) for name in benchmark_works() if row[name]}
+        )
         for row in rows
     ]
 
 
-def _as_published(work: Work) -> Work:
+def _as_published(work: NcnnWork) -> NcnnWork:
     """Every timing is older than the transformer's Gemm layers, and than two of the Vulkan layers."""
     if work.op == "Gemm":
         return work._replace(op="InnerProduct", kernel="dense")
     return work._replace(vulkan=work.vulkan and work.op not in ("LayerNorm", "Reduction"))
 
 
-def published_timings(runs: list[Run], device: NcnnDevice) -> list[Timing]:
+def published_timings(runs: list[BenchncnnRun], device: NcnnDevice) -> list[Timing]:
     works = {name: list(map(_as_published, layers)) for name, layers in benchmark_works().items()}
     return run_timings(runs, device, works)
 
@@ -131,7 +133,7 @@ def unfitted_cpu(board: str, threading_from: NcnnDevice | None = None) -> NcnnDe
     )
 
 
-def _fit(base: NcnnDevice, runs: list[Run]) -> tuple[Fitted, list[Timing], NcnnDevice]:
+def _fit(base: NcnnDevice, runs: list[BenchncnnRun]) -> tuple[Fitted, list[Timing], NcnnDevice]:
     timings = published_timings(runs, base)
     return fit_device(timed_by(base, runs), timings), timings, base
 

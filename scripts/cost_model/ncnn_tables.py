@@ -13,7 +13,7 @@ import ncnn
 from npubench.backends.ncnn.session import blob_shapes
 from npubench.quant.cost.ncnn.benchmarks import TABLE
 from npubench.quant.cost.ncnn.benchncnn import parse_runs
-from npubench.quant.cost.ncnn.layers import Work, layer_work
+from npubench.quant.cost.ncnn.layers import NcnnWork, layer_work
 from npubench.quant.cost.ncnn.operators import FREE
 from npubench.quant.targets.ncnn.param import parse_layers
 
@@ -42,7 +42,7 @@ SECTIONS = {
 }
 
 
-def model_works(param: Path, side: int) -> list[Work]:
+def model_works(param: Path, side: int) -> list[NcnnWork]:
     lines = param.read_text().splitlines()
     # nanodet_m has a line more than it announces, which ncnn never reads.
     layers, net = parse_layers("\n".join(lines[: 2 + int(lines[1].split()[0])])), ncnn.Net()
@@ -63,11 +63,11 @@ def write_works(folder: Path) -> None:
     )
     with TABLE.open("w", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["model", *Work._fields])
+        table.writerow(["model", *NcnnWork._fields])
         for name, side in sides:
             for work in model_works(folder / "models" / f"{name}.param", int(side)):
                 table.writerow(
-                    [name, *("" if x == usual else x for x, usual in zip(work, Work(""), strict=True))]
+                    [name, *("" if x == usual else x for x, usual in zip(work, NcnnWork(""), strict=True))]
                 )
 
 

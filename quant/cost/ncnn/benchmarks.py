@@ -12,10 +12,10 @@ from pydantic import TypeAdapter
 
 from npubench.quant.cost.fitting import Timing
 from npubench.quant.cost.ncnn.device import NcnnDevice
-from npubench.quant.cost.ncnn.layers import Work
-from npubench.quant.cost.ncnn.timing import Demand, Flags, demand
+from npubench.quant.cost.ncnn.layers import NcnnWork
+from npubench.quant.cost.ncnn.timing import Flags, NcnnDemand, demand
 
-#: One row for each layer. An empty cell has the default of `Work`.
+#: One row for each layer. An empty cell has the default of `NcnnWork`.
 TABLE = Path(__file__).with_name("benchmarks.csv")
 
 # Models with one backbone, by the start of their names. Any other model is a family of its own.
@@ -29,7 +29,7 @@ _FAMILIES = {
 }
 
 
-class Run(NamedTuple):
+class BenchncnnRun(NamedTuple):
     """One run of benchncnn, with the shortest time of each model."""
 
     threads: int
@@ -38,8 +38,9 @@ class Run(NamedTuple):
 
 
 @cache
-def benchmark_works() -> Mapping[str, Sequence[Work]]:
-    works, adapter = defaultdict(list), TypeAdapter(Work)
+def benchmark_works() -> Mapping[str, Sequence[NcnnWork]]:
+    """The layers of each of benchncnn's built-in models."""
+    works, adapter = defaultdict(list), TypeAdapter(NcnnWork)
     with TABLE.open(newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
             model = row.pop("model")
@@ -47,7 +48,10 @@ def benchmark_works() -> Mapping[str, Sequence[Work]]:
     return dict(works)
 
 
-def run_timings(runs: Sequence[Run], device: NcnnDevice, works: Mapping[str, Sequence[Work]]) -> list[Timing]:
+def run_timings(
+    runs: Sequence[BenchncnnRun], device: NcnnDevice, works: Mapping[str, Sequence[NcnnWork]]
+) -> list[Timing]:
+    """The usable timings in benchncnn's runs, ready to fit."""
     return [
         Timing(
             name if device.is_gpu else f"{name} (threads: {run.threads})",
@@ -64,12 +68,15 @@ def run_timings(runs: Sequence[Run], device: NcnnDevice, works: Mapping[str, Seq
 
 
 def is_usable(model: str, gpu: bool) -> bool:
-    """Until 2026 a GPU's run left int8 models to the CPU, and the output does not give the release."""
+    """Whether a model's timing can be fitted.
+
+    Until 2026 a GPU's run left int8 models to the CPU, and the output does not give the release.
+    """
     return model in benchmark_works() and not (gpu and model.endswith("_int8"))
 
 
-def timed_by(device: NcnnDevice, runs: Sequence[Run]) -> NcnnDevice:
-    """`device`, with a record of what the runs cover."""
+def timed_by(device: NcnnDevice, runs: Sequence[BenchncnnRun]) -> NcnnDevice:
+    """The device, with a record of what the runs cover."""
     int8 = any(name.endswith("_int8") and is_usable(name, run.gpu) for run in runs for name in run.ms)
     return device.model_copy(
         update={"timed_threads": sorted({run.threads for run in runs}), "timed_int8": int8}
@@ -81,11 +88,11 @@ def _family(model: str) -> str:
     return next(found, model.removesuffix("_int8"))
 
 
-def _by_operator(works: Sequence[Work], asked: Demand) -> tuple[Demand, list[Work]]:
+def _by_operator(works: Sequence[NcnnWork], asked: NcnnDemand) -> tuple[NcnnDemand, list[NcnnWork]]:
     """Times add up, so the fit needs only one row for each operator."""
     names, firsts, places = np.unique([work.op for work in works], return_index=True, return_inverse=True)
     member = (places == np.arange(len(names))[:, None]).astype(np.int64)
     counts, host_ms, ddr_bytes = (member @ each for each in (asked.counts, asked.host_ms, asked.ddr_bytes))
     macs = member @ [work.macs for work in works]
-    totals = [Work(name, macs=count) for name, count in zip(names.tolist(), macs.tolist(), strict=True)]
-    return Demand(counts, asked.cores[firsts], asked.crowded[firsts], host_ms, ddr_bytes), totals
+    totals = [NcnnWork(name, macs=count) for name, count in zip(names.tolist(), macs.tolist(), strict=True)]
+    return NcnnDemand(counts, asked.cores[firsts], asked.crowded[firsts], host_ms, ddr_bytes), totals

@@ -3,7 +3,7 @@
 import re
 
 from npubench.errors import InputError
-from npubench.quant.cost.ncnn.benchmarks import Run
+from npubench.quant.cost.ncnn.benchmarks import BenchncnnRun
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _SETTING = re.compile(r"\b(loop_count|num_threads|powersave|gpu_device)\s*=\s*(-?\d{1,9})\b")
@@ -12,7 +12,7 @@ _TIMING = re.compile(r"(?<![\w.-])([\w.-]+)\s+min\s*=\s*(\S+)\s+max\s*=")
 _LITTLE_CORES = 1
 
 
-def parse_runs(text: str, origin: str) -> tuple[list[Run], int]:
+def parse_runs(text: str, origin: str) -> tuple[list[BenchncnnRun], int]:
     """The runs, and how many more were on the little cores. Other lines are passed over."""
     found: list[tuple[dict[str, int], dict[str, float]]] = []
     for number, line in enumerate(_COLOUR.sub("", text).splitlines(), 1):
@@ -35,7 +35,7 @@ def parse_runs(text: str, origin: str) -> tuple[list[Run], int]:
             "them to standard error, so save them with `./benchncnn > FILE 2>&1`."
         )
     runs = [
-        Run(settings["num_threads"], settings.get("gpu_device", -1) != -1, times)
+        BenchncnnRun(settings["num_threads"], settings.get("gpu_device", -1) != -1, times)
         for settings, times in timed
         if settings.get("powersave") != _LITTLE_CORES
     ]

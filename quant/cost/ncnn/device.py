@@ -38,8 +38,10 @@ class _Parameters(Table):
 
 
 class CpuParameters(_Parameters):
-    """`n` threads are `n ** efficiency` times as fast as one. They are crowded if they outnumber the big
-    cores."""
+    """What is fitted of a CPU.
+
+    `n` threads are `n ** efficiency` times as fast as one. They are crowded if they outnumber the big cores.
+    """
 
     pack_cycles: Positive
     int8_gemm_cycles: Positive
@@ -54,6 +56,8 @@ class CpuParameters(_Parameters):
 
 
 class GpuParameters(_Parameters):
+    """What is fitted of a GPU."""
+
     depth_cycles: Positive
     start_cycles: Positive
     wait_cycles: Positive
@@ -108,6 +112,7 @@ def board_device(board: str | Path, gpu: bool = False) -> NcnnDevice | None:
 
 
 def board_cpu(board: str | Path) -> NcnnDevice:
+    """The CPU of a board, given as for `board_device`."""
     device = load_ncnn_device(board)
     return device.host or device
 

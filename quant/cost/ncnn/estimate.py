@@ -15,12 +15,12 @@ from npubench.quant.cost.caveats import (
 )
 from npubench.quant.cost.estimate import CostModel, Estimate, LayerEstimate, peak_bytes
 from npubench.quant.cost.ncnn.device import NcnnDevice
-from npubench.quant.cost.ncnn.layers import Shapes, Work, layer_work
+from npubench.quant.cost.ncnn.layers import NcnnWork, Shapes, layer_work
 from npubench.quant.cost.ncnn.operators import ALIKE, FREE
 from npubench.quant.cost.ncnn.timing import (
     BOUNDS,
-    Demand,
     Flags,
+    NcnnDemand,
     allows_winograd,
     demand,
     element_bytes,
@@ -41,8 +41,8 @@ class NcnnCostModel(CostModel):
     """
 
     device: NcnnDevice
-    works: list[Work]
-    demand: Demand
+    works: list[NcnnWork]
+    demand: NcnnDemand
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class NcnnCostModel(CostModel):
         return float(demand(self.works, self.device, threads, self._flags).ms(self.device.parameters).sum())
 
     def _peak_bytes(self) -> int:
-        size, shared, steps = element_bytes(Work(""), self.device, self._flags), dict[str, str](), []
+        size, shared, steps = element_bytes(NcnnWork(""), self.device, self._flags), dict[str, str](), []
         for layer in self._all_layers:
             reads = [shared.get(blob, blob) for blob in layer.bottoms]
             if layer.type == "Split":

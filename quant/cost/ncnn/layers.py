@@ -27,9 +27,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 _DYNAMIC_WEIGHT = {"Convolution": 19, "Deconvolution": 28}
 
 
-class Work(NamedTuple):
-    """`kernel` does the `macs`. Each of its results sums `channels` x `taps` terms, and each of its `groups`
-    has `filters`. `height` and `width` are given where Winograd can do it. The rest count elements.
+class NcnnWork(NamedTuple):
+    """What one ncnn layer does, on any processor.
+
+    `kernel` does the `macs`. Each of its results sums `channels` x `taps` terms, and each of its `groups` has
+    `filters`. `height` and `width` are given where Winograd can do it. The rest count elements.
 
     `mask` is the layer's feature mask.
     """
@@ -54,9 +56,10 @@ class Work(NamedTuple):
     mask: int = 0
 
 
-def layer_work(layer: NcnnLayer, shapes: Shapes) -> Work:
+def layer_work(layer: NcnnLayer, shapes: Shapes) -> NcnnWork:
+    """Count a layer's work from its settings and its blobs' shapes."""
     inputs, outputs = ([shapes.get(blob, (0, 0)) for blob in side] for side in (layer.bottoms, layer.tops))
-    work = Work(
+    work = NcnnWork(
         layer.type,
         reads=sum(map(prod, inputs)),
         writes=sum(map(prod, outputs)),
@@ -85,13 +88,13 @@ def layer_work(layer: NcnnLayer, shapes: Shapes) -> Work:
     return _without_products(work, layer)
 
 
-def _product(work: Work, macs: int, filters: int, channels: int, weights: int) -> Work:
+def _product(work: NcnnWork, macs: int, filters: int, channels: int, weights: int) -> NcnnWork:
     return work._replace(kernel="gemm", macs=macs, filters=filters, channels=channels, weights=weights)
 
 
 def _convolution(
-    work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
-) -> Work:
+    work: NcnnWork, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
+) -> NcnnWork:
     transposed = layer.type.startswith("Deconvolution")
     dynamic = bool(layer.integer(_DYNAMIC_WEIGHT["Deconvolution" if transposed else "Convolution"]))
     weights = prod(inputs[1]) if dynamic else layer.integer(6)
@@ -122,15 +125,15 @@ def _convolution(
     return work
 
 
-def _activated(work: Work, layer: NcnnLayer) -> Work:
+def _activated(work: NcnnWork, layer: NcnnLayer) -> NcnnWork:
     function = ACTIVATIONS.get(layer.integer(9), "")
     vector, math = (table.get(function, 0) * work.writes for table in (ELEMENTWISE, MATH))
     return work._replace(vector=vector, math=math)
 
 
 def _matrix_product(
-    work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
-) -> Work:
+    work: NcnnWork, layer: NcnnLayer, inputs: list[tuple[int, ...]], result: tuple[int, ...]
+) -> NcnnWork:
     if layer.type == "MatMul":
         depth, weights = inputs[0][-1], 0
     elif layer.integer(4) or layer.integer(5):
@@ -142,7 +145,7 @@ def _matrix_product(
     return _product(work, work.writes * depth, result[-1], depth, weights)
 
 
-def _attention(work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]]) -> Work:
+def _attention(work: NcnnWork, layer: NcnnLayer, inputs: list[tuple[int, ...]]) -> NcnnWork:
     query = inputs[0]
     if layer.type == "SDPA":
         scores = prod(query[:-1]) * inputs[1][-2]
@@ -157,7 +160,7 @@ def _attention(work: Work, layer: NcnnLayer, inputs: list[tuple[int, ...]]) -> W
     return work._replace(vector=NORMALISING["Softmax"] * scores, math=scores)
 
 
-def _without_products(work: Work, layer: NcnnLayer) -> Work:
+def _without_products(work: NcnnWork, layer: NcnnLayer) -> NcnnWork:
     kind, elements = layer.type, max(work.reads, work.writes)
     if kind in SCALAR:
         return work._replace(scalar=SCALAR[kind] * elements)

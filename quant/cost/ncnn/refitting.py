@@ -7,7 +7,13 @@ from npubench.errors import InputError
 from npubench.findings import name_some
 from npubench.quant.cost.evidence import BoardFit, Fitted, refit_device
 from npubench.quant.cost.fitting import Timing
-from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, is_usable, run_timings, timed_by
+from npubench.quant.cost.ncnn.benchmarks import (
+    BenchncnnRun,
+    benchmark_works,
+    is_usable,
+    run_timings,
+    timed_by,
+)
 from npubench.quant.cost.ncnn.benchncnn import parse_runs
 from npubench.quant.cost.ncnn.device import NcnnDevice
 
@@ -43,7 +49,7 @@ def refit_board(base: NcnnDevice, logs: Mapping[str, str], board: str, big_cores
     return BoardFit(*_refit(gpu, f"{board}-GPU", on_gpu), notes)
 
 
-def _read_runs(logs: Mapping[str, str]) -> tuple[list[Run], list[str]]:
+def _read_runs(logs: Mapping[str, str]) -> tuple[list[BenchncnnRun], list[str]]:
     parsed = [parse_runs(text, origin) for origin, text in logs.items()]
     runs, notes = [run for found, _ in parsed for run in found], []
     if any(little for _, little in parsed):
@@ -56,7 +62,7 @@ def _read_runs(logs: Mapping[str, str]) -> tuple[list[Run], list[str]]:
     return [run for run in usable if run.ms], notes
 
 
-def _fastest_count(runs: Sequence[Run]) -> int:
+def _fastest_count(runs: Sequence[BenchncnnRun]) -> int:
     """The thread count that did best on the models that every run timed."""
     shared = [name for name in benchmark_works() if all(run.ms.get(name) for run in runs)]
     if not (runs and shared):
@@ -64,7 +70,9 @@ def _fastest_count(runs: Sequence[Run]) -> int:
     return min(runs, key=lambda run: geometric_mean(run.ms[name] for name in shared)).threads
 
 
-def _refit(base: NcnnDevice, name: str, runs: Sequence[Run]) -> tuple[Fitted[NcnnDevice], list[Timing]]:
+def _refit(
+    base: NcnnDevice, name: str, runs: Sequence[BenchncnnRun]
+) -> tuple[Fitted[NcnnDevice], list[Timing]]:
     timings = run_timings(runs, base, benchmark_works())
     ratios = [timing.ms / timing.demand.ms(base.parameters).sum() for timing in timings]
     if (least := min(ratios)) * _TOO_FAST <= median(ratios):

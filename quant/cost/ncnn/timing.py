@@ -10,7 +10,7 @@ import numpy as np
 from npubench.models.graph import Array
 from npubench.quant.cost.device import BYTES
 from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice
-from npubench.quant.cost.ncnn.layers import Work
+from npubench.quant.cost.ncnn.layers import NcnnWork
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 
 #: What is counted, by the part of a layer's time that it belongs to.
@@ -37,7 +37,7 @@ class Flags:
     winograd: bool = True
 
 
-class Demand(NamedTuple):
+class NcnnDemand(NamedTuple):
     """What each layer asks of one device. `counts` has a column for each parameter that is in cycles."""
 
     counts: Array
@@ -70,16 +70,18 @@ def _columns(kind: type[CpuParameters | GpuParameters]) -> tuple[list[str], Arra
     return names, np.array([[name in terms.split() for name in names] for terms in _TERMS.values()])
 
 
-def on_gpu(work: Work) -> bool:
+def on_gpu(work: NcnnWork) -> bool:
+    """Whether a layer runs on Vulkan."""
     return work.vulkan and not work.mask & _NO_VULKAN
 
 
-def allows_winograd(work: Work, flags: Flags) -> bool:
+def allows_winograd(work: NcnnWork, flags: Flags) -> bool:
+    """Whether the options and the layer's mask leave Winograd on."""
     return flags.winograd and not work.mask & NO_WINOGRAD
 
 
-def precision(work: Work, device: NcnnDevice, flags: Flags) -> str:
-    """That of a layer's sums."""
+def precision(work: NcnnWork, device: NcnnDevice, flags: Flags) -> str:
+    """The precision of a layer's sums."""
     if device.host and not on_gpu(work):
         return precision(work, device.host, flags)
     if work.int8:
@@ -88,17 +90,19 @@ def precision(work: Work, device: NcnnDevice, flags: Flags) -> str:
     return "float16" if fp16 and not work.mask & (NO_FP16_ARITHMETIC | NO_FP16_STORAGE) else "float32"
 
 
-def element_bytes(work: Work, device: NcnnDevice, flags: Flags) -> int:
+def element_bytes(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
+    """The size of one value in a layer's blobs."""
     fp16 = device.fp16 and flags.fp16_storage and not work.mask & NO_FP16_STORAGE
     return BYTES["float16" if fp16 or (flags.bf16_storage and not work.mask & _NO_BF16) else "float32"]
 
 
-def weight_bytes(work: Work, device: NcnnDevice, flags: Flags) -> int:
+def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
+    """The size of a layer's weights in memory."""
     return work.weights * (1 if work.int8 else element_bytes(work, device, flags))
 
 
-def demand(works: Sequence[Work], device: NcnnDevice, threads: int, flags: Flags) -> Demand:
-    """On a GPU, `threads` is for the layers that run on its host."""
+def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: Flags) -> NcnnDemand:
+    """What each layer asks of a device. On a GPU, `threads` is for the layers that run on its host."""
     rows = [_counts(work, device, flags) for work in works]
     host_ms, used = (
         np.zeros(len(works)),
@@ -112,7 +116,7 @@ def demand(works: Sequence[Work], device: NcnnDevice, threads: int, flags: Flags
         for row, count in zip(rows, used.tolist(), strict=True):
             row["crowded" if count > device.big_cores else "barrier"] = row["launch"] * np.log2(count)
     names, _ = _columns(type(device.parameters))
-    return Demand(
+    return NcnnDemand(
         counts=np.array([[row.get(name, 0) for name in names] for row in rows], float),
         cores=np.minimum(used, device.big_cores),
         crowded=used > device.big_cores,
@@ -121,7 +125,7 @@ def demand(works: Sequence[Work], device: NcnnDevice, threads: int, flags: Flags
     )
 
 
-def _counts(work: Work, device: NcnnDevice, flags: Flags) -> dict[str, float]:
+def _counts(work: NcnnWork, device: NcnnDevice, flags: Flags) -> dict[str, float]:
     """`launch` counts a GPU's dispatches and a CPU's parallel loops."""
     size = element_bytes(work, device, flags)
     # A vector holds half as many float32 as fp16.
@@ -161,7 +165,7 @@ def _counts(work: Work, device: NcnnDevice, flags: Flags) -> dict[str, float]:
     return counts
 
 
-def _winograd_tile(work: Work, device: NcnnDevice, flags: Flags) -> int:
+def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
     """The side of the output tile that ncnn chooses, or 0 if it does not use Winograd."""
     if not (work.height and allows_winograd(work, flags)):
         return 0
@@ -178,7 +182,7 @@ def _winograd_tile(work: Work, device: NcnnDevice, flags: Flags) -> int:
 
 
 def _with_transfers(
-    rows: list[dict[str, float]], works: Sequence[Work], stays: list[bool]
+    rows: list[dict[str, float]], works: Sequence[NcnnWork], stays: list[bool]
 ) -> list[dict[str, float]]:
     """A stretch of layers on the CPU waits for the GPU, fetches its input and sends its output back.
 

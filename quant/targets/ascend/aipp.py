@@ -1,4 +1,4 @@
-"""Static AIPP: the chip's preprocessing from picture bytes to a model's input."""
+"""Static AIPP: the chip's preprocessing from image bytes to a model's input."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -21,7 +21,10 @@ class AippError(InputError):
 
 
 def fit_aipp(block: Mapping[str, Any], shape: Sequence[int], soc: Soc) -> Aipp:
-    """`shape` is that of the model's input. Keys whose switch is off are ignored."""
+    """Check an AIPP block as ATC does, and fit it to an input.
+
+    `shape` is that of the model's input. Keys whose switch is off are ignored.
+    """
     _check_supported(block)
     input_format = block["input_format"]
     available = CHANNELS[input_format]

@@ -7,7 +7,7 @@ import numpy as np
 from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Node
 from npubench.quant.analysis.formats import explain_half, half_storage
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site, sites_ending_at
+from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site, layers_ending_at
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
 from npubench.quant.core.float16 import FP16_OVERFLOW, to_fp16
 from npubench.quant.targets.ascend.execution import Simulation
@@ -27,14 +27,14 @@ class _Decided(Precision):
 
 
 class AscendTarget(AnalysisTarget):
-    """A graph's fused layers as an Ascend NPU runs them under one precision mode."""
+    """A graph's fused groups as an Ascend NPU runs them under one precision mode."""
 
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph, self._formats = graph, precision.plan(graph)
         self._precision = _Decided(**vars(precision), decided=self._formats)
         self._half = half_storage(precision.overflow == "saturate")
-        layers = fused_layers(graph, self._formats)
-        self._in_half = {name for x in layers if self._formats[x.name].writes_fp16 for name in x.outputs}
+        groups = fused_layers(graph, self._formats)
+        self._in_half = {name for x in groups if self._formats[x.name].writes_fp16 for name in x.outputs}
         self._in_half |= {
             name
             for node in graph.nodes
@@ -42,20 +42,20 @@ class AscendTarget(AnalysisTarget):
             for name in node.inputs
             if name in graph.inputs
         }
-        heads = {tuple(layer.outputs): layer.name for layer in layers}
-        sites = sites_ending_at(graph, {name for layer in layers for name in layer.outputs})
-        sites = [replace(site, name=heads[site.outputs]) for site in sites]
-        self.sites = [*input_sites(graph), *_with_one_tail(graph, sites)]
+        heads = {tuple(layer.outputs): layer.name for layer in groups}
+        found = layers_ending_at(graph, {name for layer in groups for name in layer.outputs})
+        found = [replace(fused, name=heads[fused.outputs]) for fused in found]
+        self.layers = [*input_sites(graph), *_with_one_tail(graph, found)]
 
     def storage(self, tensor: str) -> Storage | None:
         return self._half if tensor in self._in_half and self.graph.specs[tensor].is_float else None
 
-    def lowered(self, site: FusedLayer) -> Run:
-        simulation = Simulation(site.graph(self.graph), self._precision, count_overflows=False, threads=1)
+    def lowered(self, fused: FusedLayer) -> Run:
+        simulation = Simulation(fused.graph(self.graph), self._precision, count_overflows=False, threads=1)
         return lambda feeds: simulation.run(feeds)[0]
 
-    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
-        head, graph = site.nodes[0], site.graph(self.graph)
+    def with_stored_weights(self, fused: FusedLayer) -> Graph | None:
+        head, graph = fused.nodes[0], fused.graph(self.graph)
         if head.op not in CUBE or not graph.constants or not self._formats[head.name].reads_fp16:
             return None
         saturate = self._precision.clip_weights or self._precision.overflow == "saturate"
@@ -65,10 +65,10 @@ class AscendTarget(AnalysisTarget):
         }
         return graph
 
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
-        kept = site.nodes or self.graph.consumers()[site.tensor]
+    def explain(self, fused: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+        kept = fused.nodes or self.graph.consumers()[fused.tensor]
         how = f"list {', '.join(node.name for node in kept)} in a keep_dtype file, one name a line."
-        for name, values in sorted(site.graph(self.graph).constants.items()):
+        for name, values in sorted(fused.graph(self.graph).constants.items()):
             largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
             if values.dtype.kind == "f" and largest >= FP16_OVERFLOW and not evidence.from_storage:
                 return Diagnosis(
@@ -79,15 +79,15 @@ class AscendTarget(AnalysisTarget):
         return explain_half(evidence, how)
 
 
-def _with_one_tail(graph: Graph, sites: list[FusedLayer]) -> list[FusedLayer]:
+def _with_one_tail(graph: Graph, found: list[FusedLayer]) -> list[FusedLayer]:
     """Whatever follows a shape that depends on the data runs as one float layer, and is not measured."""
     fixed, tail, unknown = list[FusedLayer](), list[Node](), set[str]()
-    for site in sites:
-        if unknown.isdisjoint(site.inputs) and all(name in graph.specs for name in site.outputs):
-            fixed.append(site)
+    for fused in found:
+        if unknown.isdisjoint(fused.inputs) and all(name in graph.specs for name in fused.outputs):
+            fixed.append(fused)
         else:
-            tail += site.nodes
-            unknown.update(site.outputs)
+            tail += fused.nodes
+            unknown.update(fused.outputs)
     if tail:
         outputs = [name for name in graph.outputs if name in unknown]
         fixed.append(replace(layer_site(graph, tail[0].name, tail, outputs), tensor=""))

@@ -17,7 +17,7 @@ _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
 def is_nan_free(node: Node, constants: Tensors) -> bool:
-    """Given finite operands."""
+    """Whether a node's result cannot be NaN, given finite operands."""
     return node.op in NAN_FREE or _least_divisor(node, constants) > 0
 
 

@@ -79,7 +79,7 @@ class _Loaded:
 
 
 def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor:
-    """This edits `model`."""
+    """Load a lowered model with its roundings hidden from the optimiser. This edits `model`."""
     operators = {node.op_type for node in model.graph.node}
     # An optimised body can repeat the names of its parent, and then cannot be loaded again.
     if "Conv" not in operators or operators & {"If", "Loop", "Scan"}:

@@ -24,9 +24,12 @@ from npubench.quant.targets.ascend.rounding import Watch
 
 @dataclass(frozen=True)
 class Lowered:
-    """`graph` has the source's inputs. `tensors` gives its output for each source output and tap, in that
-    order, and `counters` its output for each layer's watch. `clipped_weights` counts, by node, the
-    constant values that were too large for fp16."""
+    """A graph that computes what the fp16 kernels would.
+
+    `graph` has the source's inputs. `tensors` gives its output for each source output and tap, in that order,
+    and `counters` its output for each layer's watch. `clipped_weights` counts, by node, the constant values
+    that were too large for fp16.
+    """
 
     graph: Graph
     tensors: dict[str, str]
@@ -47,7 +50,10 @@ class _Value:
 def lower(
     graph: Graph, precision: Precision, taps: Sequence[str] = (), watch: Watch | None = None
 ) -> Lowered:
-    """Taps inside a fused layer are left out, since the chip never stores them."""
+    """Insert the chip's roundings into a float graph.
+
+    Taps inside a fused layer are left out, since the chip never stores them.
+    """
     names, floats = subgraphs.survey(graph)
     # A body's constants are out of the other graphs' reach.
     builder = GraphBuilder(graph.opset, names, sharing=not any(map(bodies, graph.nodes)))

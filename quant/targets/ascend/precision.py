@@ -13,6 +13,8 @@ Mode = Literal[
 
 
 class Formats(NamedTuple):
+    """Whether a node reads fp16, and whether it writes it."""
+
     reads_fp16: bool
     writes_fp16: bool
 
@@ -23,7 +25,10 @@ FP32 = Formats(False, False)
 
 @dataclass(frozen=True)
 class Precision:
-    """`keep` names the nodes that stay in fp32. The two lists hold ONNX operator types."""
+    """ATC's precision settings.
+
+    `keep` names the nodes that stay in fp32. The two lists hold ONNX operator types.
+    """
 
     soc: Soc = SOCS[DEFAULT_SOC]
     mode: Mode = "force_fp16"

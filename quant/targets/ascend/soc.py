@@ -8,11 +8,11 @@ Overflow = Literal["saturate", "inf"]
 
 @dataclass(frozen=True)
 class Dvpp:
-    """Limits of the picture engines. Formats are pyACL's pixel format numbers."""
+    """Limits of the image engines. Formats are pyACL's pixel format numbers."""
 
     jpeg_width_alignment: int
     jpeg_largest_side: int
-    #: JPEGD drops the last row or column of an odd picture, and VPC refuses odd NV12 sizes.
+    #: JPEGD drops the last row or column of an odd image, and VPC refuses odd NV12 sizes.
     even_sizes: bool
     vpc_width_alignment: int
     vpc_smallest_stride: int
@@ -25,6 +25,8 @@ class Dvpp:
 
 @dataclass(frozen=True)
 class Soc:
+    """One Ascend chip's abilities and limits."""
+
     name: str
     #: Chips of one family run each other's models.
     family: str
@@ -141,7 +143,7 @@ _BY_SPELLING = {name.lower(): soc for name, soc in SOCS.items()} | {
 
 
 def find_soc(name: str) -> Soc:
-    """Raises `ValueError`, which pydantic and click both turn into a message."""
+    """The chip of that name, or a `ValueError`, which pydantic and click both turn into a message."""
     soc = _BY_SPELLING.get(name.lower()) or _BY_SPELLING.get(f"ascend{name.lower()}")
     if soc is None:
         raise ValueError(f"{name} is not a simulated SoC. Choose from {', '.join(SOCS)}.")

@@ -27,6 +27,7 @@ def survey(graph: Graph) -> tuple[set[str], set[str]]:
 
 
 def named_body(body: onnx.GraphProto, opset: int) -> Graph:
+    """A body as a graph whose nodes have unique names."""
     graph = read_body(body, opset)
     nodes = []
     for index, node in enumerate(graph.nodes):
@@ -39,6 +40,7 @@ def named_body(body: onnx.GraphProto, opset: int) -> Graph:
 
 
 def write_body(graph: Graph, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.GraphProto:
+    """A graph as the body of a control-flow node."""
     body = to_proto(graph).graph
     body.input.extend(inputs)
     return body

@@ -37,22 +37,22 @@ class NoeAnalysis(QuantAnalysis):
     plan: NoePlan
     _steps: Mapping[tuple[str, ...], NoeLayerPlan]
 
-    def with_stored_weights(self, site: FusedLayer) -> Graph | None:
-        step = self._steps[site.outputs]
+    def with_stored_weights(self, fused: FusedLayer) -> Graph | None:
+        step = self._steps[fused.outputs]
         if step.weights is None or step.layer.op not in (*LINEAR, "BatchNorm", "ScalarMul"):
             return None
-        graph = site.graph(self.graph)
+        graph = fused.graph(self.graph)
         builder = GraphBuilder(graph.opset, reserved=graph.names())
         builder.graph = replace(graph, nodes=[])
         result = _weighted(builder, step)
         if step.layer.activation:
-            builder.copy(site.nodes[-1], [result, *site.nodes[-1].inputs[1:]], site.outputs)
+            builder.copy(fused.nodes[-1], [result, *fused.nodes[-1].inputs[1:]], fused.outputs)
         else:
-            builder.add("Identity", result, output=site.tensor)
-        return builder.finish(site.outputs)
+            builder.add("Identity", result, output=fused.tensor)
+        return builder.finish(fused.outputs)
 
-    def explain(self, site: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
-        return explain(self.plan, site, self._steps.get(site.outputs), evidence)
+    def explain(self, fused: FusedLayer, evidence: LayerEvidence) -> Diagnosis:
+        return explain(self.plan, fused, self._steps.get(fused.outputs), evidence)
 
     def sweep(self) -> Sweep:
         return _NoeSweep(self.plan, self.statistics)

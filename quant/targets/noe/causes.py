@@ -23,37 +23,41 @@ from npubench.quant.targets.noe.step import NoeLayerPlan
 _COARSE_MULTIPLIER = 0.02
 
 
-def explain(plan: NoePlan, site: FusedLayer, step: NoeLayerPlan | None, evidence: LayerEvidence) -> Diagnosis:
+def explain(
+    plan: NoePlan, fused: FusedLayer, step: NoeLayerPlan | None, evidence: LayerEvidence
+) -> Diagnosis:
     """The cause of one layer's error, and the cfg line that may help. `step` is None for an input."""
     if not evidence.storage.step:
-        return explain_half(evidence, f"set {_for(site, 'trigger_float_op', 'disable', 'float32_preferred')}")
-    if step and (cause := _of_operator(plan, site, step, evidence)):
+        return explain_half(
+            evidence, f"set {_for(fused, 'trigger_float_op', 'disable', 'float32_preferred')}"
+        )
+    if step and (cause := _of_operator(plan, fused, step, evidence)):
         return cause
     if step and not evidence.from_storage:
-        return _of_arithmetic(plan, site, step)
-    clip, cover = (_for(site, "calibration_strategy_for_activation", "mean", x) for x in ("kld", "extrema"))
-    return explain_integers(evidence, Advice(f"give it 16 bits: {_wider(site)}", clip, cover))
+        return _of_arithmetic(plan, fused, step)
+    clip, cover = (_for(fused, "calibration_strategy_for_activation", "mean", x) for x in ("kld", "extrema"))
+    return explain_integers(evidence, Advice(f"give it 16 bits: {_wider(fused)}", clip, cover))
 
 
-def _for(site: FusedLayer, key: str, default: str, value: str) -> str:
+def _for(fused: FusedLayer, key: str, default: str, value: str) -> str:
     """A cfg line for this layer alone. A selector is a regular expression that cannot hold <, > or a
     colon."""
-    pattern = re.sub(r"\\?[<>:&#;]", ".", re.escape(site.name))
+    pattern = re.sub(r"\\?[<>:&#;]", ".", re.escape(fused.name))
     return f"{key} = {default} & <{{{pattern}}}:{value}>"
 
 
-def _wider(site: FusedLayer) -> str:
-    return _for(site, "activation_bits", "8", "16")
+def _wider(fused: FusedLayer) -> str:
+    return _for(fused, "activation_bits", "8", "16")
 
 
-def _flagged(plan: NoePlan, site: FusedLayer, code: str) -> bool:
-    return any(found.code == code and site.name in found.layers for found in plan_findings(plan))
+def _flagged(plan: NoePlan, fused: FusedLayer, code: str) -> bool:
+    return any(found.code == code and fused.name in found.layers for found in plan_findings(plan))
 
 
 def _of_operator(
-    plan: NoePlan, site: FusedLayer, step: NoeLayerPlan, evidence: LayerEvidence
+    plan: NoePlan, fused: FusedLayer, step: NoeLayerPlan, evidence: LayerEvidence
 ) -> Diagnosis | None:
-    in_float = _for(site, "trigger_float_op", "disable", "float16_preferred")
+    in_float = _for(fused, "trigger_float_op", "disable", "float16_preferred")
     if step.kernel is softmax.inner_softmax:
         return Diagnosis(
             "inner-softmax",
@@ -69,7 +73,7 @@ def _of_operator(
             f"worst of {size:,} values, which leaves {levels:.2g} levels for each standard deviation.",
             f"Keep it in float: {in_float}",
         )
-    if _flagged(plan, site, "unlike-ranges"):
+    if _flagged(plan, fused, "unlike-ranges"):
         spans = {name: plan.ranges[name].high - plan.ranges[name].low for name in step.operands}
         narrow = min((name for name in spans if spans[name]), key=spans.__getitem__)
         return Diagnosis(
@@ -80,7 +84,7 @@ def _of_operator(
             "Make them separate outputs, scale them alike before the Concat, or keep it in float: "
             f"{in_float}",
         )
-    if _flagged(plan, site, "unscaled-difference"):
+    if _flagged(plan, fused, "unscaled-difference"):
         return Diagnosis(
             "unscaled-difference",
             "Its inputs share one scale, so the vendor's optimizer skips the rescale that its output needs.",
@@ -89,19 +93,19 @@ def _of_operator(
     return None
 
 
-def _of_arithmetic(plan: NoePlan, site: FusedLayer, step: NoeLayerPlan) -> Diagnosis:
+def _of_arithmetic(plan: NoePlan, fused: FusedLayer, step: NoeLayerPlan) -> Diagnosis:
     if step.weights is None:
         return Diagnosis(
             "arithmetic",
             "The NPU's integer form of this operator loses more than the rounding of its output does.",
-            f"Give it 16 bits: {_wider(site)}",
+            f"Give it 16 bits: {_wider(fused)}",
         )
     if step.weights.clipped_biases:
         return Diagnosis(
             "clipped-bias",
             f"{step.weights.clipped_biases} of its biases do not fit {step.settings.bias_bits} bits, because "
             "the weights beside them are tiny.",
-            f"Widen them: {_for(site, 'bias_bits', str(plan.settings.base.bias_bits), '48')}",
+            f"Widen them: {_for(fused, 'bias_bits', str(plan.settings.base.bias_bits), '48')}",
         )
     if pooled := step.weights.scales.pooled:
         return Diagnosis(
@@ -128,7 +132,7 @@ def _of_arithmetic(plan: NoePlan, site: FusedLayer, step: NoeLayerPlan) -> Diagn
             f"Its output channels' weights differ {ratio:,.0f}x in range, and share one scale.",
             "Set quantize_method_for_weight = per_channel_symmetric_restricted_range",
         )
-    wider = _for(site, "weight_bits", str(plan.settings.base.weight_bits), "16")
+    wider = _for(fused, "weight_bits", str(plan.settings.base.weight_bits), "16")
     if weight.ndim > 1:
         columns = np.abs(weight).reshape(*weight.shape[:2], -1).max(axis=(0, 2))
         if (ratio := channel_imbalance(np.sort(columns))) >= UNLIKE_CHANNELS:

@@ -7,8 +7,11 @@ from rich.console import Console
 from rich.text import Text
 
 import npubench
+from npubench.backends.base import Backend
+from npubench.backends.noe.backend import NoeBackend
 from npubench.bench.analyze.analyze import analyze
 from npubench.bench.cli import main
+from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 from npubench.reports.schemas.analysis import Analysis, Cause
 from npubench.reports.terminal.analysis import explained, print_sections
@@ -203,3 +206,24 @@ def test_a_setting_to_paste_is_never_broken_across_lines():
             [explained(Text("x"), Cause(code="c", message="m", next_step=f"Set {setting}"))], console
         )
     assert captured.get().splitlines()[-2:] == ["   Next: Set", f"   {setting}"]
+
+
+def test_a_quantizer_with_no_analysis_of_its_own_is_measured_alike(fused, monkeypatch):
+    model, data = fused
+    vendors = analyze(model, input=data, sweep=False, threads=1)
+    monkeypatch.setattr(NoeBackend, "quant_analysis", Backend.quant_analysis)
+    shared = analyze(model, input=data, threads=1)
+    assert (shared.backend, shared.sweep, shared.outputs) == ("noe", [], vendors.outputs)
+    for ours, theirs in zip(shared.layers, vendors.layers, strict=True):
+        assert ours.model_dump(exclude={"weight", "cause"}) == theirs.model_dump(exclude={"weight", "cause"})
+    assert "activation_bits" in vendors.layers[0].cause.next_step
+    assert "wider format" in shared.layers[0].cause.next_step
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [({"probes": 0}, "--probes"), ({"threads": 0}, "--threads"), ({"backend": "all"}, "one backend")],
+)
+def test_a_python_caller_gets_the_commands_checks(fused, arguments, words):
+    with pytest.raises(InputError, match=words):
+        analyze(fused[0], **arguments)

@@ -9,10 +9,12 @@ from click.testing import CliRunner
 
 from npubench.backends.registry import backend_type, parse_options
 from npubench.bench.cli import main
+from npubench.bench.estimate.estimating import estimate
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.loading import load_model
 from npubench.quant.cost.device import load_device
 from npubench.quant.cost.estimate import NpuCostModel
+from npubench.reports.schemas.estimate import EstimateRecord
 
 from support.costs import chain, conv, network
 from support.graphs import save
@@ -196,3 +198,10 @@ def test_a_refit_overwrites_nothing_but_a_device_file():
     summary("board.json")
     assert "not a device file" in refit("board.json", code=2)
     assert "NPU_compute_time" in Path("board.json").read_text()
+
+
+def test_the_function_returns_what_the_command_stores_and_a_file_needs_no_version():
+    document, record = estimated("net.onnx"), estimate("net.onnx")
+    assert (record.folder, record.model_dump()) == (None, document)
+    assert (document.pop("schema_version"), document.pop("threads")) == (1, None)
+    assert EstimateRecord.model_validate(document) == record

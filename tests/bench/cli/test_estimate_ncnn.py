@@ -10,7 +10,7 @@ from npubench.backends.ncnn.arm_backend import NcnnArmBackend
 from npubench.backends.ncnn.options import NcnnArmOptions
 from npubench.models.loading import load_model
 from npubench.quant.core.work import multiply_accumulates
-from npubench.quant.cost.ncnn.benchmarks import Run, benchmark_works, run_timings
+from npubench.quant.cost.ncnn.benchmarks import BenchncnnRun, benchmark_works, run_timings
 from npubench.quant.cost.ncnn.device import board_cpu, board_device, load_ncnn_device
 
 from support.commands import bench
@@ -99,7 +99,7 @@ def test_mistakes(arguments, words):
 
 
 def times(device, threads, models=MODELS):
-    run = Run(threads, device.is_gpu, dict.fromkeys(models, 1.0))
+    run = BenchncnnRun(threads, device.is_gpu, dict.fromkeys(models, 1.0))
     found = run_timings([run], device, benchmark_works())
     return {x.name.split()[0]: x.demand.ms(device.parameters).sum() for x in found}
 

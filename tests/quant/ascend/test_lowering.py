@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -261,3 +264,13 @@ def test_a_convolution_inside_a_loop_and_another_before_it():
     start = builder.add("Conv", builder.input("x", shape), twice)
     graph = builder.finish([builder.add("Loop", np.int64(3), np.array(True), start, body=body, output="y")])
     np.testing.assert_array_equal(simulate(graph, {"x": np.ones(shape, F32)})[0]["y"], np.full(shape, 16))
+
+
+def test_a_simulation_that_counts_no_overflows_lets_go_of_the_float_graph():
+    builder = GraphBuilder()
+    graph = infer_specs(builder.finish([builder.add("Relu", builder.input("x", (1, 2)), output="y")]))
+    simulation, held = Simulation(graph, Precision(), count_overflows=False, threads=1), weakref.ref(graph)
+    del graph, builder
+    gc.collect()
+    assert held() is None
+    assert simulation.run({"x": F32([[-1, 2]])})[0]["y"].tolist() == [[0, 2]]

@@ -4,7 +4,7 @@ import pytest
 from npubench.errors import InputError, UnsupportedError
 from npubench.quant.cost.device import device_names, load_device
 from npubench.quant.cost.estimate import NpuCostModel, estimate
-from npubench.quant.targets.ascend.soc import SOCS
+from npubench.quant.targets.ascend.soc import SOCS, find_soc
 
 from support.costs import chain, conv, network, ones
 
@@ -217,3 +217,8 @@ def test_a_product_whose_size_depends_on_the_data_gets_no_estimate():
 
     with pytest.raises(UnsupportedError, match="work of decoder depends on the data"):
         estimate(network(body, (1, 16)), P3)
+
+
+@pytest.mark.parametrize("name", [*SOCS, *(name.removeprefix("Ascend") for name in SOCS), "710", "SD3403"])
+def test_a_soc_and_its_device_answer_to_the_same_names(name):
+    assert load_device(name).chip == find_soc(name).name

@@ -72,7 +72,7 @@ def test_layers_add_up():
     assert (result.weight_bytes, result.peak_activation_bytes) == (2 * 36864 * 2, 2 * 64 * 56 * 56 * 2)
     assert result.ms == pytest.approx(sum(sum(layer.parts_ms.values()) for layer in result.layers))
     assert result.low_ms < result.ms < result.high_ms
-    assert (result.summary()["threads"], result.caveats) == (4, [])
+    assert (result.threads, result.caveats) == (4, [])
 
 
 def test_the_thread_count_is_judged_against_the_timings():
@@ -95,7 +95,7 @@ def test_the_thread_count_is_judged_against_the_timings():
 )
 def test_a_flag_or_its_mask_costs_time_and_widens_the_range(flags, mask, words):
     usual, flagged = estimate(CONV), estimate(CONV, **flags)
-    assert estimate(f"{CONV} 31={mask}").summary() == flagged.summary()
+    assert estimate(f"{CONV} 31={mask}") == flagged
     assert flagged.ms > usual.ms
     assert flagged.high_ms / flagged.ms > 1.4 * usual.high_ms / usual.ms
     assert words in said(flagged)
