@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich import progress as bars
 from rich.console import Console
 
 from npubench.reports.terminal.text import plain
+
+if TYPE_CHECKING:
+    from rich import progress as bars
 
 
 class Progress:
@@ -38,7 +41,7 @@ class _Lines(Progress):
 
 
 class _Bar(_Lines):
-    def __init__(self, bar: bars.Progress) -> None:
+    def __init__(self, bar: "bars.Progress") -> None:
         super().__init__(bar.console)
         self._bar = bar
 
@@ -58,6 +61,8 @@ def shown_progress(shown: bool) -> Iterator[Progress]:
     if not (shown and console.is_interactive):
         yield _Lines(console) if shown else Progress()
         return
+    from rich import progress as bars
+
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
