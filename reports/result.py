@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from npubench.findings import Finding, blockers
-from npubench.reports.schemas.base import Record as Record
-from npubench.reports.schemas.base import StampedDocument, escape_surrogates
+from npubench.reports.schemas.base import Record, StampedDocument, escape_surrogates
 
 if TYPE_CHECKING:
     from pandas import DataFrame

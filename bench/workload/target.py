@@ -165,6 +165,7 @@ def _worded(problem: Problem) -> str:
 
 def _suggestion(key: str) -> str:
     keys = [key for table in (Workload, Source, Preprocess, TaskSettings) for key in table.model_fields]
-    if key in (keys := [*keys, *task_options()]):
+    keys += task_options()
+    if key in keys:
         return " (it belongs in another table)"
     return "".join(f" (did you mean `{match}`?)" for match in get_close_matches(key.lower(), keys, 1))

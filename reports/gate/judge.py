@@ -29,6 +29,8 @@ from npubench.reports.summary import outcome, sentence, threads_of, verdict_line
 # Warnings of a fault that an output's mean metrics can hide.
 _FAULTS = ("shape-differs", "dead-channel", "overflow", *BLOCKERS)
 _CAVEATS = ("synthetic-input", "synthetic-calibration", "untrained-weights", "evaluated-on-calibration")
+# Each key's limit, and all the rules that set it.
+_Limits = dict[str, tuple[Any, list[PolicyRule]]]
 
 
 def gate(result: Result, baseline: Result | None = None, policy: Policy | None = None) -> Outcome:
@@ -274,9 +276,9 @@ class _Gate:
         else:
             yield from self._limits(run, output, before)
 
-    def _settings(self, run: Run, output: str | None) -> dict[str, tuple[Any, list[PolicyRule]]]:
-        """Each key's limit, and all the rules that set it here."""
-        settings: dict[str, tuple[Any, list[PolicyRule]]] = {}
+    def _settings(self, run: Run, output: str | None) -> _Limits:
+        """The limits that the policy sets here."""
+        settings: _Limits = {}
         for rule in self._policy.rules:
             for key, limit in rule.limits.items() if rule.selects(run, output) else ():
                 settings[key] = limit, [*settings.get(key, (None, []))[1], rule]
@@ -287,7 +289,9 @@ class _Gate:
         new_model = run.workload in self._new_models
         specs = (metric for each in (then, now) if isinstance(each, Run) for metric in each.task_metrics)
         metrics = BY_KEY | by_key(map(gated, specs))
-        defaults = {it.regression: (it.default, []) for it in metrics.values() if it.default is not None}
+        defaults: _Limits = {
+            it.regression: (it.default, []) for it in metrics.values() if it.default is not None
+        }
         for key, (limit, rules) in (defaults | self._settings(run, output)).items():
             metric = metrics.get(key)
             if metric is None or (metric.of == "run") != (output is None):
