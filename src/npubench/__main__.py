@@ -1,3 +1,5 @@
+"""`python -m npubench`, which is the `bench` command."""
+
 import sys
 
 # `python -m` puts the current folder first, where a user's file could stand in for a library.
