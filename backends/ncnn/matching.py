@@ -58,12 +58,13 @@ def match_blobs(
             else:
                 by_size[value.size].append(_Twins(_sketch(value), [alias]))
 
-    layers = read_layers(folder)
+    exact = unrounded(folder)
+    layers = read_layers(exact)
     blobs = [
         top for layer in layers if layer.type not in ("Input", "MemoryData", "Split") for top in layer.tops
     ]
     with (
-        closing(NcnnSession(unrounded(folder), binding, Engine.exact(threads))) as session,
+        closing(NcnnSession(exact, binding, Engine.exact(threads))) as session,
         session.start(feeds) as extractor,
     ):
         extractor.set_light_mode(False)

@@ -8,7 +8,8 @@ import pytest
 
 from npubench.backends.ncnn import arm_backend
 from npubench.backends.ncnn.arm_backend import NcnnArmBackend
-from npubench.backends.ncnn.binding import PARAM, read_layers
+from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
+from npubench.backends.ncnn.matching import match_blobs
 from npubench.backends.ncnn.options import FLOAT32, NcnnArmOptions, NcnnOptions
 from npubench.backends.ncnn.session import NcnnSession
 from npubench.backends.registry import parse_options
@@ -189,3 +190,11 @@ def test_the_analysis_names_the_cause_and_a_fix_that_a_run_confirms(graph, data,
     (row,) = json.loads((tmp_path / "run/result.json").read_text())["runs"]
     assert (row["verdict"], row["outputs"][0]["sqnr_db"]) == ("match", pytest.approx(fix["sqnr_db"]))
     assert fix["settings"][0] in (tmp_path / "analysis/report.html").read_text()
+
+
+def test_the_layers_that_a_mask_adds_are_not_looked_for_in_the_float32_model(tmp_path, capfd):
+    backend = arm(masks="conv*=2")
+    artifact = compile_graph(backend, graph_of(lambda b, x: conv(b, b.add("Tanh", x), name="c")), tmp_path)
+    assert "_fp32" in (artifact.folder / PARAM).read_text()
+    assert match_blobs(artifact.folder, Binding.load(artifact.folder), 1)
+    assert "find_blob_index_by_name" not in capfd.readouterr().err
