@@ -10,6 +10,7 @@ _NO_BYTE_KERNEL = frozenset({"SpaceToDepth", "GlobalMaxPool"})
 
 
 def move(step: NoeLayerPlan, x: Value) -> list[Value]:
+    """Run the layer's own ONNX operator on the stored integers."""
     layer, out = step.layer, step.output
     in_bytes = x.bytes is not None and layer.op not in _NO_BYTE_KERNEL
     data = x.bytes if x.bytes and in_bytes else x.centred
