@@ -216,8 +216,8 @@ def test_a_quantizer_with_no_analysis_of_its_own_is_measured_alike(fused, monkey
     assert (shared.backend, shared.sweep, shared.outputs) == ("noe", [], vendors.outputs)
     for ours, theirs in zip(shared.layers, vendors.layers, strict=True):
         assert ours.model_dump(exclude={"weight", "cause"}) == theirs.model_dump(exclude={"weight", "cause"})
-    assert "activation_bits" in vendors.layers[0].cause.next_step
-    assert "wider format" in shared.layers[0].cause.next_step
+    assert "<{x}:extrema>" in vendors.layers[0].cause.next_step
+    assert "by its extremes" in shared.layers[0].cause.next_step
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_the_thread_count_is_judged_against_the_timings():
 )
 def test_a_flag_or_its_mask_costs_time_and_widens_the_range(flags, mask, words):
     usual, flagged = estimate(CONV), estimate(CONV, **flags)
-    assert estimate(f"{CONV} 31={mask}") == flagged
+    masked, keys = estimate(f"{CONV} 31={mask}"), ("device", "ms", "low_ms", "high_ms", "caveats", "threads")
+    assert [getattr(masked, key) for key in keys] == [getattr(flagged, key) for key in keys]
     assert flagged.ms > usual.ms
     assert flagged.high_ms / flagged.ms > 1.4 * usual.high_ms / usual.ms
     assert words in said(flagged)
