@@ -92,6 +92,13 @@ def softsign(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     return builder.add("Mul", x, builder.add("Reciprocal", divisor))
 
 
+def softplus(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
+    """Rewrite a Softplus as max(x, 0) + softplus(-|x|). ncnn's exponential overflows from 89 on."""
+    x = node.inputs[0]
+    tail = builder.add("Softplus", builder.add("Neg", builder.add("Abs", x)))
+    return builder.add("Add", builder.add("Relu", x), tail)
+
+
 def lp_normalization(builder: GraphBuilder, graph: Graph, node: Node) -> str | None:
     """Rewrite an LpNormalization as a division by the norm."""
     x, axis = node.inputs[0], node.attributes.get("axis", -1)

@@ -140,6 +140,7 @@ _RULES: dict[str, Rule] = {
 }
 _THOROUGH_RULES: dict[str, Rule] = {
     "Pow": arithmetic_rules.power,
+    "Softplus": arithmetic_rules.softplus,
     "Expand": movement_rules.first_axis,
     **dict.fromkeys(
         [*movement_rules.ALONG_ONE_AXIS, *movement_rules.ALONG_SOME_AXES], movement_rules.first_axis

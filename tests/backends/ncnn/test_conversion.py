@@ -109,6 +109,7 @@ def test_work_along_the_batch_axis_is_rewritten(body, tmp_path):
 
 SECOND_TRY = {
     "negative-base": lambda b, x: [b.add("Pow", conv(b, x), np.float32(power)) for power in (3, -1)],
+    "large-softplus": lambda b, x: b.add("Softplus", b.add("Mul", x, np.float32(1000))),
     "uneven-split": lambda b, x: several(b, 3, "Split", conv(b, x), axis=3, num_outputs=3),
     "max-over-an-axis": lambda b, x: b.reduce("ReduceMax", conv(b, x), [1]),
 }
