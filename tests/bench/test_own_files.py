@@ -10,10 +10,9 @@ import pytest
 
 from npubench.bench.output_folder import output_folder
 from npubench.errors import InputError
-from npubench.reports.html import write_analysis_report, write_report
+from npubench.reports.html import write_analysis_report, write_report, write_tuning_report
 from npubench.reports.loading import load_result
 from npubench.reports.own_files import mark_of, own_files
-from npubench.reports.schemas.tuning import write_tuning_report
 
 from support.commands import bench
 from support.results import analysis, result, run, tuning
