@@ -37,12 +37,12 @@ def convert(
 ) -> tuple[Binding, list[Finding]]:
     """Convert a graph into `folder`, checked on `probes`, or raise `UnsupportedError` naming the node."""
     graph, findings = rewrite(original)
-    trial = _try(graph, probes, folder, threads)
+    trial = _try(graph, original.outputs, probes, folder, threads)
     agrees = _agrees(original, trial, probes, threads)
     if not agrees:
         further, findings = rewrite(original, thorough=True)
         if further.opset < graph.opset or [x.op for x in further.nodes] != [x.op for x in graph.nodes]:
-            graph, trial = further, _try(further, probes, folder, threads)
+            graph, trial = further, _try(further, original.outputs, probes, folder, threads)
             agrees = _agrees(original, trial, probes, threads)
     if not agrees:
         raise UnsupportedError(_explain(original, graph, trial, probes, folder, threads))
@@ -65,7 +65,7 @@ def _explain(
     original: Graph, graph: Graph, trial: _Trial, probes: list[Tensors], folder: Path, threads: int
 ) -> str:
     """Why `trial`, of the rewritten `graph`, is refused, with the original node at fault."""
-    labels = {node.name: f"node {node.name!r} ({node.op})" for node in original.nodes}
+    labels = {node.name: f"node {node.name!r} ({node.op})" for node in (*graph.nodes, *original.nodes)}
     if trial.outcome.fault:
         reason = f"pnnx {trial.outcome.fault} at {labels[_first_faulty(graph, trial, [], threads).name]}."
     elif trial.failure:
@@ -76,19 +76,21 @@ def _explain(
         assert difference
         node = (
             _first_unmatched(graph, folder, trial.binding, probes, threads)
-            or graph.producers()[difference.output]
+            or graph.producers()[graph.outputs[original.outputs.index(difference.output)]]
         )
         reason = f"pnnx's conversion computes something else than the model from {labels[node.name]} on. "
         reason += difference.sentence
     return reason + _quote(trial.outcome)
 
 
-def _try(graph: Graph, probes: list[Tensors], folder: Path, threads: int) -> _Trial:
+def _try(graph: Graph, names: list[str], probes: list[Tensors], folder: Path, threads: int) -> _Trial:
+    """Convert and run a rewritten graph. `names` are its outputs' names in the original."""
+    outputs = [replace(graph.specs[x], name=name) for x, name in zip(graph.outputs, names, strict=True)]
     aliases = write_source(graph, folder)
     outcome = run_pnnx(folder)
     binding = Binding(
         inputs=_ports(graph.input_specs, "in", outcome),
-        outputs=_ports([graph.specs[name] for name in graph.outputs], "out", outcome),
+        outputs=_ports(outputs, "out", outcome),
         aliases=aliases,
     )
     if outcome.fault or not probes:
@@ -123,7 +125,7 @@ def _first_faulty(graph: Graph, whole: _Trial, probes: list[Tensors], threads: i
             return False
         with scratch_folder() as folder:
             # A cut can part nodes that pnnx knows only together.
-            trial = _try(rewrite(start.subgraph(ends))[0], probes, folder, threads)
+            trial = _try(rewrite(start.subgraph(ends))[0], ends, probes, folder, threads)
         return bool(trial.failure) if probes else trial.outcome.fault == whole.outcome.fault
 
     return graph.nodes[bisect_left(range(len(graph.nodes) - 1), True, key=fails)]

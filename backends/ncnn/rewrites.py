@@ -25,10 +25,10 @@ _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsque
 def rewrite(graph: Graph, thorough: bool = False) -> tuple[Graph, list[Finding]]:
     """The graph with equivalents for the nodes that pnnx breaks, and a finding that lists them.
 
-    Tensors keep their names. `thorough` costs layers, so it is for a model that fails without.
+    Tensors keep their names, but for an output that is an input. `thorough` costs layers, so it is for a model that fails without.
     """
     graph, changed = _at_best_opset(graph) if thorough else (graph, {})
-    graph = with_float_inputs(graph)
+    graph = _with_own_outputs(with_float_inputs(graph))
     for rules in (_RULES, _THOROUGH_RULES) if thorough else (_RULES,):
         graph, more = _apply(rules, graph)
         changed = more | changed
@@ -55,6 +55,15 @@ def _at_best_opset(graph: Graph) -> tuple[Graph, dict[str, str]]:
     return older, {
         node.name: node.op for node in graph.nodes if forms.get(node.name) != (node.op, node.reads)
     }
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    """An output that is itself an input goes through an Identity, which has a rule."""
+    builder = GraphBuilder(graph.opset, reserved=[*graph.specs, *graph.names()])
+    copies = {x: builder.add("Identity", x, name=f"output {x}") for x in graph.outputs if x in graph.inputs}
+    specs = graph.specs | {copy: replace(graph.specs[x], name=copy) for x, copy in copies.items()}
+    outputs = [copies.get(name, name) for name in graph.outputs]
+    return replace(graph, nodes=builder.graph.nodes + graph.nodes, outputs=outputs, specs=specs)
 
 
 def _apply(rules: dict[str, Rule], graph: Graph) -> tuple[Graph, dict[str, str]]:

@@ -50,6 +50,8 @@ REWRITTEN = {
     "one-axis-sum": lambda b, x: b.reduce("ReduceSum", conv(b, x), [2]),
     "default-transpose": lambda b, x: b.add("Transpose", x),
     "pass-through": lambda b, x: b.add("Identity", x),
+    "input-as-output": lambda b, x: [x, b.add("Tanh", x)],
+    "unread-input-as-output": lambda b, x: [conv(b, x), b.input("other", (1, 5))],
     "output-twice": lambda b, x: [y := conv(b, x), b.add("Identity", y)],
     "gemm-untransposed": lambda b, x: [y := conv(b, x), b.add("Gemm", b.add("Flatten", y), normal(192, 10))],
     "gemm-scaled": lambda b, x: b.add(
