@@ -25,7 +25,8 @@ _MOVES_VALUES = {"Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsque
 def rewrite(graph: Graph, thorough: bool = False) -> tuple[Graph, list[Finding]]:
     """The graph with equivalents for the nodes that pnnx breaks, and a finding that lists them.
 
-    Tensors keep their names, but for an output that is an input. `thorough` costs layers, so it is for a model that fails without.
+    Tensors keep their names, but for an output that is an input. `thorough` costs layers, so it is for a
+    model that fails without.
     """
     graph, changed = _at_best_opset(graph) if thorough else (graph, {})
     graph = _with_own_outputs(with_float_inputs(graph))

@@ -19,7 +19,7 @@ from npubench.models.serde import to_proto
 from npubench.quant.metrics.outputs import distance
 
 from support.commands import bench
-from support.ncnn import codes, compile_graph, cpu, graph_of, normal, run_once
+from support.ncnn import codes, compile_graph, conv, cpu, graph_of, normal, run_once
 
 pytestmark = pytest.mark.skipif(arm_backend.IS_NATIVE, reason="an Arm host runs the real build")
 
