@@ -54,8 +54,8 @@ class EstimatedLatency:
 class Artifact:
     """A compiled model. The cache moves the folder, so the files in it refer to each other by name only.
 
-    `files` are the ones that would be deployed. `facts`, `findings` and `estimate` go into the result, and
-    `facts` are only recorded. `io_formats` has the inputs and outputs that the runtime takes quantized.
+    `files` are the ones that would be deployed. `facts`, `findings` and `estimate` go into the result.
+    `io_formats` has the inputs and outputs that the runtime takes quantized.
     """
 
     folder: Path

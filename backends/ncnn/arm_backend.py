@@ -11,7 +11,7 @@ import ncnn
 
 from npubench.backends.base import Artifact, Facts, Inspector, Session
 from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu, flags_of
-from npubench.backends.ncnn.backend import KERNEL_FAULT, NcnnBackend
+from npubench.backends.ncnn.backend import NcnnBackend
 from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
 from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
 from npubench.backends.ncnn.session import Engine, measure_shapes
@@ -89,6 +89,7 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         if masks := _masks_by_layer(self.options.masks, layers):
             layers = with_masks(layers, masks, self._cpu.fp16_types)
             (folder / PARAM).write_text(format_layers(layers), encoding="utf-8")
+            binding.model_copy(update={"fp16_weights": None}).save(folder)
         if not IS_NATIVE:
             check_float_layers(layers)
         check_masks(layers, flags_of(self.options), self._cpu)
@@ -104,7 +105,7 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         shapes = measure_shapes(folder, binding) if exposed else {}
         if names := [layer.name for layer in exposed if misread_column(shapes[layer.tops[0]][-1])]:
             yield Finding(
-                KERNEL_FAULT,
+                "arm-kernel-fault",
                 f"ncnn's fp16 kernel for Arm gets one column of {name_some(names)} wrong (3x3 depthwise, "
                 "stride 2), and the figures include that. To avoid the kernel: "
                 f"--set {self.name}.masks={format_masks(dict.fromkeys(names, NO_FP16_ARITHMETIC))}",

@@ -35,8 +35,6 @@ if TYPE_CHECKING:
     from npubench.quant.cost.estimate import CostModel
 
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
-KERNEL_FAULT = "arm-kernel-fault"
-_ABOUT_THE_DEVICE = ("flag-ignored", "cpu-fallback", "no-estimate", KERNEL_FAULT)
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
 _END_EARLIER = "End the model before it, with `outputs` in a workload file, and do that step in your program."
@@ -73,19 +71,20 @@ class NcnnBackend(Backend[NcnnOptionsT]):
             binding, findings = adopt(model.graph, probes, self.options.param, folder, self.threads)
         else:
             binding, findings = convert(model.graph, probes, folder, self.options.fp16_weights, self.threads)
-        binding = binding.with_nodes(model.graph)
+        weights = None if self.options.param else self.options.fp16_weights
+        binding = binding.with_nodes(model.graph).model_copy(
+            update={"findings": findings, "fp16_weights": weights}
+        )
         binding.save(folder)
         return self._artifact(folder, binding, findings)
 
     def adapt(self, sibling: Artifact, folder: Path) -> Artifact | None:
         """Every ncnn backend runs one conversion, and its check is on this CPU."""
-        precision = sibling.facts.get("precision")
-        weights = precision.get("fp16_weights") if isinstance(precision, dict) else None
-        if self.options.param or weights != self.options.fp16_weights or sibling.facts.get("masks"):
+        binding = Binding.load(sibling.folder)
+        if self.options.param or binding.fp16_weights != self.options.fp16_weights:
             return None
         shutil.copytree(sibling.folder, folder, dirs_exist_ok=True)
-        findings = [finding for finding in sibling.findings if finding.code not in _ABOUT_THE_DEVICE]
-        return self._artifact(folder, Binding.load(folder), findings)
+        return self._artifact(folder, binding, list(binding.findings))
 
     def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
         engine = self._engine()
@@ -94,10 +93,7 @@ class NcnnBackend(Backend[NcnnOptionsT]):
             flags = self._flags_in_effect(net, layers)
             on_cpu = [f"{layer.name} ({layer.type})" for layer in layers if not layer.support_vulkan]
         # Nothing but the bytes of a user's .bin says how it stores weights.
-        precision: Facts = {
-            "fp16_weights": None if self.options.param else self.options.fp16_weights,
-            **flags,
-        }
+        precision: Facts = {"fp16_weights": binding.fp16_weights, **flags}
         # A default that does nothing, as fp16 on x86, is how ncnn is meant to work.
         asked = [flag for flag in precision if flag in self.options.model_fields_set]
         if ignored := [flag for flag in asked if getattr(self.options, flag) and not precision[flag]]:

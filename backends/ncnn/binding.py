@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from npubench.findings import Finding
 from npubench.models.graph import Graph, TensorSpec
 from npubench.quant.targets.ncnn.param import NcnnLayer, parse_layers
 
@@ -56,6 +57,10 @@ class Binding(BaseModel, frozen=True):
     outputs: list[BlobPort]
     aliases: dict[str, str]
     nodes: list[NodeLinks] = []
+    #: What converting found, which holds on every device.
+    findings: list[Finding] = []
+    #: The setting that a backend must have to reuse these files. None if they are the user's own, or masked.
+    fp16_weights: bool | None = None
 
     def with_nodes(self, graph: Graph) -> Self:
         nodes = [
