@@ -48,7 +48,7 @@ def _evidence(layer: LayerMetrics, overflows: int) -> LayerEvidence:
         clipping_rate=meter.clipping_rate,
         peak=meter.peak,
         levels=layer.profile.levels(),
-        overflows=overflows,
+        overflows=overflows or int(layer.is_non_finite),
     )
 
 

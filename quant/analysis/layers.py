@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf, isinf
+from math import inf, isfinite, isinf
 
 from npubench.quant.analysis.fused_layers import FusedLayer
 from npubench.quant.analysis.losses import Loss, noise_ratio
@@ -46,6 +46,11 @@ class LayerMetrics:
     def local_ratio(self) -> float:
         """The local error's energy over the signal's."""
         return noise_ratio(self.local.sqnr_db) if self.local and not self.meter.is_mask else 0.0
+
+    @property
+    def is_non_finite(self) -> bool:
+        """Whether the layer alone turns finite values into NaN or infinity."""
+        return bool(self.local and isfinite(self.local.signal) and not isfinite(self.local.noise))
 
     @property
     def accumulated_ratio(self) -> float:
