@@ -17,6 +17,7 @@ from npubench.quant.analysis.formats import explain_half, half_storage
 from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layers_ending_at
 from npubench.quant.analysis.layers import LayerMetrics
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, Storage
+from npubench.quant.core.float16 import FP16_MAX
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
 from npubench.quant.targets.ncnn_arm import rules
 from npubench.quant.targets.ncnn_arm.algorithms import Algorithm, algorithm, has_faulty_kernel, misread_column
@@ -97,6 +98,13 @@ class ArmTarget(AnalysisTarget):
         names = ", ".join(step.layer.name for step in steps) or "the first layer"
         masking = f"in the .param this is {names}. The remedies show what masks and options gain."
         usual = explain_half(evidence, masking)
+        if casting := [step.layer.name for step in self._before_lookups(steps) if step.in_fp16]:
+            return Diagnosis(
+                "indices-in-fp16",
+                f"Its indices pass through {', '.join(casting)}, where ncnn casts them to float16 as if they "
+                "were floats, so it looks up the wrong rows.",
+                f"Keep them as they are: masks={format_masks(dict.fromkeys(casting, NO_FP16_STORAGE))}",
+            )
         if any(map(self._misreads, steps)):
             code = "kernel-fault"
             message = "ncnn's fp16 kernel for it reads two pixels of one column from the wrong row."
@@ -110,12 +118,21 @@ class ArmTarget(AnalysisTarget):
             return usual
         return Diagnosis(code, message, f"Mask it: {masking}")
 
+    def _before_lookups(self, steps: Sequence[ArmLayer]) -> list[ArmLayer]:
+        """The layers that lead from the model's inputs to the indices that any of these look up."""
+        indices = [step.layer.bottoms[0] for step in steps if step.layer.type == "Embed"]
+        return self._leading_to(indices, {port.blob: name for name, port in self._ports.items()})[0]
+
     def remedies(self, ranked: Sequence[LayerMetrics]) -> Iterator[Ladder]:
         options, has_winograd = self._options, any(map(_takes_winograd, self._all_steps))
-        harmful = [layer for layer in ranked if layer.local_ratio]
+        harmful = [layer for layer in ranked if layer.local_ratio or layer.is_non_finite]
+        counts = [count for count in _MASK_COUNTS if count == 1 or 2 * count <= len(harmful)]
+        choices = [harmful[:count] for count in counts]
+        # One overflow that is left ruins the outputs, however many were mended.
+        if overflowing := [x for x in ranked if x.is_non_finite or (x.meter.storage and _is_out_of_range(x))]:
+            choices.append(choices[-1] + overflowing)
         for winograd_bit in (NO_WINOGRAD, NO_FP16_ARITHMETIC)[not has_winograd :]:
-            counts = [count for count in _MASK_COUNTS if count == 1 or 2 * count <= len(harmful)]
-            yield [{"masks": self._masks(harmful[:count], ranked, winograd_bit)} for count in counts]
+            yield [{"masks": self._masks(chosen, ranked, winograd_bit)} for chosen in choices]
         if has_winograd:
             yield [{"winograd": "false"}]
         exact_weights = {"fp16_weights": "false"} if options.fp16_weights and not options.param else {}
@@ -133,7 +150,8 @@ class ArmTarget(AnalysisTarget):
     ) -> str:
         """The masks that are set, with the cheapest that can help each of the `chosen` layers."""
         masks = parse_masks(self._options.masks)
-        pending = [(layer, False) for layer in chosen]
+        too_large = {x.fused.tensor for x in layers if x.meter.peak > FP16_MAX and not x.meter.is_mask}
+        pending = [(layer, not too_large.isdisjoint(layer.fused.inputs)) for layer in chosen]
         seen = set()
         while pending:
             layer, reads_float32 = pending.pop()
@@ -143,12 +161,12 @@ class ArmTarget(AnalysisTarget):
             steps = [step for step in self._steps.get(layer.fused.tensor, ()) if step.in_fp16]
             in_arithmetic = [step for step in steps if _obeys_arithmetic_flag(step)]
             # A value that fp16 cannot hold must stay in float32 until a reader has made it smaller.
-            is_out_of_range = not (layer.meter.is_mask or layer.meter.activation.sqnr_db >= _IN_RANGE_DB)
-            if is_out_of_range:
+            if is_out_of_range := _is_out_of_range(layer):
                 pending += [
                     (x, True) for x in layers if x.fused.nodes and layer.fused.tensor in x.fused.inputs
                 ]
-            if is_out_of_range or reads_float32 or not in_arithmetic:
+            is_lost_mask = layer.meter.is_mask and layer.is_non_finite
+            if is_out_of_range or is_lost_mask or reads_float32 or not in_arithmetic:
                 bits = {step.layer.name: NO_FP16_STORAGE for step in steps}
             else:
                 bits = {
@@ -162,6 +180,10 @@ class ArmTarget(AnalysisTarget):
     def _misreads(self, step: ArmLayer) -> bool:
         width = self._shapes[step.layer.tops[0]][-1]
         return has_faulty_kernel(step.layer, step.flags) and misread_column(width) is not None
+
+
+def _is_out_of_range(layer: LayerMetrics) -> bool:
+    return not (layer.meter.is_mask or layer.meter.activation.sqnr_db >= _IN_RANGE_DB)
 
 
 def _sums(step: ArmLayer) -> bool:
