@@ -72,10 +72,8 @@ class ArmTarget(AnalysisTarget):
     def lowered(self, fused: FusedLayer) -> Run:
         if not self._blobs.keys() >= set(fused.outputs):
             return Executor(fused.graph(self.graph), threads=1).run
-        simulator, wanted = (
-            ArmSimulator(self._steps[fused.tensor]),
-            [self._blobs[name] for name in fused.outputs],
-        )
+        simulator = ArmSimulator(self._steps[fused.tensor])
+        wanted = [self._blobs[name] for name in fused.outputs]
 
         def run(feeds: Mapping[str, Array]) -> Tensors:
             given = {

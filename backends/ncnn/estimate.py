@@ -63,11 +63,9 @@ def board_cost_model(model: Model, options: BoardOptions, gpu: bool) -> NcnnCost
     with scratch_folder() as scratch:
         folder = converter.compile(model, RandomDataset(model.graph.input_specs), scratch).folder
         binding = Binding.load(folder)
-        layers, shapes, nodes = (
-            read_layers(folder),
-            measure_shapes(folder, binding),
-            Names(folder, binding).nodes,
-        )
+        layers = read_layers(folder)
+        shapes = measure_shapes(folder, binding)
+        nodes = Names(folder, binding).nodes
     return NcnnCostModel(layers, shapes, device, options.board_threads, _flags(options), nodes)
 
 

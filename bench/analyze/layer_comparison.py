@@ -42,12 +42,8 @@ class LayerComparison:
     """A backend's outputs and layers measured against the float model's."""
 
     def __init__(self, workload: PreparedWorkload, runner: TappedRunner, samples: int, probes: int) -> None:
-        self._workload, self._runner, self._samples, self._count = (
-            workload,
-            runner,
-            samples,
-            min(probes, samples),
-        )
+        self._workload, self._runner, self._samples = workload, runner, samples
+        self._count = min(probes, samples)
         self.scorecard = Scorecard(workload)
         self.layers = [
             LayerMetrics(

@@ -50,10 +50,8 @@ def sweep_settings(
     """Try the quantizer's other settings, best first. All take the same samples, and a large model fewer."""
     if (sweep := analysis.sweep()) is None:
         return []
-    answers, each = (
-        few_answers(workload, available, threads, _WORK),
-        threads_for_each(analysis.graph, threads),
-    )
+    answers = few_answers(workload, available, threads, _WORK)
+    each = threads_for_each(analysis.graph, threads)
     trials: dict[Choice, Trial] = {}
 
     def loss(choice: Choice) -> float:

@@ -78,10 +78,8 @@ def by_added_error(layers: Sequence[LayerMetrics]) -> list[tuple[LayerMetrics, f
     reaching: dict[str, float] = {}
     added = []
     for layer in layers:
-        before, after = (
-            max((reaching.get(x, 0.0) for x in layer.fused.inputs), default=0.0),
-            layer.accumulated_ratio,
-        )
+        before = max((reaching.get(x, 0.0) for x in layer.fused.inputs), default=0.0)
+        after = layer.accumulated_ratio
         added.append((layer, after - before if after > before else 0.0))
         reaching |= dict.fromkeys(layer.fused.outputs, after)
     return sorted(added, key=lambda pair: -pair[1])

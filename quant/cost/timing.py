@@ -79,10 +79,8 @@ def demand(
     if not hardware.blocked_layout:
         # No cut through the channels needs a conversion, and an input or output is not padded.
         converts = ~np.isin(ops, list(COPYING))
-        reordered, helpers = (
-            np.where(ports, np.minimum(ports, reordered), reordered) * converts,
-            helpers * converts,
-        )
+        reordered = np.where(ports, np.minimum(ports, reordered), reordered) * converts
+        helpers = helpers * converts
     activations = (reads + writes) * result_bytes
     spilled = np.maximum(activations - hardware.buffer_mib * 2**20, 0)
     ddr_bytes = weights * factor_bytes + np.maximum(spilled, ports * result_bytes)

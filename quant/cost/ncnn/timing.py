@@ -104,10 +104,8 @@ def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
 def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: Flags) -> NcnnDemand:
     """What each layer asks of a device. On a GPU, `threads` is for the layers that run on its host."""
     rows = [_counts(work, device, flags) for work in works]
-    host_ms, used = (
-        np.zeros(len(works)),
-        np.array([1 if work.mask & _NO_THREADS else threads for work in works]),
-    )
+    host_ms = np.zeros(len(works))
+    used = np.array([1 if work.mask & _NO_THREADS else threads for work in works])
     if device.host:
         stays = np.array([on_gpu(work) for work in works])
         host_ms = demand(works, device.host, threads, flags).ms(device.host.parameters) * ~stays

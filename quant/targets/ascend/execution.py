@@ -16,7 +16,7 @@ import onnxruntime
 from onnx import helper
 
 from npubench.models.executor import Executor
-from npubench.models.graph import Array, Graph, Tensors
+from npubench.models.graph import CONTROL_FLOW, Array, Graph, Tensors
 from npubench.models.serde import to_proto
 from npubench.quant.core.float16 import FP16_OVERFLOW
 from npubench.quant.targets.ascend.lowering import lower
@@ -82,7 +82,7 @@ def load_lowered(model: onnx.ModelProto, threads: int | None = None) -> Executor
     """Load a lowered model with its roundings hidden from the optimiser. This edits `model`."""
     operators = {node.op_type for node in model.graph.node}
     # An optimised body can repeat the names of its parent, and then cannot be loaded again.
-    if "Conv" not in operators or operators & {"If", "Loop", "Scan"}:
+    if "Conv" not in operators or operators & CONTROL_FLOW:
         return Executor(model.SerializeToString(), threads)
     roundings, limits = _hide_roundings(model.graph)
     with scratch_folder() as folder:
