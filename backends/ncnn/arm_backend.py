@@ -11,14 +11,13 @@ import ncnn
 
 from npubench.backends.base import Artifact, Facts, Inspector, Session
 from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu, flags_of
-from npubench.backends.ncnn.backend import NcnnBackend
+from npubench.backends.ncnn.backend import NcnnBoardBackend
 from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
 from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
 from npubench.backends.ncnn.session import Engine, measure_shapes
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph
-from npubench.models.model import Model
 from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, with_masks
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn_arm.algorithms import has_faulty_kernel, misread_column
@@ -27,18 +26,17 @@ from npubench.quant.targets.ncnn_arm.simulator import check_float_layers, check_
 
 if TYPE_CHECKING:
     from npubench.quant.analysis.target import AnalysisTarget
-    from npubench.quant.cost.device import Devices
-    from npubench.quant.cost.estimate import CostModel
 
 #: This host is itself an Armv8.2 CPU, so ncnn's real build runs and nothing is simulated.
 IS_NATIVE = platform.machine() in ("aarch64", "arm64") and bool(ncnn.cpu_support_arm_asimdhp())
 
 
-class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
+class NcnnArmBackend(NcnnBoardBackend[NcnnArmOptions]):
     """What ncnn computes on the board's CPU."""
 
     name = "ncnn-arm"
     options_type = NcnnArmOptions
+    processor = "cpu"
     hides_overflow = True
 
     _loaded: tuple[Path, SimulatedSession] | None = None
@@ -66,17 +64,6 @@ class NcnnArmBackend(NcnnBackend[NcnnArmOptions]):
         from npubench.backends.ncnn.arm_analysis import ArmTarget
 
         return None if self.options.bf16_storage else ArmTarget(graph, artifact.folder, self.options)
-
-    def cost_model(self, model: Model) -> "CostModel":
-        from npubench.backends.ncnn.estimate import board_cost_model
-
-        return board_cost_model(model, self.options, gpu=False)
-
-    @classmethod
-    def devices(cls) -> "Devices":
-        from npubench.backends.ncnn.estimate import BoardDevices
-
-        return BoardDevices("cpu")
 
     def _simulation(self, folder: Path) -> SimulatedSession:
         """One for the session and its inspectors, so that no sample is simulated twice."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import ncnn
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _DEVICE_TYPES = {0: "discrete", 1: "integrated", 2: "virtual", 3: "cpu"}
 
 NcnnOptionsT = TypeVar("NcnnOptionsT", bound=NcnnOptions)
+BoardOptionsT = TypeVar("BoardOptionsT", bound=BoardOptions)
 _END_EARLIER = "End the model before it, with `outputs` in a workload file, and do that step in your program."
 
 
@@ -106,15 +107,7 @@ class NcnnBackend(Backend[NcnnOptionsT]):
             if on_cpu:
                 message = f"{len(on_cpu)} of {len(layers)} layers run on the CPU: {name_some(on_cpu)}."
                 findings.append(Finding("cpu-fallback", message))
-        artifact, options = Artifact(folder, (PARAM, WEIGHTS), facts, tuple(findings)), self.options
-        if isinstance(options, BoardOptions) and (
-            device := board_device(options.board, engine.gpu is not None)
-        ):
-            from npubench.backends.ncnn.estimate import board_estimate
-
-            threads = options.board_threads
-            return artifact.with_estimate(lambda: board_estimate(folder, binding, device, threads, options))
-        return artifact
+        return Artifact(folder, (PARAM, WEIGHTS), facts, tuple(findings))
 
     def _flags_in_effect(self, net: Any, layers: list[Any]) -> dict[str, bool]:
         """ncnn clears the flags that a GPU lacks, but a CPU's layers just pass over them."""
@@ -176,11 +169,39 @@ class NcnnCpuBackend(NcnnBackend[NcnnOptions]):
         return {"device": "CPU", **super().probe()}
 
 
-class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
+class NcnnBoardBackend(NcnnBackend[BoardOptionsT]):
+    """An ncnn backend that stands for one of a board's processors, and carries its estimate."""
+
+    processor: ClassVar[Literal["cpu", "gpu"]]
+
+    def cost_model(self, model: Model) -> "CostModel":
+        from npubench.backends.ncnn.estimate import board_cost_model
+
+        return board_cost_model(model, self.options, gpu=self.processor == "gpu")
+
+    @classmethod
+    def devices(cls) -> "Devices":
+        from npubench.backends.ncnn.estimate import BoardDevices
+
+        return BoardDevices(cls.processor)
+
+    def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
+        from npubench.backends.ncnn.estimate import board_estimate
+
+        artifact, options = super()._artifact(folder, binding, findings), self.options
+        if not (device := board_device(options.board, self.processor == "gpu")):
+            return artifact
+        return artifact.with_estimate(
+            lambda: board_estimate(folder, binding, device, options.board_threads, options)
+        )
+
+
+class NcnnGpuBackend(NcnnBoardBackend[NcnnGpuOptions]):
     """ncnn on one of this machine's Vulkan devices."""
 
     name = "ncnn-gpu"
     options_type = NcnnGpuOptions
+    processor = "gpu"
 
     def probe(self) -> Facts:
         info = ncnn.get_gpu_info(self._device_index())
@@ -192,17 +213,6 @@ class NcnnGpuBackend(NcnnBackend[NcnnGpuOptions]):
             "driver_version": info.driver_version(),
             **super().probe(),
         }
-
-    def cost_model(self, model: Model) -> "CostModel":
-        from npubench.backends.ncnn.estimate import board_cost_model
-
-        return board_cost_model(model, self.options, gpu=True)
-
-    @classmethod
-    def devices(cls) -> "Devices":
-        from npubench.backends.ncnn.estimate import BoardDevices
-
-        return BoardDevices("gpu")
 
     def _engine(self) -> Engine:
         return Engine(self.options, self.threads, self._device_index())
