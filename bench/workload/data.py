@@ -73,17 +73,15 @@ class WorkloadData:
         free = [spec for spec in inputs if spec.name not in state]
         evaluation: Dataset = self.evaluation or RandomDataset(free)
         calibration: Dataset = self.calibration or RandomDataset(free, seed=1)
-        calibration_clips = _clip_lengths(calibration)
         if state:
             _check_state(model, state)
-            evaluation = WithStartingState(evaluation, inputs, _clip_lengths(evaluation))
-            calibration = WithStartingState(calibration, inputs, calibration_clips)
+            evaluation, calibration = (WithStartingState(each, inputs) for each in (evaluation, calibration))
         evaluation, calibration = (
             each if each.synthetic else with_checked_lookups(each, model.graph)
             for each in (evaluation, calibration)
         )
         if state and not self._has_recorded_state():
-            calibration = RolledState(calibration, model, state, calibration_clips)
+            calibration = RolledState(calibration, model, state)
         return evaluation, calibration
 
     def load_model(self) -> Model:
@@ -179,10 +177,6 @@ class WorkloadData:
             return False
         feeds = next(iter(self.calibration)).feeds
         return any(feeds[name].any() for name in state)
-
-
-def _clip_lengths(data: Dataset) -> list[int]:
-    return data.clip_lengths() if isinstance(data, StoredDataset) else [len(data)]
 
 
 def _rounded(shape: Shape, spec: InputSpec, stride: int) -> Shape:

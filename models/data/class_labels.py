@@ -14,8 +14,14 @@ from npubench.findings import name_some
 from npubench.models.data.arrays import AnyArray, MemoryArray, check_numeric, open_arrays
 from npubench.models.data.fitting import convert
 from npubench.models.data.folders import kind_of, list_data, subfolders
-from npubench.models.data.label_matching import check_order_is_plain, rows_of_samples
-from npubench.models.data.label_table import LabelRow, read_label_table, read_lines, whole_number
+from npubench.models.data.label_table import (
+    LabelRow,
+    check_order_is_plain,
+    read_label_table,
+    read_lines,
+    rows_of_samples,
+    whole_number,
+)
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 

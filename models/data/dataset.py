@@ -1,5 +1,6 @@
 """What every source of samples offers."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,3 +44,28 @@ class Dataset(ABC):
     @abstractmethod
     def digest(self) -> str:
         """A hash of the contents and of every setting that changes them."""
+
+    def clip_lengths(self) -> list[int]:
+        """The length of each clip, where the samples are frames."""
+        return [len(self)]
+
+
+class DerivedDataset(Dataset):
+    """Another dataset's samples, changed or watched as they are read. By default it is named as that one."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data, self.origin, self.synthetic = data, data.origin, data.synthetic
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def digest(self) -> str:
+        return self._data.digest()
+
+    def clip_lengths(self) -> list[int]:
+        return self._data.clip_lengths()
+
+
+def digest_of(*parts: object) -> str:
+    """A hash of values whose `repr` says all about them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from npubench.errors import InputError
-from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.dataset import Dataset, DerivedDataset, Sample
 from npubench.models.executor import Executor
 from npubench.models.graph import Graph, Node
 
@@ -43,15 +43,12 @@ def with_checked_lookups(data: Dataset, graph: Graph) -> Dataset:
     return _Checked(data, lookups) if lookups else data
 
 
-class _Checked(Dataset):
+class _Checked(DerivedDataset):
     """`lookups` are in graph order, so no index is computed by a lookup that has yet to be checked."""
 
     def __init__(self, data: Dataset, lookups: list[_Lookup]) -> None:
-        self._data, self._lookups = data, lookups
-        self.origin, self.synthetic = data.origin, data.synthetic
-
-    def __len__(self) -> int:
-        return len(self._data)
+        super().__init__(data)
+        self._lookups = lookups
 
     def __iter__(self) -> Iterator[Sample]:
         executors = [Executor(each.indices, 1) if each.indices.nodes else None for each in self._lookups]
@@ -67,9 +64,6 @@ class _Checked(Dataset):
                             f"{bound.stop - 1}. Check that the data was made for this model."
                         )
             yield sample
-
-    def digest(self) -> str:
-        return self._data.digest()
 
 
 def _bounds(node: Node, graph: Graph) -> list[range]:

@@ -1,6 +1,5 @@
 """Frames for a recurrent model, and feeding its state back."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
@@ -8,7 +7,7 @@ from itertools import accumulate, islice
 import numpy as np
 
 from npubench.errors import InputError
-from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.dataset import Dataset, DerivedDataset, Sample, digest_of
 from npubench.models.graph import Tensors, TensorSpec
 from npubench.models.model import Model
 
@@ -37,19 +36,16 @@ class StateFeedback:
         return outputs
 
 
-class WithStartingState(Dataset):
-    """Frames with zeros for each state input that they lack. `clips` has the length of each clip."""
+class WithStartingState(DerivedDataset):
+    """Frames with zeros for each state input that they lack."""
 
-    def __init__(self, frames: Dataset, inputs: Sequence[TensorSpec], clips: Sequence[int]) -> None:
-        self._frames, self._inputs, self._clips = frames, list(inputs), list(clips)
-        self.origin, self.synthetic = frames.origin, frames.synthetic
-
-    def __len__(self) -> int:
-        return len(self._frames)
+    def __init__(self, frames: Dataset, inputs: Sequence[TensorSpec]) -> None:
+        super().__init__(frames)
+        self._inputs = list(inputs)
 
     def __iter__(self) -> Iterator[Sample]:
-        starts = {0, *accumulate(self._clips)}
-        for index, frame in enumerate(self._frames):
+        starts = {0, *accumulate(self.clip_lengths())}
+        for index, frame in enumerate(self._data):
             feeds = {
                 spec.name: frame.feeds[spec.name]
                 if spec.name in frame.feeds
@@ -59,29 +55,31 @@ class WithStartingState(Dataset):
             yield replace(frame, feeds=feeds, starts_clip=index in starts)
 
     def digest(self) -> str:
-        recipe = (self._frames.digest(), self._inputs, *self._clips[:-1])
-        return hashlib.sha256(repr(recipe).encode()).hexdigest()
+        return digest_of(self._data.digest(), self._inputs, *self.clip_lengths()[:-1])
 
 
-class RolledState(Dataset):
+class RolledState(DerivedDataset):
     """Each frame with the state that the float model has reached by then.
 
     A clip's first frame is left out, since its zero state would ruin the state's scales. A lone frame follows
     itself.
     """
 
-    def __init__(self, frames: Dataset, model: Model, state: Mapping[str, str], clips: Sequence[int]) -> None:
-        self._frames, self._model, self._state, self._clips = frames, model, dict(state), list(clips)
-        self.origin, self.synthetic = frames.origin, frames.synthetic
+    def __init__(self, frames: Dataset, model: Model, state: Mapping[str, str]) -> None:
+        super().__init__(frames)
+        self._model, self._state, self._clips = model, dict(state), frames.clip_lengths()
 
     def __len__(self) -> int:
-        return sum(max(1, length - 1) for length in self._clips)
+        return sum(self.clip_lengths())
+
+    def clip_lengths(self) -> list[int]:
+        return [max(1, length - 1) for length in self._clips]
 
     def __iter__(self) -> Iterator[Sample]:
         from npubench.models.executor import Executor
 
         executor = Executor(self._model.graph.subgraph(dict.fromkeys(self._state.values())))
-        frames, feedback = enumerate(self._frames), StateFeedback(self._state)
+        frames, feedback = enumerate(self._data), StateFeedback(self._state)
         for length in self._clips:
             start, first = next(frames)
             feeds = first.feeds
@@ -99,6 +97,4 @@ class RolledState(Dataset):
                 yield replace(frame, feeds=feeds)
 
     def digest(self) -> str:
-        return hashlib.sha256(
-            repr((self._frames.digest(), self._model.digest, self._state)).encode()
-        ).hexdigest()
+        return digest_of(self._data.digest(), self._model.digest, self._state)

@@ -130,9 +130,8 @@ class VideoStream(Stream):
     preprocessed = True
 
     def __init__(self, path: Path, spec: InputSpec, settings: Preprocess) -> None:
-        from npubench.models.data.display_matrix import is_mirrored
         from npubench.models.data.pictures import Preprocessor
-        from npubench.models.data.video import count_frames, read_frames
+        from npubench.models.data.video import count_frames, is_mirrored, read_frames
 
         frames, announced = count_frames(path)
         height, width, _ = next(read_frames(path)).shape

@@ -1,11 +1,10 @@
 """Made-up samples, for a model that comes without data."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.dataset import Dataset, Sample, digest_of
 from npubench.models.graph import Array, TensorSpec
 
 _SAMPLES = 8
@@ -33,7 +32,7 @@ class RandomDataset(Dataset):
             yield Sample({spec.name: _draw(generator, spec) for spec in self._specs})
 
     def digest(self) -> str:
-        return hashlib.sha256(repr((self._specs, self._seed, _SAMPLES)).encode()).hexdigest()
+        return digest_of(self._specs, self._seed, _SAMPLES)
 
 
 def _draw(generator: np.random.Generator, spec: TensorSpec) -> Array:

@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from npubench.models.data.display_matrix import is_mirrored
-from npubench.models.data.video import read_frames
+from npubench.models.data.video import is_mirrored, read_frames
 
 CORNERS = np.uint8([[0, 80], [160, 240]])
 
