@@ -41,6 +41,11 @@ class TensorSpec:
         return self.dtype.kind == "f"
 
 
+def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
+    """The spec of each array, by name."""
+    return {name: TensorSpec(name, value.shape, value.dtype) for name, value in tensors.items()}
+
+
 @dataclass
 class Node:
     """An omitted optional input is "". `captures` are the outer tensors that the node's subgraphs read."""
@@ -78,13 +83,13 @@ class Graph:
     def input_specs(self) -> list[TensorSpec]:
         return [self.specs[name] for name in self.inputs]
 
+    def tensor_names(self) -> set[str]:
+        """The names of its tensors."""
+        return {*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
+
     def names(self) -> set[str]:
         """Of every node and tensor."""
-        return {
-            *self.inputs,
-            *self.constants,
-            *(name for node in self.nodes for name in (node.name, *node.outputs)),
-        }
+        return self.tensor_names() | {node.name for node in self.nodes}
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}

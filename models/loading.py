@@ -1,6 +1,5 @@
 """Reading an ONNX file into a `Model`."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +14,12 @@ from onnx import helper, inliner
 
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
-from npubench.models.data.dataset import Sample
+from npubench.models.data.dataset import Sample, digest_of
 from npubench.models.data.fitting import convert
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.executor import REFUSALS, Executor
 from npubench.models.folding import RANDOM_OPS
-from npubench.models.graph import Array, Graph, Tensors, TensorSpec, is_plain
+from npubench.models.graph import Array, Graph, Tensors, is_plain, specs_of
 from npubench.models.inputs import InputSpec, Shape, check_names, show_shape, static_specs, with_shapes
 from npubench.models.model import Model
 from npubench.models.normalise import normalise
@@ -28,7 +27,7 @@ from npubench.models.onnx_file import declared_inputs, graphs, lift_half_precisi
 from npubench.models.origin import Origin
 from npubench.models.parity import first_difference
 from npubench.models.pooling import settle_pool_sizes, spell_out_pools
-from npubench.models.serde import from_proto, to_proto, without_weights
+from npubench.models.serde import bodies, from_proto, to_proto, without_weights
 from npubench.models.sizes import check_by_running, check_inlined_nodes, has_unknown_sizes, run_while_loading
 from npubench.models.tidying import lift_constants, name_nodes, sort_nodes
 
@@ -139,8 +138,8 @@ class ModelFile:
             # Only a run shows whether the model really takes the sizes that were chosen for it.
             elif rewritten or self._lifted or self._inlined or self._chosen(fixed):
                 findings += self._check_parity(graph, feeds(), pinned)
-        choices = (self._digest, specs, self.outputs, {name: each.tobytes() for name, each in pinned.items()})
-        digest = hashlib.sha256(repr(choices).encode()).hexdigest()
+        values = {name: each.tobytes() for name, each in pinned.items()}
+        digest = digest_of(self._digest, specs, self.outputs, values)
         return Model(self.path.stem, self.path, digest, graph, source.opset, self._operators, tuple(findings))
 
     def pinned_values(self, shapes: Mapping[str, Shape], pins: Mapping[str, Any]) -> Tensors:
@@ -153,8 +152,7 @@ class ModelFile:
         with self._refusing({name: value.shape for name, value in feeds.items()}):
             if self._cut:
                 # What was cut off may be the very part that ONNX Runtime lacks.
-                specs = {name: TensorSpec(name, value.shape, value.dtype) for name, value in feeds.items()}
-                return Executor(replace(self._graph, specs=specs), optimise=False).run(feeds)
+                return Executor(replace(self._graph, specs=specs_of(feeds)), optimise=False).run(feeds)
             proto, _ = read_onnx(self.path)
             # onnx stamps files with an IR version that ONNX Runtime may not know yet, whatever they hold.
             needed = to_proto(Graph([], [], [], {}, {}, self._graph.opset)).ir_version
@@ -238,10 +236,9 @@ def _operators(graph: Graph) -> dict[str, str]:
     operators: dict[str, str] = {}
     for node in graph.nodes:
         operators.setdefault(node.op, node.name)
-        for body in node.attributes.values():
-            if isinstance(body, onnx.GraphProto):
-                for inner in (inner for each in graphs(body) for inner in each.node):
-                    operators.setdefault(inner.op_type, inner.name or node.name)
+        for body in bodies(node).values():
+            for inner in (inner for each in graphs(body) for inner in each.node):
+                operators.setdefault(inner.op_type, inner.name or node.name)
     return operators
 
 

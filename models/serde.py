@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from npubench.models.graph import Array, Graph, Node, TensorSpec, is_plain
+from npubench.models.graph import Array, Graph, Node, TensorSpec, is_plain, specs_of
 
 # Shape inference reads the values of shapes, axes and scales, which are all short.
 _LARGEST_SHAPE_OPERAND = 64
@@ -20,14 +20,12 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 def from_proto(model: onnx.ModelProto) -> Graph:
     """The `Graph` of an ONNX model."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    specs = _static_specs(model.graph)
-    specs |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in constants.items()}
     return Graph(
         nodes=[_read_node(node) for node in model.graph.node],
         inputs=[value.name for value in model.graph.input if value.name not in constants],
         outputs=[value.name for value in model.graph.output],
         constants=constants,
-        specs=specs,
+        specs=_static_specs(model.graph) | specs_of(constants),
         opset=next(entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
         domains={entry.domain: entry.version for entry in model.opset_import},
     )
@@ -82,8 +80,7 @@ def _add_constant(graph: onnx.GraphProto, name: str, value: Array, is_external: 
 
 def without_weights(graph: Graph) -> Graph:
     """`graph` with its long constants as inputs, so that it is cheap to serialise."""
-    known = {name: graph.specs[name] for name in graph.inputs}
-    known |= {name: TensorSpec(name, value.shape, value.dtype) for name, value in graph.constants.items()}
+    known = {name: graph.specs[name] for name in graph.inputs} | specs_of(graph.constants)
     short = {name: value for name, value in graph.constants.items() if value.size <= _LARGEST_SHAPE_OPERAND}
     return replace(graph, inputs=[name for name in known if name not in short], constants=short, specs=known)
 

@@ -29,11 +29,6 @@ def unused_name(stem: str, taken: set[str]) -> str:
     return name
 
 
-def tensor_names(graph: Graph) -> set[str]:
-    """The names of a graph's tensors."""
-    return {*graph.inputs, *graph.constants, *(name for node in graph.nodes for name in node.outputs)}
-
-
 def name_nodes(graph: Graph) -> None:
     """The first node with a name keeps it."""
     taken = {node.name for node in graph.nodes}
@@ -46,7 +41,7 @@ def name_nodes(graph: Graph) -> None:
 
 def name_first_outputs(graph: Graph) -> None:
     """Backends know a layer by its first output, which an LSTM may omit. Omitted last ones are dropped."""
-    taken = tensor_names(graph)
+    taken = graph.tensor_names()
     for node in graph.nodes:
         first, *others = node.outputs
         while others and not others[-1]:
@@ -86,7 +81,7 @@ def lift_constants(graph: Graph) -> None:
 def make_range_operands_scalar(graph: Graph) -> None:
     """ONNX Runtime takes a list of one number for a scalar while it is computed, but not as a constant."""
     ranges = [node for node in graph.nodes if node.op == "Range" and not node.domain]
-    taken = tensor_names(graph) if ranges else set()
+    taken = graph.tensor_names() if ranges else set()
     for node in ranges:
         for index, name in enumerate(node.inputs):
             if name in graph.constants and graph.constants[name].shape == (1,):
@@ -138,7 +133,7 @@ def shared_weight_bytes(graph: Graph) -> int:
 def split_shared_weights(graph: Graph) -> None:
     """Give each layer its own name for a shared weight, since each may quantize it differently."""
     readers = Counter(name for node in graph.nodes for name in node.reads)
-    taken = tensor_names(graph)
+    taken = graph.tensor_names()
     for node in reversed(graph.nodes):
         for index, name in enumerate(node.inputs if node.op in _WEIGHTED_OPS else ()):
             if name in graph.constants and readers[name] > 1:
@@ -150,7 +145,7 @@ def split_shared_weights(graph: Graph) -> None:
 def produce_constant_outputs(graph: Graph) -> None:
     """Backends expect a node behind every output, even one that folded to a constant."""
     constant_outputs = [name for name in graph.outputs if name in graph.constants]
-    taken = tensor_names(graph) if constant_outputs else set()
+    taken = graph.tensor_names() if constant_outputs else set()
     for name in constant_outputs:
         value = unused_name(f"{name}.value", taken)
         graph.constants[value] = graph.constants.pop(name)

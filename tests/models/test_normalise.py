@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from npubench.errors import InputError
-from npubench.models import opset
+from npubench.models import normalise
 from npubench.models.executor import Executor
 from npubench.models.loading import ModelFile, load_model
 
@@ -133,7 +133,7 @@ def test_old_opsets_lift_to_13_with_the_same_results(tmp_path, version, body, ex
 
 
 def test_a_rewrite_that_changes_the_results_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(opset, "_repair_resize", lambda node, *_: node.attributes.update(mode="nearest"))
+    monkeypatch.setattr(normalise, "_repair_resize", lambda node, *_: node.attributes.update(mode="nearest"))
     text = 'g (float[1,1,4,4] x) => (float[] y) { y = Upsample<mode="linear">(x, up) }'
     with pytest.raises(InputError, match="'y' differs by"):
         load_model(write_onnx(tmp_path / "m.onnx", text, 9, up=np.float32([1, 1, 2, 2])))
