@@ -90,7 +90,7 @@ def _built_in(target: str | Path | None, overrides: _Settings) -> _Settings:
     if "input" not in overrides and "calib" not in overrides:
         for role in ("input", "calib"):
             if path := built_in.data_path(role):
-                settings[role] = {"path": path, "synthetic": built_in.synthetic}
+                settings[role] = {"path": path, "synthetic": True}
         settings["labels"] = built_in.labels_path()
     stated = _stated(_validate(settings, name))
     if "pin" in stated and (data := overrides.get("input", overrides.get("calib"))) is not None:

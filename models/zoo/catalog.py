@@ -20,16 +20,12 @@ DEFAULT = "matting"
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """A built-in workload.
-
-    `settings` holds further keys of a workload file. `synthetic` says that the default data is made up.
-    """
+    """A built-in workload. `settings` holds further keys of a workload file. Its data is made up."""
 
     name: str
     summary: str
     trained: bool
     settings: dict[str, Any]
-    synthetic: bool = True
     has_data: bool = True
     has_labels: bool = False
 

@@ -1,7 +1,8 @@
-"""Made-up video with known alpha: a portrait that sways in front of a panning photo."""
+"""The data of the built-in workloads: made-up video with known alpha, and faces."""
 
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -21,6 +22,12 @@ _OUTLINE = """
 _PORTRAIT_BOX = (0, 0, 390, 345)
 _PORTRAIT_SIZE = (130, 115)
 _BACKDROP_SIZE = (256, 256)
+
+# Each role's backdrop and seed. Training never sees the backdrop of the evaluation clip.
+_CLIPS = {"input": ("motorcycle_left.png", 1), "calib": ("coffee.png", 2)}
+_FACE_SIZE = 128
+# Left, top and side of squares around the face in astronaut.png.
+_FACES = {"input": [(130, 10, 190), (120, 0, 220)], "calib": [(140, 25, 170), (100, 0, 250), (125, 20, 200)]}
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ def portrait() -> Array:
 
 
 def film(subject: Array, backdrop: Array, length: int, size: int, random: np.random.Generator) -> MattingClip:
-    """Make a clip in which `subject` stands on the lower edge of the frame."""
+    """Make a clip in which `subject` sways on the lower edge of the frame, before a panning `backdrop`."""
     height, width = subject.shape[:2]
     zoom, backdrop_zoom = random.uniform(0.75, 1.2) * size / width, random.uniform(0.6, 1.2)
     phase, speed = random.uniform(0, 2 * np.pi), random.uniform(0.2, 0.6)
@@ -73,3 +80,27 @@ def _placement(anchor: tuple[float, ...], target: Array, degrees: float, zoom: f
     matrix: Array = cv2.getRotationMatrix2D(anchor, degrees, zoom)
     matrix[:, 2] += target - anchor
     return matrix
+
+
+def write_clips(folder: Path, size: int, length: int) -> None:
+    """Write the frames of each role into a folder of its name, and the true mattes of `input`."""
+    for role, (backdrop, seed) in _CLIPS.items():
+        clip = film(portrait(), photo(backdrop), length, size, np.random.default_rng(seed))
+        _write_frames(folder / role, clip.frames)
+        if role == "input":
+            np.save(folder / "mattes.npy", clip.alpha.transpose(0, 3, 1, 2))
+
+
+def write_faces(folder: Path) -> None:
+    """Write the face images of each role."""
+    for role, squares in _FACES.items():
+        boxes = [(left, top, left + side, top + side) for left, top, side in squares]
+        _write_frames(
+            folder / role, np.stack([photo("astronaut.png", (_FACE_SIZE,) * 2, box) for box in boxes])
+        )
+
+
+def _write_frames(folder: Path, frames: Array) -> None:
+    folder.mkdir(parents=True)
+    for index, frame in enumerate(np.rint(frames * 255).astype(np.uint8)):
+        Image.fromarray(frame).save(folder / f"{index:03}.png", compress_level=1)

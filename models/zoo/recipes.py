@@ -8,13 +8,12 @@ import numpy as np
 
 from npubench.models.graph import Graph
 from npubench.models.serde import infer_specs, to_proto
-from npubench.models.zoo.hub import download_weights
+from npubench.models.zoo.clips import write_clips, write_faces
 from npubench.models.zoo.mobilenet import mobilenetv2, mobilenetv3
 from npubench.models.zoo.resnet import RESNET18, RESNET50, resnet
 from npubench.models.zoo.rvm import RVM_RESNET50, RVM_SMALL, rvm
-from npubench.models.zoo.samples import write_clips, write_faces
 from npubench.models.zoo.stargan import stargan
-from npubench.models.zoo.weights import SeededWeights, StoredWeights
+from npubench.models.zoo.weights import SeededWeights, StoredWeights, download_weights
 
 MATTING_WEIGHTS = Path(__file__).with_name("matting.npz")
 

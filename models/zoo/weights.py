@@ -1,15 +1,23 @@
 """Where a built-in network's weights come from."""
 
+import os
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from math import prod, sqrt
+from pathlib import Path
 
 import numpy as np
 
+from npubench.errors import InputError
+from npubench.files import digest_file
 from npubench.models.graph import Array
+from npubench.storage import cannot_write, is_refused_write
 
 _BATCH_NORM_EPSILON = np.float32(1e-5)
+
+_FILE = "model.safetensors"
 
 
 class Weights(ABC):
@@ -48,3 +56,28 @@ class StoredWeights(Weights):
         )
         scale = gamma / np.sqrt(variance + _BATCH_NORM_EPSILON)
         return kernel * scale.reshape(-1, 1, 1, 1), beta - mean * scale
+
+
+def download_weights(repository: str) -> StoredWeights:
+    """Fetch a classifier's trained weights from Hugging Face."""
+    # huggingface_hub reads this when it is imported.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import constants, hf_hub_download
+    from safetensors.numpy import load_file
+
+    try:
+        path = Path(hf_hub_download(repository, _FILE))
+        # The hub's cache names a large file by its SHA-256, but never reads it again to check.
+        blob = path.resolve().name
+        if re.fullmatch("[0-9a-f]{64}", blob) and digest_file(path) != blob:
+            path = Path(hf_hub_download(repository, _FILE, force_download=True))
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and is_refused_write(error):
+            raise cannot_write(
+                Path(constants.HF_HUB_CACHE), error, "Set HF_HOME to another folder."
+            ) from error
+        raise InputError(
+            f"Cannot download {repository} from Hugging Face ({type(error).__name__}). "
+            "Run once with a network and without HF_HUB_OFFLINE, or point HF_HOME at a cache that has them."
+        ) from error
+    return StoredWeights(load_file(path))

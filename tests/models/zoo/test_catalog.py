@@ -16,7 +16,7 @@ from npubench.models.executor import Executor
 from npubench.models.loading import load_model
 from npubench.models.zoo import recipes
 from npubench.models.zoo.catalog import BUILT_INS, DEFAULT
-from npubench.models.zoo.hub import download_weights
+from npubench.models.zoo.weights import download_weights
 
 
 def matte_errors(remember):
