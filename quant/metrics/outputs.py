@@ -3,7 +3,7 @@
 NaN and infinity are counted, and spoil every metric that they touch: none is ever replaced by a good value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import isfinite, log10, nan, sqrt
 
@@ -27,6 +27,9 @@ _BLOCK_VALUES = 1 << 15
 # BLAS shares a longer product between threads, which it then leaves spinning beside the next backend.
 _SHORTEST_DOT, _LONGEST_DOT = 64, 8192
 
+# Takes over one block: its index, the reference, the candidate and the error.
+_Watcher = Callable[[int, Array, Array, Array], None]
+
 
 def decibels(signal: float, noise: float) -> float:
     """A ratio of energies in decibels, within `EXACT_DB`."""
@@ -37,7 +40,7 @@ def decibels(signal: float, noise: float) -> float:
     return max(-EXACT_DB, min(EXACT_DB, 10 * (log10(signal) - log10(noise))))
 
 
-def blocks(*tensors: Array, axis: int | None = None) -> Iterator[list[Array]]:
+def _blocks(*tensors: Array, axis: int | None) -> Iterator[list[Array]]:
     """The tensors in float64, with a row for each index of `axis`, in blocks that stay in cache."""
     rows = [as_channels(np.asarray(tensor), axis) for tensor in tensors]
     count, length = rows[0].shape
@@ -89,33 +92,24 @@ class Distance:
 
 
 @np.errstate(all="ignore")
-def distance(reference: Array, candidate: Array, channels: "Channels | None" = None) -> Distance:
-    """One sample's distance, which `channels` also takes in. Two all-zero tensors have cosine 1."""
-    sums = _Sums()
-    for wanted, found in blocks(reference, candidate, axis=channels.axis if channels else None):
-        sums.add(wanted, found, error := found - wanted)
+def distance(
+    reference: Array, candidate: Array, channels: "Channels | None" = None, watch: _Watcher | None = None
+) -> Distance:
+    """One sample's distance, which `channels` and `watch` also take in. All-zero tensors have cosine 1."""
+    axis = channels.axis if channels else None
+    signal = noise = product = energy = 0.0
+    for index, (wanted, found) in enumerate(_blocks(reference, candidate, axis=axis)):
+        error = found - wanted
+        signal += _dot(wanted, wanted)
+        noise += _dot(error, error)
+        product += _dot(wanted, found)
+        energy += _dot(found, found)
         if channels:
             channels.add(wanted, found, error)
-    return sums.distance()
-
-
-class _Sums:
-    """One sample's distance, block by block."""
-
-    def __init__(self) -> None:
-        self._size = 0
-        self._signal = self._noise = self._product = self._energy = 0.0
-
-    def add(self, reference: Array, candidate: Array, error: Array) -> None:
-        self._size += reference.size
-        self._signal += _dot(reference, reference)
-        self._noise += _dot(error, error)
-        self._product += _dot(reference, candidate)
-        self._energy += _dot(candidate, candidate)
-
-    def distance(self) -> Distance:
-        cosine, size = _cosine(self._product, self._signal, self._energy), max(self._size, 1)
-        return Distance(1, cosine, self._noise / size, self._signal / size)
+        if watch:
+            watch(index, wanted, found, error)
+    size = max(np.size(reference), 1)
+    return Distance(1, _cosine(product, signal, energy), noise / size, signal / size)
 
 
 def finite_or_none(value: float) -> float | None:
@@ -270,7 +264,15 @@ class OutputMeter:
         if reference.shape != candidate.shape:
             self.reshaped += 1
             return Distance()
-        sample = self._add_blocks(reference, candidate)
+        peaks = [self.max_error]
+
+        def watch(block: int, wanted: Array, found: Array, error: Array) -> None:
+            peaks.extend((error.max(), -error.min()))
+            if self._spread:
+                self._spread.add(block, wanted, found, self.total.samples + 1, reference.size)
+
+        sample = distance(reference, candidate, self.channels, watch)
+        self.max_error = float(np.max(peaks))
         if not isfinite(sample.noise):
             self.non_finite += int(np.count_nonzero(~np.isfinite(candidate)))
             self.reference_non_finite += int(np.count_nonzero(~np.isfinite(reference)))
@@ -282,20 +284,6 @@ class OutputMeter:
                 reference.reshape(self._score_rows, -1), candidate.reshape(self._score_rows, -1)
             )
         return sample
-
-    def _add_blocks(self, reference: Array, candidate: Array) -> Distance:
-        sums, peaks = _Sums(), [self.max_error]
-        axis = self.channels.axis if self.channels else None
-        for block, (wanted, found) in enumerate(blocks(reference, candidate, axis=axis)):
-            error = found - wanted
-            sums.add(wanted, found, error)
-            peaks += error.max(), -error.min()
-            if self.channels:
-                self.channels.add(wanted, found, error)
-            if self._spread:
-                self._spread.add(block, wanted, found, self.total.samples + 1, reference.size)
-        self.max_error = float(np.max(peaks))
-        return sums.distance()
 
     def _add_rankings(self, reference: Array, candidate: Array) -> None:
         best = reference.argmax(axis=1)
