@@ -84,7 +84,7 @@ def pixels(tensor: Array, value_range: tuple[float, float] = (0.0, 1.0)) -> Arra
     if tensor.ndim == 3 and min(tensor.shape[0], tensor.shape[2]) > 4:
         tensor = tensor[..., None]
     tensor = tensor.reshape((1,) * (4 - tensor.ndim) + tensor.shape)
-    if tensor.shape[1] <= 4 or tensor.shape[3] > 4:
+    if layout_of(tensor.shape, None) == "nchw":
         tensor = tensor.transpose(0, 2, 3, 1)
     low, high = value_range
     return np.clip((tensor - low) / (high - low), 0, 1)

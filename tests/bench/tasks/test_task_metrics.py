@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from npubench.bench.tasks.classification import top_k_hits
-from npubench.bench.tasks.image import image_scores
+from npubench.bench.tasks.image import image_scores, pixels
 from npubench.bench.tasks.matting import matte_scores
 from npubench.quant.metrics.intervals import RunningMean, proportion_interval
 
@@ -49,3 +49,9 @@ def test_intervals_have_their_textbook_values():
     for value in (2, 3, 4, 5):
         mean.add(value)
     assert mean.interval() == pytest.approx((1.0368, 4.9632), abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 16, 3), (1, 2, 16, 3), (1, 2, 16, 1), (1, 16, 16, 3)])
+def test_a_thin_channels_last_image_keeps_its_layout(shape):
+    image = np.random.default_rng(0).random(shape, np.float32)
+    np.testing.assert_array_equal(pixels(image), image)
