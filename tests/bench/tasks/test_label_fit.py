@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from npubench.bench.tasks.scoring import TaskScores
+from npubench.bench.harness.scorecard import TaskScores
 from npubench.models.data.dataset import Sample
 from npubench.quant.judge import FloatAnswer
 
