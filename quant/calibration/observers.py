@@ -37,6 +37,10 @@ class ObserverSettings:
     floor: bool = False
 
 
+_Observed = Mapping[str, ObserverSettings]
+_Run = Callable[[Tensors], tuple[Tensors, Array]]
+
+
 def gather_statistics(
     model: Graph | Stream,
     observed: Mapping[str, ObserverSettings],
@@ -49,64 +53,50 @@ def gather_statistics(
     Memory does not depend on the number of samples, nor the result on `threads`.
     """
     at_once = min(threads, _MOST_BATCHES_AT_ONCE, -(-len(samples) // batch_size))
+    # The tensors that need only their extremes are measured as the rows of one, and never kept whole.
+    inputs = model.inputs if isinstance(model, Graph) else ()
+    whole = {name: own for name, own in observed.items() if own.detail or name in inputs}
+    reduced = {name: own for name, own in observed.items() if name not in whole}
+    momenta: dict[str, float | Array] = {name: own.momentum for name, own in whole.items()}
+    momenta[_ROWS] = np.array([own.momentum for own in reduced.values()])
     # Whole inferences side by side use the cores better than one inference split between them.
-    observer = _Observer(model, observed, threads // at_once)
+    if isinstance(model, Graph):
+        run = _reducing_graph(model, whole, reduced, threads // at_once)
+    else:
+        run = partial(_reducing_stream, model, whole, reduced, threads // at_once)
     remaining = (sample.feeds for sample in samples)
     batches = iter(lambda: list(islice(remaining, batch_size)), [])
     totals: dict[str, Statistics] = {}
     # BLAS's own threads would compete with these.
     with nullcontext() if isinstance(model, Graph) else threadpool_limits(1, "blas"):
-        for batch in map_in_order(observer.measure, batches, at_once):
+        for batch in map_in_order(partial(_measure, run, whole), batches, at_once):
             totals = {
-                name: totals[name].followed_by(seen, observer.momenta[name]) if totals else seen
+                name: totals[name].followed_by(seen, momenta[name]) if totals else seen
                 for name, seen in batch.items()
             }
-    return observer.by_tensor(totals)
+    totals |= {name: totals[_ROWS].extremes_of(row) for row, name in enumerate(reduced)}
+    return {name: totals[name] for name in observed}
 
 
-class _Observer:
-    """The tensors that need only their extremes are measured as the rows of one, and never kept whole."""
-
-    def __init__(self, model: Graph | Stream, observed: Mapping[str, ObserverSettings], threads: int) -> None:
-        self._observed = observed
-        inputs = model.inputs if isinstance(model, Graph) else ()
-        self._whole = {name: own for name, own in observed.items() if own.detail or name in inputs}
-        self._reduced = {name: own for name, own in observed.items() if name not in self._whole}
-        self.momenta: dict[str, float | Array] = {name: own.momentum for name, own in self._whole.items()}
-        self.momenta[_ROWS] = np.array([own.momentum for own in self._reduced.values()])
-        self._run = (
-            _reducing_graph(model, self._whole, self._reduced, threads)
-            if isinstance(model, Graph)
-            else partial(_reducing_stream, model, self._whole, self._reduced, threads)
-        )
-
-    def measure(self, batch: list[Tensors]) -> dict[str, Statistics]:
-        summaries = {name: BatchSummary(own.detail) for name, own in self._whole.items()}
-        summaries[_ROWS] = BatchSummary(Detail.EXTREMES)
-        with np.errstate(all="ignore"):
-            for feeds in batch:
-                tensors, extremes = self._run(feeds)
-                for name in self._whole:
-                    summaries[name].first_pass(as_row(tensors[name]))
-                summaries[_ROWS].add_extremes(*extremes.reshape(-1, 2).T.copy())
-            twice = [name for name, own in self._whole.items() if own.detail >= Detail.DEVIATION]
-            for feeds in reversed(batch) if twice else ():
-                tensors = tensors if feeds is batch[-1] else self._run(feeds)[0]
-                for name in twice:
-                    summaries[name].second_pass(as_row(tensors[name]))
-            return {name: summary.statistics() for name, summary in summaries.items()}
-
-    def by_tensor(self, measured: dict[str, Statistics]) -> dict[str, Statistics]:
-        rows = {name: measured[_ROWS].extremes_of(row) for row, name in enumerate(self._reduced)}
-        return {name: rows.get(name) or measured[name] for name in self._observed}
+def _measure(run: _Run, whole: _Observed, batch: list[Tensors]) -> dict[str, Statistics]:
+    summaries = {name: BatchSummary(own.detail) for name, own in whole.items()}
+    summaries[_ROWS] = BatchSummary(Detail.EXTREMES)
+    with np.errstate(all="ignore"):
+        for feeds in batch:
+            tensors, extremes = run(feeds)
+            for name in whole:
+                summaries[name].first_pass(as_row(tensors[name]))
+            summaries[_ROWS].add_extremes(*extremes.reshape(-1, 2).T.copy())
+        twice = [name for name, own in whole.items() if own.detail >= Detail.DEVIATION]
+        for feeds in reversed(batch) if twice else ():
+            tensors = tensors if feeds is batch[-1] else run(feeds)[0]
+            for name in twice:
+                summaries[name].second_pass(as_row(tensors[name]))
+        return {name: summary.statistics() for name, summary in summaries.items()}
 
 
 def _reducing_stream(
-    stream: Stream,
-    whole: Mapping[str, ObserverSettings],
-    reduced: Mapping[str, ObserverSettings],
-    threads: int,
-    feeds: Tensors,
+    stream: Stream, whole: _Observed, reduced: _Observed, threads: int, feeds: Tensors
 ) -> tuple[Tensors, Array]:
     """The tensors in `whole`, and the smallest and largest value of each in `reduced`."""
     tensors, extremes = {}, {}
@@ -120,9 +110,7 @@ def _reducing_stream(
     return tensors, np.array([extremes[name] for name in reduced], np.float32)
 
 
-def _reducing_graph(
-    graph: Graph, whole: Mapping[str, ObserverSettings], reduced: Mapping[str, ObserverSettings], threads: int
-) -> Callable[[Tensors], tuple[Tensors, Array]]:
+def _reducing_graph(graph: Graph, whole: _Observed, reduced: _Observed, threads: int) -> _Run:
     """The same, with the extremes found inside the graph, while a tensor is in cache."""
     builder = GraphBuilder(graph.opset, reserved=graph.names(), sharing=True)
     builder.graph = replace(graph, nodes=[], constants=dict(graph.constants))
