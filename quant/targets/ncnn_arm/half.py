@@ -1,6 +1,6 @@
 """fp16 arithmetic on float32 arrays, in which numpy is many times faster than in its own float16."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
@@ -11,6 +11,7 @@ from npubench.quant.targets.ncnn_arm.jit import (
     FLOAT,
     INDEX,
     LANES,
+    VECTOR,
     Builder,
     IrValue,
     NativeFunction,
@@ -75,17 +76,13 @@ def look_up(table: Array, values: Array) -> Array:
 @cache
 def _rounding() -> NativeFunction:
     def emit(b: Builder, values: IrValue, size: IrValue) -> None:
-        def vector(position: IrValue) -> None:
+        def at(kind: ir.Type, position: IrValue) -> None:
             address = b.offset(values, position)
-            b.write(address, b.rounded(b.read(address)))
-
-        def scalar(position: IrValue) -> None:
-            address = b.offset(values, position)
-            b.write(address, b.rounded(b.read(address, FLOAT)))
+            b.write(address, b.rounded(b.read(address, kind)))
 
         whole = b.and_(size, index(-LANES))
-        b.loop((0, whole, LANES), vector)
-        b.loop((whole, size, 1), scalar)
+        b.loop((0, whole, LANES), partial(at, VECTOR))
+        b.loop((whole, size, 1), partial(at, FLOAT))
 
     return compiled(emit)
 

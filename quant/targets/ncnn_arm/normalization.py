@@ -35,9 +35,8 @@ def softmax_along(x: Array, axis: int, packing: int) -> Array:
     elif is_last:
         order = pairs(interleaved(terms, 8 // packing))
     elif axis == 0 and packing > 1:
-        addends = total(powers.reshape(*x.shape[:-1], -1, packing), pairs(list(terms[:packing, None])))[
-            ..., 0
-        ]
+        packs = powers.reshape(*x.shape[:-1], -1, packing)
+        addends = total(packs, pairs(interleaved(terms[:packing], packing)))[..., 0]
         order = terms[: addends.shape[-1]]
     return np.moveaxis(half.multiply(powers, half.divide(1, total(addends, order))), -1, axis)
 
