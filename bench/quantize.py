@@ -75,10 +75,8 @@ def quantize(
         if program:
             call.progress.step("Scoring")
             if first:
-                accuracy, scored_on = (
-                    _score(plan, program, [first()], threads),
-                    "the first calibration sample",
-                )
+                accuracy = _score(plan, program, [first()], threads)
+                scored_on = "the first calibration sample"
             else:
                 # Many small layers take one core, so the float model goes beside the program.
                 answers = _answers(Executor(reference, max(1, threads // 2)), prepared.evaluation)
@@ -121,9 +119,8 @@ def _score(
     ports = list(map(plan.port, graph.inputs))
 
     def on_chip(feeds: Tensors) -> Tensors:
-        return {port.name: port.decode(port.encode(feeds[port.name])) for port in ports} | simulator.run(
-            feeds
-        )
+        stored = {port.name: port.decode(port.encode(feeds[port.name])) for port in ports}
+        return stored | simulator.run(feeds)
 
     judge = Judge(graph, outputs=[*graph.inputs, *graph.outputs], detail=False).score(answers, on_chip)
     return {name: meter.total for name, meter in judge.meters.items()}

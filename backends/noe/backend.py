@@ -140,9 +140,8 @@ class NoeBackend(Backend[BaseNoeOptions]):
     def inspect(self, artifact: Artifact, taps: Sequence[str] = ()) -> Inspector:
         tapped = read_cix((artifact.folder / _TAPPED).read_bytes(), _TAPPED)
         stored = {port.name for port in tapped.outputs}
-        names = [port.name for port in _read_ports(artifact.folder)[1]] + [
-            tap for tap in taps if tap in stored
-        ]
+        names = [port.name for port in _read_ports(artifact.folder)[1]]
+        names += filter(stored.__contains__, taps)
         return _NoeInspector(tapped.with_outputs(names), taps, self.threads)
 
 

@@ -51,7 +51,8 @@ class Expr:
         ):
             return self.each(op, *(x.tensor if isinstance(x, Expr) else x for x in operands), **attributes)
         names = (other.name if isinstance(other, Expr) else other for other in operands)
-        return self.named(self.builder.add(op, self.name, *names, **attributes))
+        result = self.builder.add(op, self.name, *names, **attributes)
+        return self.named(result, np.int32 if op in ("ConvInteger", "MatMulInteger") else None)
 
     def each(self, op: str, *operands: Operand, dtype: DTypeLike | None = None, **attributes: Any) -> "Expr":
         """An operator that does not care for the order of the axes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import isclose, pi, sqrt
 from typing import Any
 
@@ -76,9 +77,7 @@ class _Matcher:
 
     def ending_at(self, last: Node) -> tuple[Node, list[Node]] | None:
         for op, attributes, patterns in _PATTERNS:
-            for match in (
-                match for pattern in patterns for match in self._match(pattern, last.outputs[0], _Match())
-            ):
+            for match in chain(*(self._match(each, last.outputs[0], _Match()) for each in patterns)):
                 members = {node.name: node for node in match.nodes}
                 source = sorted(members.values(), key=lambda node: self._order[node.name])
                 inputs = [match.tensors[name] for name in ("x", "gamma", "beta") if name in match.tensors]

@@ -22,8 +22,7 @@ _INEXACT_OPTIMIZERS = (
 class QuantizedPort:
     """A program's input or output.
 
-    An input or output. `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if they are
-    related by quantization.
+    `dtype` is the model's type, `buffer_dtype` the NPU's, and `format` is set if quantization relates them.
     """
 
     name: str

@@ -72,12 +72,7 @@ class _Writer:
         layer = step.layer
         formats = {name: stored for name in filter(None, layer.outputs) if (stored := self._stored_as(name))}
         unrounded = {name: self._builder.fresh("unrounded") for name in formats}
-        local = {
-            name: self._renamed[name]
-            for node in layer.source
-            for name in node.inputs
-            if name in self._renamed
-        }
+        local = dict(self._renamed)
         for name, stored in zip(step.operands, step.formats, strict=True):
             if name in self._graph.constants and step.on_integers and not stored.whole:
                 values = stored.quantize(self._graph.constants[name])
@@ -93,11 +88,8 @@ class _Writer:
                 nodes = nodes[-1:]
                 local[nodes[0].inputs[0]] = result
         for node in nodes:
-            inputs, outputs = (
-                [local.get(name, name) for name in node.inputs],
-                [unrounded.get(name, name) for name in node.outputs],
-            )
-            self._builder.copy(node, inputs, outputs)
+            inputs = [local.get(name, name) for name in node.inputs]
+            self._builder.copy(node, inputs, [unrounded.get(name, name) for name in node.outputs])
             self._builder.graph.nodes[-1].name = node.name
         for name, stored in formats.items():
             self._round_trip(unrounded[name], stored, name)
@@ -119,13 +111,10 @@ class _Writer:
             return self._builder.add("Conv", operand, weight, bias, name=layer.name, **layer.attributes)
         if layer.op == "ConvTranspose":
             weight = self._transposed_weight(values, steps, zeros, layer.attributes.get("group", 1))
-            return self._builder.add(
-                "ConvTranspose", operand, weight, bias, name=layer.name, **layer.attributes
-            )
+            return self._builder.add(layer.op, operand, weight, bias, name=layer.name, **layer.attributes)
         if len(step.shape) == 2:
-            return self._builder.add(
-                "Gemm", operand, self._dequantize(values, steps, zeros), bias, name=layer.name, transB=1
-            )
+            weight = self._dequantize(values, steps, zeros)
+            return self._builder.add("Gemm", operand, weight, bias, name=layer.name, transB=1)
         weight = self._dequantize(values.T, steps, zeros, axis=1)
         return self._builder.add("Add", self._builder.add("MatMul", operand, weight, name=layer.name), bias)
 

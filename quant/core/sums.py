@@ -12,6 +12,8 @@ from npubench.quant.core.expression import Expr
 from npubench.quant.core.values import Value, byte_zero, channels_last
 from npubench.quant.core.window import Window
 
+#: Each channel's smallest and largest accumulator.
+Limits = tuple[Array, Array]
 #: float32 holds every whole number up to this.
 FLOAT32_WHOLE = 1 << 24
 _INT32_LARGEST = (1 << 31) - 1
@@ -39,7 +41,7 @@ class Filter:
         return self.weight[0, 0].size == 1 and self.window == Window.plain(self.weight.ndim - 2)
 
 
-def accumulator_limits(x: Value, weight: Array, bias: Array) -> tuple[Array, Array]:
+def accumulator_limits(x: Value, weight: Array, bias: Array) -> Limits:
     """Each channel's smallest and largest accumulator, over all possible inputs."""
     rows = weight.reshape(len(weight), -1)
     positive = np.maximum(rows, 0).sum(axis=1, dtype=np.int64)
@@ -54,7 +56,7 @@ def wide_enough(bound: float) -> type[np.floating]:
     return np.float32 if bound <= FLOAT32_WHOLE else np.float64
 
 
-def sums_fit_int32(x: Value, kernel: Filter, limits: tuple[Array, Array]) -> bool:
+def sums_fit_int32(x: Value, kernel: Filter, limits: Limits) -> bool:
     """Whether one product of bytes gives the sums, whose `accumulator_limits` are `limits`."""
     return x.bytes is not None and kernel.weight.dtype == np.int8 and np.abs(limits).max() <= _INT32_LARGEST
 
@@ -65,14 +67,11 @@ def goes_as_rows(x: Value, kernel: Filter, shape: tuple[int, ...]) -> bool:
     return kernel.is_pointwise or (is_deep and kernel.window.group == 1)
 
 
-def exact_sums(
-    name: str, x: Value, kernel: Filter, shape: tuple[int, ...], limits: tuple[Array, Array]
-) -> Expr:
+def exact_sums(name: str, x: Value, kernel: Filter, shape: tuple[int, ...], limits: Limits) -> Expr:
     """The accumulators of the layer `name` before its bias, in a type that holds them after it too."""
     if _goes_in_float32(kernel, (limits[1] - limits[0]).max()):
-        return _float32_sums(x.centred, kernel.weight, kernel.window).cast(
-            wide_enough(max(np.abs(limits).max(), abs(kernel.bias).max()))
-        )
+        sums = x.centred.apply("Conv", kernel.weight, **vars(kernel.window))
+        return sums.cast(wide_enough(max(np.abs(limits).max(), abs(kernel.bias).max())))
     if _largest_byte_sum(kernel) > _INT32_LARGEST:
         raise UnsupportedError(f"{name} sums more values for each output than can be simulated (65,793).")
     (first, _), *others = _partial_sums(x, kernel, shape)
@@ -85,10 +84,6 @@ def exact_sums(
 def _goes_in_float32(kernel: Filter, largest: int) -> bool:
     """ConvInteger takes groups one by one. Float32 is exact where no partial sum can pass 2^24."""
     return kernel.window.group > 1 and largest <= FLOAT32_WHOLE
-
-
-def _float32_sums(centred: Expr, weight: Array, window: Window) -> Expr:
-    return centred.apply("Conv", weight, **vars(window))
 
 
 def _largest_byte_sum(kernel: Filter) -> int:
@@ -110,17 +105,12 @@ def _partial_sums(x: Value, kernel: Filter, shape: tuple[int, ...]) -> Iterator[
         for weight, weight_worth in digits:
             if rows:
                 matrix_bytes = np.moveaxis(weight, 1, -1).reshape(shape[1], -1).T
-                sums = rows.named(
-                    builder.add("MatMulInteger", rows.name, matrix_bytes, zero, _WEIGHT_ZERO), np.int32
-                )
+                sums = rows.apply("MatMulInteger", matrix_bytes, zero, _WEIGHT_ZERO)
             elif _goes_in_float32(kernel, _largest_byte_sum(kernel)):
-                sums = _float32_sums(
-                    data.cast(np.float32) - zero, weight - np.float32(_WEIGHT_ZERO), kernel.window
-                )
+                centred = data.cast(np.float32) - zero
+                sums = centred.apply("Conv", weight - np.float32(_WEIGHT_ZERO), **window)
             else:
-                sums = data.named(
-                    builder.add("ConvInteger", data.name, weight, zero, _WEIGHT_ZERO, **window), np.int32
-                )
+                sums = data.apply("ConvInteger", weight, zero, _WEIGHT_ZERO, **window)
             yield sums, input_worth * weight_worth
 
 

@@ -1,6 +1,6 @@
 """Where a plan will cost accuracy on the vendor's toolchain, and where its simulation is not exact."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import floor
 
 import numpy as np
@@ -26,7 +26,7 @@ def is_approximate(step: NoeLayerPlan) -> bool:
     return step.kernel is None and not step.float_type
 
 
-def is_float(step: NoeLayerPlan) -> bool:
+def _is_float(step: NoeLayerPlan) -> bool:
     """Whether a layer was left in float.
 
     Layers that only handle indices and shapes were never candidates.
@@ -35,7 +35,7 @@ def is_float(step: NoeLayerPlan) -> bool:
     return bool(step.float_type) and any(step.graph.specs[name].is_float for name in tensors)
 
 
-def has_unlike_ranges(step: NoeLayerPlan, plan: NoePlan) -> bool:
+def _has_unlike_ranges(step: NoeLayerPlan, plan: NoePlan) -> bool:
     """Whether a Concat joins a tensor with one of far wider range."""
     if step.layer.op != "Concat" or step.float_type or step.output.bits > 8:
         return False
@@ -48,105 +48,97 @@ def plan_findings(plan: NoePlan) -> Iterator[Finding]:
     steps = plan.steps
 
     def about(
-        code: str, chosen: list[NoeLayerPlan], message: str, severity: Severity = "warning"
+        code: str, applies: Callable[[NoeLayerPlan], object], message: str, severity: Severity = "warning"
     ) -> Iterator[Finding]:
-        if names := [step.layer.name for step in chosen]:
+        if names := [step.layer.name for step in steps if applies(step)]:
             yield Finding(code, message.replace("{}", name_some(names)), severity, tuple(names))
 
+    splits = {
+        name: step.layer.name for step in steps if step.layer.op == "Split" for name in step.layer.outputs
+    }
     yield from about(
         "per-2-channel",
-        [step for step in steps if step.weights and step.weights.scales.pooled],
+        lambda step: step.weights and step.weights.scales.pooled,
         "Neighbouring channels share a weight scale in {}, because a nearly dead channel does not fit the "
         "layer's one shift. This costs accuracy; remove or rescale such channels.",
     )
     yield from about(
         "clipped-bias",
-        [step for step in steps if step.weights and step.weights.clipped_biases],
+        lambda step: step.weights and step.weights.clipped_biases,
         "Biases do not fit bias_bits in {}, whose weights are tiny beside them. Raise bias_bits.",
     )
     yield from about(
         "unlike-ranges",
-        [step for step in steps if has_unlike_ranges(step, plan)],
+        lambda step: _has_unlike_ranges(step, plan),
         "Tensors of very different range share one scale in {}, so the small one keeps few levels. Make them "
         "separate outputs, or keep the layer in float with trigger_float_op.",
     )
     yield from about(
         "lopsided-scales",
-        [step for step in steps if _is_lopsided(step)],
+        _is_lopsided,
         "The inputs of {} have scales too far apart for 15-bit gains, as a 16-bit z and the whole "
         "number in 1 - z do, so the NPU weighs one of them wrongly. Keep that input at 8 bits, or the "
         "layer in float.",
     )
     yield from about(
         "unscaled-difference",
-        [step for step in steps if _skips_rescale(step)],
+        _skips_rescale,
         "The inputs of {} share one scale, so the vendor's optimizer leaves the result at that scale while "
         "labelling it with another. Its values are wrong by that ratio, here as there.",
     )
     yield from about(
         "asymmetric-weights",
-        [step for step in steps if _drops_zero_points(step)],
+        _drops_zero_points,
         "The weights and the input of {} both have zero points, and the vendor's optimizer leaves their "
         "product out of the bias. Outputs are offset, here as there. Use symmetric weights.",
     )
     yield from about(
         "edge-average",
-        [step for step in steps if _overhangs(step)],
+        _overhangs,
         "With ceil_mode, the last windows of {} reach past the padding. The vendor still divides by the "
         "whole kernel, unlike PyTorch, so those averages are too small. Set count_include_pad to 0.",
     )
     yield from about(
         "fractional-scale",
-        list(filter(_ignores_scales, steps)),
+        _ignores_scales,
         "The scales of {} do not give whole sizes. The vendor resizes by the ratio of the sizes, so it "
         "samples other positions than ONNX does, here as there. Train and export it with sizes.",
     )
     yield from about(
         "percentile-factor",
-        list(filter(_mistakes_percentile, steps)),
+        _mistakes_percentile,
         "The vendor's <R>percentile is not a percentile: it multiplies the range by R, which leaves {} few "
         "levels. Use an R below 1, as in 0.999percentile.",
     )
-    splits = {
-        name: step.layer.name for step in steps if step.layer.op == "Split" for name in step.layer.outputs
-    }
     yield from about(
         "split-product",
-        [
-            step
-            for step in steps
-            if step.layer.op == "Mul" and len({splits.get(name, name) for name in step.operands}) == 1
-        ],
+        lambda step: step.layer.op == "Mul" and len({splits.get(x, x) for x in step.operands}) == 1,
         "The two inputs of {} come from one Split. Compass's open-source parser squares the first instead of "
         "multiplying them; this run multiplies. Two Slice nodes avoid the fault.",
     )
     yield from about(
         "odd-width",
-        [
-            step
-            for step in steps
-            if step.settings.cast_dtypes_for_lib and 8 < step.settings.activation_bits < 16
-        ],
+        lambda step: step.settings.cast_dtypes_for_lib and 8 < step.settings.activation_bits < 16,
         "The NPU's library lists only 8- and 16-bit activations, so cast_dtypes_for_lib may narrow {} "
         "to 8 bits. This run keeps the width that was set.",
     )
-    unasked = [step for step in steps if step.float_type and not step.settings.trigger_float_op]
-    masked = [step for step in unasked if not plan.masks.isdisjoint(step.operands)]
     yield from about(
         "float-mask",
-        masked,
+        lambda step: (
+            step.float_type and not (step.settings.trigger_float_op or plan.masks.isdisjoint(step.operands))
+        ),
         "{} read a mask of huge or infinite values, which no scale can hold, and stay in float. Give "
         "cixbuild trigger_float_op for them.",
     )
     yield from about(
         "float-layers",
-        list(filter(is_float, steps)),
+        _is_float,
         f"Left in float: {{}}. {floor(quantized_share(plan) * 1000) / 1000:.1%} of the compute is quantized.",
         "note",
     )
     yield from about(
         "approximate-layers",
-        list(filter(is_approximate, steps)),
+        is_approximate,
         "The vendor's arithmetic is not simulated for {}: they are computed exactly, then rounded, so "
         "the NPU's integers may differ there.",
         "note",
@@ -155,7 +147,7 @@ def plan_findings(plan: NoePlan) -> Iterator[Finding]:
 
 
 def _is_lopsided(step: NoeLayerPlan) -> bool:
-    if step.layer.op not in ("Add", "Sub", "Max", "Min") or step.kernel is None or step.float_type:
+    if step.layer.op not in ("Add", "Sub", "Max", "Min") or not step.on_integers:
         return False
     fine, coarse = sorted((float(stored.reciprocal) for stored in step.formats), reverse=True)
     gains = align(step, *step.formats).gains
@@ -163,7 +155,7 @@ def _is_lopsided(step: NoeLayerPlan) -> bool:
 
 
 def _skips_rescale(step: NoeLayerPlan) -> bool:
-    if step.layer.op not in ("Sub", "Max", "Min") or step.kernel is None or step.float_type:
+    if step.layer.op not in ("Sub", "Max", "Min") or not step.on_integers:
         return False
     return (
         are_aligned(*step.formats)

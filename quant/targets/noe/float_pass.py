@@ -5,21 +5,23 @@ odd bias or multiplier, and in a deep network one flip spreads to most integers 
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import product
 from math import prod
-from operator import iadd
+from operator import iadd, mul
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.core.float_layer import FloatLayer
 from npubench.quant.core.layers import Operator, reduced_axes
 from npubench.quant.core.window import Window
 from npubench.quant.core.work import multiply_accumulates
-from npubench.quant.targets.noe.float_convolution import Spread, convolve, for_each, parts, windows
 from npubench.quant.targets.noe.kernels import pooling, resize
 from npubench.quant.targets.noe.kernels.activations import FUNCTIONS
 from npubench.quant.targets.noe.network import NoeLayerGraph
@@ -28,13 +30,17 @@ from npubench.quant.targets.noe.rules import Rule
 # Storing a value for each kernel tap takes about as long as this many multiply-accumulates.
 _MACS_IN_A_TAP = 16
 _VALUES_RESIZED_AT_ONCE = 1 << 16
+#: Like `map`, but perhaps on several threads.
+Spread = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]
+_Part = TypeVar("_Part")
+
+# A band's windows stay in cache, but the product of a narrow one would mostly move weights.
+_VALUES_IN_A_BAND = 1 << 18
+_FEWEST_POSITIONS = 512
 
 
 def cost(network: NoeLayerGraph) -> int:
-    """The float pass's work for one sample.
-
-    Of one sample, in multiply-accumulates.
-    """
+    """The float pass's work for one sample, in multiply-accumulates."""
     graph = network.graph
     taps = sum(
         graph.specs[layer.outputs[0]].size * (1 if layer.weight is None else prod(layer.weight.shape[2:]))
@@ -120,10 +126,30 @@ def _formula(graph: Graph, layer: Operator, rule: Rule) -> Callable[[_Job], Arra
 
 
 def _convolution(job: _Job, dtype: type[np.floating] = np.float32) -> Array:
+    """In float64, which ONNX Runtime lacks, with the bias and activation, band by band."""
     x, (weight, bias), outside = job.operands[0], job.layer.parameters, job.shape[2:]
     kernel = weight.shape[2:]
-    taps = windows(x, Window.of(job.layer, kernel, x.shape[2:], outside), kernel, outside)
-    return convolve(taps, weight, bias, partial(_activated, job.layer), dtype, job.spread)
+    taps = _windows(x, Window.of(job.layer, kernel, x.shape[2:], outside), kernel, outside)
+    batch, channels, depth = len(taps), weight.shape[1], weight[0].size
+    groups, (height, *others) = taps.shape[1] // channels, outside
+    matrix, offsets = weight.reshape(groups, -1, depth).astype(np.float64), bias.reshape(groups, -1, 1)
+    result = np.empty((batch, *matrix.shape[:2], height, prod(others)), dtype)
+    every_tap = (slice(None),) * (weight.ndim - 2)
+
+    def band(piece: tuple[slice, slice]) -> None:
+        some, rows = piece
+        picked = taps[:, some.start * channels : some.stop * channels, *every_tap, rows]
+        sums = matrix[some] @ picked.astype(np.float64, order="C").reshape(
+            batch, len(matrix[some]), depth, -1
+        )
+        sums += offsets[some]
+        result[:, some, :, rows] = _activated(job.layer, sums).reshape(*sums.shape[:3], -1, prod(others))
+
+    in_a_row = batch * max(matrix.shape[1:]) * prod(others)
+    rows = max(-(-_FEWEST_POSITIONS // prod(others)), _VALUES_IN_A_BAND // in_a_row)
+    together = max(1, _VALUES_IN_A_BAND // (in_a_row * height))
+    _for_each(band, list(product(_parts(groups, together), _parts(height, rows))), job.spread)
+    return result.reshape(job.shape)
 
 
 def _fully_connected(job: _Job) -> Array:
@@ -143,7 +169,7 @@ def _batch_norm(job: _Job) -> Array:
 def _average_pool(job: _Job) -> Array:
     x, kernel, outside = job.operands[0], tuple(job.layer.attributes["kernel_shape"]), job.shape[2:]
     window = Window.of(job.layer, kernel, x.shape[2:], outside)
-    taps = windows(x, window, kernel, outside)
+    taps = _windows(x, window, kernel, outside)
     total = reduce(iadd, (taps[:, :, *tap] for tap in np.ndindex(kernel)), np.zeros(job.shape, x.dtype))
     result: Array = total / pooling.window_counts(job.layer, window, x.shape[2:], outside)
     return result
@@ -169,7 +195,7 @@ def _bilinear(job: _Job) -> Array:
         terms = (some.take(columns, 2).take(rows, 1) * weights for rows, columns, weights in corners)
         result[picked] = reduce(iadd, terms)
 
-    for_each(band, parts(len(planes), max(1, _VALUES_RESIZED_AT_ONCE // result[0].size)), job.spread)
+    _for_each(band, _parts(len(planes), max(1, _VALUES_RESIZED_AT_ONCE // result[0].size)), job.spread)
     return result.reshape(job.shape)
 
 
@@ -190,3 +216,25 @@ _FORMULAS: dict[str, Callable[[_Job], Array]] = {
     "Sigmoid": lambda job: 1 / (np.exp(-job.operands[0], dtype=np.float64).astype(np.float32) + 1),
     "Tanh": lambda job: np.tanh(job.operands[0], dtype=np.float64),
 }
+
+
+def _parts(length: int, step: int) -> list[slice]:
+    """Slices that divide `length` into steps."""
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _for_each(compute: Callable[[_Part], None], pieces: Sequence[_Part], spread: Spread) -> None:
+    """Compute every piece, on several threads if there are several."""
+    list((spread if len(pieces) > 1 else map)(np.errstate(all="ignore")(compute), pieces))
+
+
+def _windows(x: Array, window: Window, kernel: tuple[int, ...], outside: tuple[int, ...]) -> Array:
+    """A view of shape (batch, channels, *kernel, *outside)."""
+    if any(window.pads):
+        inner = [slice(start, start + size) for start, size in zip(window.pads, x.shape[2:], strict=False)]
+        sizes = (part.stop + end for part, end in zip(inner, window.pads[len(kernel) :], strict=True))
+        padded = np.zeros((*x.shape[:2], *sizes), x.dtype)
+        padded[:, :, *inner] = x
+        x = padded
+    steps = map(mul, x.strides[2:] * 2, window.dilations + window.strides)
+    return as_strided(x, (*x.shape[:2], *kernel, *outside), (*x.strides[:2], *steps), writeable=False)

@@ -108,7 +108,7 @@ class _Lowering:
             for index, name in enumerate(node.inputs):
                 if name not in inner:
                     is_geometry = node.op == "Resize" and index > 0
-                    inner[name] = self._rounded(self._real(name), "" if is_geometry else step.float_type).name
+                    inner[name] = _rounded(self._real(name), "" if is_geometry else step.float_type).name
             names = [
                 self._builder.fresh("float") if name and specs[name].is_float else name
                 for name in node.outputs
@@ -120,12 +120,9 @@ class _Lowering:
             if stored := self._plan.stored_as(name):
                 self._integers[name] = Value.quantizing(result.cast(np.float32), stored, specs[name].shape)
             else:
-                self._plain[name] = self._rounded(result, step.float_type)
+                self._plain[name] = _rounded(result, step.float_type)
 
-    @staticmethod
-    def _rounded(value: Expr, float_type: str) -> Expr:
-        return (
-            value.cast(_FLOAT_TYPES[float_type]).cast(np.float32)
-            if float_type and value.dtype == np.float32
-            else value
-        )
+
+def _rounded(value: Expr, float_type: str) -> Expr:
+    is_narrowed = float_type and value.dtype == np.float32
+    return value.cast(_FLOAT_TYPES[float_type]).cast(np.float32) if is_narrowed else value

@@ -183,12 +183,7 @@ class _Fusions:
                 and (node.axis == head.axis or uniform)
             )
         if head.op == "MatMul":
-            return (
-                len(chain) == 1
-                and node.op == "Mul"
-                and bool(self._variable(node))
-                and self._is_positive_scalar(node)
-            )
+            return len(chain) == 1 and node.op == "Mul" and self._is_positive_scalar(node)
         if head.op in ("Max", "Min"):
             return (
                 _is_rectifier(node) and len(head.inputs) == 2 and self._graph.specs[head.outputs[0]].is_float

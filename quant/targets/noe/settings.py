@@ -161,7 +161,7 @@ class Settings:
     by_layer: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     calibration_batch_size: int = 1
     text: Mapping[str, str] = field(default_factory=dict)
-    #: Ours, not the vendor's: see `ranges.measures_exactly`.
+    #: Ours, not the vendor's: whether calibration follows its float roundings. None: where that is quick.
     exact_ranges: bool | None = None
     #: Ours too: values by a layer's name and type, which export turns into selectors.
     chosen: dict[tuple[str, str], dict[str, Any]] | None = None

@@ -10,11 +10,13 @@ from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Graph, Tensors
 from npubench.models.handover import strip_exporter_notes
 from npubench.models.serde import to_proto
+from npubench.quant.calibration.observers import ObserverSettings, gather_statistics
 from npubench.quant.calibration.statistics import Detail, Statistics
 from npubench.quant.core.layers import LayerGraph
 from npubench.quant.core.plan import Overrides, QuantPlan, Range
 from npubench.quant.core.program import Program
 from npubench.quant.core.target import QuantTarget
+from npubench.quant.targets.noe import float_pass
 from npubench.quant.targets.noe.cfg import Cfg
 from npubench.quant.targets.noe.cfg_writer import write_cfg
 from npubench.quant.targets.noe.findings import plan_findings
@@ -22,11 +24,15 @@ from npubench.quant.targets.noe.lowering import build_program
 from npubench.quant.targets.noe.network import NoeLayerGraph, parse
 from npubench.quant.targets.noe.overrides import settings_for, with_selectors
 from npubench.quant.targets.noe.plan import NoePlan, make_plan
-from npubench.quant.targets.noe.ranges import choose_ranges, observe
+from npubench.quant.targets.noe.ranges import choose_ranges, tensor_settings
+from npubench.quant.targets.noe.rules import Output
 from npubench.quant.targets.noe.settings import Settings
 
 if TYPE_CHECKING:
     from npubench.models.origin import Origin
+
+# In multiply-accumulates: about a second on two cores.
+_MOST_WORK_FOR_EXACT_RANGES = 2e10
 
 
 @dataclass
@@ -44,7 +50,25 @@ class NoeQuantTarget(QuantTarget):
     def observe(
         self, network: LayerGraph, samples: Dataset, threads: int, detail: Detail = Detail.EXTREMES
     ) -> dict[str, Statistics]:
-        return observe(cast(NoeLayerGraph, network), self.settings, samples, threads, detail)
+        own, settings = self._with_settings(network, None)
+        never_negative = {
+            name
+            for layer, rule in zip(own.layers, own.rules, strict=True)
+            if rule.output in (Output.UNSIGNED, Output.PROBABILITY)
+            for name in layer.outputs
+        }
+        observed = {
+            name: ObserverSettings(
+                max(detail, chosen.calibration_strategy_for_activation.detail),
+                chosen.running_statistic_momentum,
+                floor=name in never_negative,
+            )
+            for name, chosen in tensor_settings(own, settings).items()
+        }
+        if (exact := settings.exact_ranges) is None:
+            exact = len(samples) * float_pass.cost(own) <= _MOST_WORK_FOR_EXACT_RANGES
+        model = float_pass.FloatPass(own) if exact else own.graph
+        return gather_statistics(model, observed, samples, settings.calibration_batch_size, threads)
 
     def choose_ranges(
         self, network: LayerGraph, statistics: Mapping[str, Statistics], overrides: Overrides | None = None

@@ -9,8 +9,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.quant.core import sums as sum_kernels
 from npubench.quant.core.params import QuantParams
-from npubench.quant.targets.noe.requantize import float32_factors
-from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.rescale import Rescale, float32_factors
 
 from support import noe as rules
 from support.noe import normal

@@ -4,7 +4,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.models.executor import Executor
 from npubench.models.serde import infer_specs
-from npubench.quant.targets.noe import float_convolution, float_pass
+from npubench.quant.targets.noe import float_pass
 from npubench.quant.targets.noe.network import parse
 
 from support.noe import plan_for
@@ -24,8 +24,8 @@ def check(builder, y, feeds):
 @pytest.mark.parametrize("band", [150, 1 << 20])
 @pytest.mark.parametrize("seed", range(30))
 def test_a_convolution_has_the_same_sums_whole_and_in_bands(monkeypatch, seed, band):
-    monkeypatch.setattr(float_convolution, "_VALUES_IN_A_BAND", band)
-    monkeypatch.setattr(float_convolution, "_FEWEST_POSITIONS", 1)
+    monkeypatch.setattr(float_pass, "_VALUES_IN_A_BAND", band)
+    monkeypatch.setattr(float_pass, "_FEWEST_POSITIONS", 1)
     random, builder = np.random.default_rng(seed), GraphBuilder()
     rank, groups = 1 + seed % 3, int(random.choice([1, 2, 4]))
     kernel, strides, dilations = (random.integers(1, top, rank).tolist() for top in (4, 3, 3))

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from npubench.models.graph import Array, Node
+from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.params import QuantParams
 from npubench.quant.core.sums import FLOAT32_WHOLE, wide_enough
 from npubench.quant.core.values import Value
-from npubench.quant.targets.noe.requantize import requantize, requantized
-from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.rescale import Rescale, requantize, requantized
 from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _PRELU_SLOPE_BITS = 12
@@ -84,7 +83,7 @@ def relu(step: NoeLayerPlan, x: Value) -> Value:
 def leaky_relu(step: NoeLayerPlan, x: Value) -> Value:
     """LeakyRelu."""
     rescale = Rescale.fit(step.output.reciprocal / x.format.reciprocal, step.settings.fit_bits)
-    return activate(step, x.centred, x.format.magnitude, rescale, step.layer)
+    return activate(step, x.centred, x.format.magnitude, rescale)
 
 
 def prelu(step: NoeLayerPlan, x: Value) -> Value:
@@ -126,13 +125,13 @@ def activate(
     accumulator: Expr,
     bound: float,
     rescale: Rescale,
-    activation: Node | None,
     possible: Array | None = None,
     shape: tuple[int, ...] | None = None,
     try_float32: bool = True,
 ) -> Value:
-    """Requantize through a fused activation. Relu6's 6 is enforced only by saturation."""
+    """Requantize through the layer's activation. Relu6's 6 is enforced only by saturation."""
     out, shape = step.output, shape or step.shape
+    activation = step.layer if step.layer.op == "LeakyRelu" else step.layer.activation
     if activation and activation.op == "LeakyRelu":
         unit = 1 << out.bits
         slope = round(activation.attributes.get("alpha", 0.01) * unit)

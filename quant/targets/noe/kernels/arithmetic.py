@@ -10,8 +10,7 @@ from npubench.quant.core.params import QuantParams
 from npubench.quant.core.sums import FLOAT32_WHOLE, wide_enough
 from npubench.quant.core.values import Value
 from npubench.quant.targets.noe.kernels.activations import activate
-from npubench.quant.targets.noe.requantize import requantize, requantized
-from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale
+from npubench.quant.targets.noe.rescale import LARGEST_MULTIPLIER, UNSCALED, Rescale, requantize, requantized
 from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _EPSILON = np.finfo(np.float32).eps
@@ -66,7 +65,7 @@ def binary(step: NoeLayerPlan, a: Value, b: Value) -> Value:
         left, right = a.centred.cast(np.float64) * gain_a, b.centred.cast(np.float64) * gain_b
     if a.shape == b.shape:
         left, right = left.stored_like(right), right.stored_like(left)
-    return activate(step, left.apply(op, right), bound, alignment.rescale, activation, possible)
+    return activate(step, left.apply(op, right), bound, alignment.rescale, possible)
 
 
 def _exact_product(large: Value, small: Value, step: NoeLayerPlan, rescale: Rescale) -> Value:
@@ -114,11 +113,8 @@ def concat(step: NoeLayerPlan, *parts: Value) -> Value:
     def converted(part: Value) -> Value:
         if unscaled and (part.format.dtype, part.format.limits) == (out.dtype, out.limits):
             return part
-        rescale = (
-            UNSCALED
-            if unscaled
-            else Rescale.fit(out.reciprocal / part.format.reciprocal, step.settings.fit_bits)
-        )
+        ratio = out.reciprocal / part.format.reciprocal
+        rescale = UNSCALED if unscaled else Rescale.fit(ratio, step.settings.fit_bits)
         return requantize(part.centred, part.format.magnitude, rescale, out, part.shape)
 
     values = [converted(part) for part in parts]

@@ -1,5 +1,6 @@
 """InstanceNorm, GroupNorm and LayerNorm, which pass through a coarse hidden integer tensor."""
 
+from dataclasses import replace
 from math import ceil, log, log2, prod, sqrt
 
 import numpy as np
@@ -33,12 +34,8 @@ def hidden_format(size: int, settings: LayerSettings) -> QuantParams:
     """
     bits = settings.activation_bits
     reach = sqrt(size) * 2.0 ** (_narrowing(size) if bits == 8 else 0)
-    return QuantParams.from_reciprocal(
-        QuantParams.covering(-reach, reach, settings.activation_method, bits, signed=True).reciprocal,
-        0,
-        bits,
-        signed=True,
-    )
+    covering = QuantParams.covering(-reach, reach, settings.activation_method, bits, signed=True)
+    return replace(covering, zero_point=0, restricted=False)
 
 
 def normalise(step: NoeLayerPlan, x: Value) -> Value:

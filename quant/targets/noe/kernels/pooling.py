@@ -11,10 +11,9 @@ from npubench.quant.core.layers import reduced_axes
 from npubench.quant.core.sums import wide_enough
 from npubench.quant.core.values import Value, channels_last
 from npubench.quant.core.window import Window
-from npubench.quant.targets.noe.kernels.convolve import RescaledFilter, convolve
+from npubench.quant.targets.noe.kernels.convolution import RescaledFilter, convolve
 from npubench.quant.targets.noe.kernels.movement import move
-from npubench.quant.targets.noe.requantize import requantize
-from npubench.quant.targets.noe.rescale import Rescale
+from npubench.quant.targets.noe.rescale import Rescale, requantize
 from npubench.quant.targets.noe.step import NoeLayerPlan
 
 # Pooling has an 8-bit multiplier, however wide its activations are.
@@ -88,7 +87,7 @@ def average_pool(step: NoeLayerPlan, x: Value) -> Value:
     if np.ptp(counts) == 0:
         rescale = Rescale.fit(np.full(channels, np.float32(1) / counts.max()), _POOL_BITS)
         return convolve(
-            step, x, RescaledFilter(ones, np.zeros(channels, np.int64), window, rescale), step.shape
+            step, x, RescaledFilter(ones, np.zeros(channels, np.int64), window, rescale, step.shape)
         )
     # Float32 holds a sum of up to 256 16-bit values; taking the bytes apart is not worth it for borders.
     total = x.centred.apply("Conv", ones, **vars(window))

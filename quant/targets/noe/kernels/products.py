@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.sums import accumulator_limits, wide_enough
 from npubench.quant.core.values import Value, byte_zero
@@ -19,15 +20,12 @@ def fully_connected(step: NoeLayerPlan, x: Value) -> Value:
     weight, bias, builder = step.weights.values, step.weights.bias, x.centred.builder
     zero = byte_zero(x.format)
     if x.bytes and zero is not None and weight.dtype == np.int8 and weight.shape[1] <= _LONGEST_INT32_SUM:
-        name = builder.add("MatMulInteger", x.bytes.name, weight.T.view(np.uint8) ^ 128, zero, np.uint8(128))
-        total = x.bytes.named(name, np.int32)
+        total = x.bytes.apply("MatMulInteger", weight.T.view(np.uint8) ^ 128, zero, 128)
     else:
         total = x.centred.cast(np.float64).apply("MatMul", Expr.of(builder, weight.T).cast(np.float64))
     lowest, highest = accumulator_limits(x, weight, bias)
     bound = float(max(-lowest.min(), highest.max(), abs(bias).max(), (highest - lowest).max()))
-    return activate(
-        step, total.cast(wide_enough(bound)) + bias, bound, step.weights.scales.rescale, step.layer.activation
-    )
+    return activate(step, total.cast(wide_enough(bound)) + bias, bound, step.weights.scales.rescale)
 
 
 def matmul(step: NoeLayerPlan, a: Value, b: Value) -> Value:
@@ -35,13 +33,8 @@ def matmul(step: NoeLayerPlan, a: Value, b: Value) -> Value:
     bound = a.shape[-1] * a.format.magnitude * b.format.magnitude
     total = a.centred.cast(wide_enough(bound)).apply("MatMul", b.centred.cast(wide_enough(bound)))
     target = step.output.reciprocal * step.layer.attributes.get("factor", np.float32(1))
-    return activate(
-        step,
-        total,
-        bound,
-        Rescale.fit(target / (a.format.reciprocal * b.format.reciprocal), step.settings.fit_bits),
-        None,
-    )
+    rescale = Rescale.fit(target / (a.format.reciprocal * b.format.reciprocal), step.settings.fit_bits)
+    return activate(step, total, bound, rescale)
 
 
 def batch_norm(step: NoeLayerPlan, x: Value) -> Value:
@@ -52,20 +45,12 @@ def batch_norm(step: NoeLayerPlan, x: Value) -> Value:
 def scale_and_shift(step: NoeLayerPlan, x: Expr, magnitude: int) -> Value:
     """x * weight + bias along the layer's channel axis, requantized."""
     assert step.weights
-    rescale = step.weights.scales.rescale
-    weight, bias, multiplier, shift = (
-        part[:1].reshape(())
-        if np.ptp(part) == 0
-        else part.reshape(-1, *[1] * (len(step.shape) - 1 - step.layer.axis))
-        for part in (
-            step.weights.values.astype(np.int64),
-            step.weights.bias,
-            rescale.multiplier,
-            rescale.shift,
-        )
-    )
+    along_axis = (-1, *[1] * (len(step.shape) - 1 - step.layer.axis))
+
+    def per_channel(part: Array) -> Array:
+        return part[:1].reshape(()) if np.ptp(part) == 0 else part.reshape(along_axis)
+
+    weight, bias = per_channel(step.weights.values.astype(np.int64)), per_channel(step.weights.bias)
     bound = float(np.max(abs(weight) * magnitude + abs(bias)))
     total = x.cast(wide_enough(bound)) * weight + bias
-    return activate(
-        step, total, bound, Rescale(*np.broadcast_arrays(multiplier, shift)), step.layer.activation
-    )
+    return activate(step, total, bound, step.weights.scales.rescale.rearranged(per_channel))

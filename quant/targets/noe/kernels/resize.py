@@ -32,11 +32,8 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 
 def is_plain_resize(node: Node, graph: Graph) -> bool:
     """Whether the Resize kernel covers this layer."""
-    inside, outside, options = (
-        graph.specs[node.inputs[0]].shape,
-        graph.specs[node.outputs[0]].shape,
-        node.attributes,
-    )
+    inside, outside = (graph.specs[name].shape for name in (node.inputs[0], node.outputs[0]))
+    options = node.attributes
     return (
         len(inside) == 4
         and inside[:2] == outside[:2]
