@@ -8,7 +8,7 @@ from npubench.backends.registry import build_files
 from npubench.bench.tasks.base import Labels, Task, TaskSettings, TaskSetup
 from npubench.bench.tasks.binding import bind_task
 from npubench.bench.workload.data import WorkloadData
-from npubench.bench.workload.prepared import PreparedWorkload
+from npubench.bench.workload.prepared import EVALUATED_ON_CALIBRATION, SYNTHETIC_CALIBRATION, PreparedWorkload
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError
 from npubench.files import shown
@@ -19,15 +19,6 @@ from npubench.models.inputs import show_shape
 from npubench.models.loading import ModelFile
 from npubench.models.model import Model
 from npubench.models.origin import Origin
-
-_SYNTHETIC_CALIBRATION = Finding(
-    "synthetic-calibration", "The calibration data is made up, so scales may be off. Give --calib."
-)
-_EVALUATED_ON_CALIBRATION = Finding(
-    "evaluated-on-calibration",
-    "The evaluation data is the calibration data, which flatters int8 accuracy. Give different --calib and "
-    "--input.",
-)
 
 
 def prepare(workload: Workload) -> PreparedWorkload:
@@ -60,7 +51,6 @@ def prepare(workload: Workload) -> PreparedWorkload:
         labels=labels,
         options=workload.backends,
         findings=tuple(dict.fromkeys(findings)),
-        calibration_findings=(_SYNTHETIC_CALIBRATION, _EVALUATED_ON_CALIBRATION),
         trained=workload.trained,
         has_own_evaluation=workload.input is not None and not reuses_calibration,
     )
@@ -100,14 +90,14 @@ def _caveats(workload: Workload, data: WorkloadData, reuses_calibration: bool) -
     if data.evaluation is None or data.evaluation.synthetic:
         yield Finding("synthetic-input", "The inputs are made up, so real accuracy may differ. Give --input.")
     if data.calibration is None or data.calibration.synthetic:
-        yield _SYNTHETIC_CALIBRATION
+        yield SYNTHETIC_CALIBRATION
     if not workload.trained:
         yield Finding(
             "untrained-weights",
             "The weights are untrained: latency holds, but accuracy says little about a trained model.",
         )
     if reuses_calibration:
-        yield _EVALUATED_ON_CALIBRATION
+        yield EVALUATED_ON_CALIBRATION
 
 
 def _load_reference(

@@ -8,6 +8,15 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Dataset
 from npubench.models.model import Model
 
+SYNTHETIC_CALIBRATION = Finding(
+    "synthetic-calibration", "The calibration data is made up, so scales may be off. Give --calib."
+)
+EVALUATED_ON_CALIBRATION = Finding(
+    "evaluated-on-calibration",
+    "The evaluation data is the calibration data, which flatters int8 accuracy. Give different --calib and "
+    "--input.",
+)
+
 
 @dataclass(frozen=True)
 class PreparedWorkload:
@@ -29,12 +38,11 @@ class PreparedWorkload:
     labels: Labels | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
-    #: Findings that matter only where a backend reads the calibration data.
-    calibration_findings: tuple[Finding, ...] = ()
     trained: bool = True
     #: The user gave evaluation data, and it is not the calibration data.
     has_own_evaluation: bool = False
 
     def caveats(self, calibrated: bool) -> list[Finding]:
         """The findings that apply, given whether the calibration data was read."""
-        return [each for each in self.findings if calibrated or each not in self.calibration_findings]
+        moot = () if calibrated else (SYNTHETIC_CALIBRATION, EVALUATED_ON_CALIBRATION)
+        return [each for each in self.findings if each not in moot]

@@ -32,7 +32,7 @@ class OutputSketch:
 
     def __init__(self, size: int, shape: tuple[int, ...] | None) -> None:
         self.values, self.variation, self.ids = np.zeros(size), np.zeros(size), False
-        self._size, self._shape = size, shape
+        self._size, self.shape = size, shape
         # In a vector each element would be a channel, of which only the sign would be left.
         self._axis = channel_axis(shape) if shape and sum(it > 1 for it in shape) > 1 else None
         if shape and self._axis is not None and shape[self._axis] == 1:
@@ -71,7 +71,7 @@ class OutputSketch:
 
     def _as_numbers(self, tensor: Array) -> Array:
         # Bytes are pixels or quantized values.
-        self.ids = self._shape is not None and tensor.dtype.kind in "iu" and tensor.itemsize > 1
+        self.ids = self.shape is not None and tensor.dtype.kind in "iu" and tensor.itemsize > 1
         if self.ids:
             self.channels = None
             # Two ids share a sign half the time, so a lone id needs many signs.
@@ -79,7 +79,7 @@ class OutputSketch:
         numbers = np.atleast_1d(np.asarray(tensor, np.result_type(tensor, np.float32)))
         if not -_LARGEST < numbers.min(initial=0) <= numbers.max(initial=0) < _LARGEST:
             numbers = np.where(np.abs(numbers) < _LARGEST, numbers, 0)
-        if self._shape is not None:
+        if self.shape is not None:
             return numbers
         # A list of detections comes in any order and length.
         return np.quantile(numbers, _QUANTILES) * sqrt(numbers.size) if numbers.size else 0 * _QUANTILES
