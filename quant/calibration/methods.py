@@ -47,11 +47,8 @@ class CalibrationMethod:
         return cls(kind, float(match["count"] or match["factor"] or 1))
 
     def __str__(self) -> str:
-        return (
-            self.kind
-            if self.number == 1 and self.kind not in ("std", "kld")
-            else f"{self.number:g}{self.kind}"
-        )
+        is_bare = self.number == 1 and self.kind not in ("std", "kld")
+        return self.kind if is_bare else f"{self.number:g}{self.kind}"
 
     @property
     def detail(self) -> Detail:

@@ -24,11 +24,12 @@ _MOST_GATHERED_PIXELS, _FEWEST_GATHERED_CHANNELS = 1024, 64
 
 @dataclass(frozen=True)
 class Filter:
-    """An integer convolution: whole-number weights and biases, and their window."""
+    """An integer convolution: whole-number weights and biases, their window and the output's shape."""
 
     weight: Array
     bias: Array
     window: Window
+    shape: tuple[int, ...]
 
     @property
     def is_depthwise(self) -> bool:
@@ -61,20 +62,20 @@ def sums_fit_int32(x: Value, kernel: Filter, limits: Limits) -> bool:
     return x.bytes is not None and kernel.weight.dtype == np.int8 and np.abs(limits).max() <= _INT32_LARGEST
 
 
-def goes_as_rows(x: Value, kernel: Filter, shape: tuple[int, ...]) -> bool:
+def goes_as_rows(x: Value, kernel: Filter) -> bool:
     """Whether `exact_sums` takes a matrix product, which leaves the channels last."""
-    is_deep = prod(shape[2:]) <= _MOST_GATHERED_PIXELS and x.shape[1] >= _FEWEST_GATHERED_CHANNELS
+    is_deep = prod(kernel.shape[2:]) <= _MOST_GATHERED_PIXELS and x.shape[1] >= _FEWEST_GATHERED_CHANNELS
     return kernel.is_pointwise or (is_deep and kernel.window.group == 1)
 
 
-def exact_sums(name: str, x: Value, kernel: Filter, shape: tuple[int, ...], limits: Limits) -> Expr:
+def exact_sums(name: str, x: Value, kernel: Filter, limits: Limits) -> Expr:
     """The accumulators of the layer `name` before its bias, in a type that holds them after it too."""
     if _goes_in_float32(kernel, (limits[1] - limits[0]).max()):
         sums = x.centred.apply("Conv", kernel.weight, **vars(kernel.window))
         return sums.cast(wide_enough(max(np.abs(limits).max(), abs(kernel.bias).max())))
     if _largest_byte_sum(kernel) > _INT32_LARGEST:
         raise UnsupportedError(f"{name} sums more values for each output than can be simulated (65,793).")
-    (first, _), *others = _partial_sums(x, kernel, shape)
+    (first, _), *others = _partial_sums(x, kernel)
     total = first.cast(np.int32 if sums_fit_int32(x, kernel, limits) else np.float64)
     for term, worth in others:
         total += term.cast(np.float64) * worth
@@ -90,21 +91,21 @@ def _largest_byte_sum(kernel: Filter) -> int:
     return prod(kernel.weight.shape[1:]) * 255 * 128
 
 
-def _partial_sums(x: Value, kernel: Filter, shape: tuple[int, ...]) -> Iterator[tuple[Expr, int]]:
+def _partial_sums(x: Value, kernel: Filter) -> Iterator[tuple[Expr, int]]:
     """Sums that make up the whole, and what each is worth."""
-    builder, window, order = x.centred.builder, vars(kernel.window), channels_last(len(shape))[0]
-    as_rows = goes_as_rows(x, kernel, shape)
+    builder, window, order = x.centred.builder, vars(kernel.window), channels_last(len(x.shape))[0]
+    as_rows = goes_as_rows(x, kernel)
     if kernel.is_pointwise and x.format.bits > 8 and kernel.weight.dtype != np.int8:
         # One product in float64 takes less time than four of bytes and their joining.
-        matrix = Expr.of(builder, kernel.weight.reshape(shape[1], -1).T).cast(np.float64)
+        matrix = Expr.of(builder, kernel.weight.reshape(kernel.shape[1], -1).T).cast(np.float64)
         yield x.centred.transpose(order).cast(np.float64).apply("MatMul", matrix), 1
         return
     digits = list(_weight_bytes(kernel.weight))
     for data, zero, input_worth in _input_bytes(x):
-        rows = _im2col(data.transpose(order), zero, x.shape, kernel, shape) if as_rows else None
+        rows = _im2col(data.transpose(order), zero, x.shape, kernel) if as_rows else None
         for weight, weight_worth in digits:
             if rows:
-                matrix_bytes = np.moveaxis(weight, 1, -1).reshape(shape[1], -1).T
+                matrix_bytes = np.moveaxis(weight, 1, -1).reshape(kernel.shape[1], -1).T
                 sums = rows.apply("MatMulInteger", matrix_bytes, zero, _WEIGHT_ZERO)
             elif _goes_in_float32(kernel, _largest_byte_sum(kernel)):
                 centred = data.cast(np.float32) - zero
@@ -114,20 +115,17 @@ def _partial_sums(x: Value, kernel: Filter, shape: tuple[int, ...]) -> Iterator[
             yield sums, input_worth * weight_worth
 
 
-def _im2col(
-    pixels: Expr, zero: np.uint8, inside: tuple[int, ...], kernel: Filter, shape: tuple[int, ...]
-) -> Expr:
+def _im2col(pixels: Expr, zero: np.uint8, inside: tuple[int, ...], kernel: Filter) -> Expr:
     """For each output pixel, the channels of every pixel in its window. `pixels` has its channels last."""
     if kernel.is_pointwise:
         return pixels
     (batch, channels, *sizes), count = inside, prod(inside[2:])
     padding = np.full((batch, 1, channels), zero)
     listed = pixels.reshape([batch, count, channels]).apply("Concat", padding, axis=1)
-    places, is_inside = kernel.window.places(
-        kernel.weight.shape[2:], sizes, np.indices(shape[2:]).reshape(len(sizes), -1)
-    )
+    outputs = np.indices(kernel.shape[2:]).reshape(len(sizes), -1)
+    places, is_inside = kernel.window.places(kernel.weight.shape[2:], sizes, outputs)
     indices = np.where(is_inside, np.ravel_multi_index(tuple(places), sizes, mode="clip"), count)
-    return listed.take(indices.T, 1).reshape([batch, *shape[2:], -1])
+    return listed.take(indices.T, 1).reshape([batch, *kernel.shape[2:], -1])
 
 
 def _input_bytes(x: Value) -> Iterator[tuple[Expr, np.uint8, int]]:

@@ -150,17 +150,19 @@ class Value:
             return Value(self.format, shape, move(self.centred))
         return Value.from_bytes(move(self.bytes), self.format, shape)
 
+    def by_pixel(self, move: Callable[[Expr], Expr], shape: tuple[int, ...]) -> "Value":
+        """Like `rearranged`, for a `move` that takes and gives its channels last."""
+        order, undo = channels_last(len(shape))
+        return self.rearranged(lambda data: move(data.transpose(order)).transpose(undo), shape)
+
     def channels(self, picked: Array) -> "Value":
         """Some channels, in the order given."""
         whole, picked = (self.shuffled[0], self.shuffled[1][picked]) if self.shuffled else (self, picked)
-        builder, (order, undo) = self.centred.builder, channels_last(len(self.shape))
+        builder, order = self.centred.builder, channels_last(len(self.shape))[0]
         shape = (self.shape[0], len(picked), *self.shape[2:])
         every_pixel = Expr.of(builder, np.array(shape, np.int64)[order])
         indices = Expr.of(builder, picked.astype(np.int32)).apply("Expand", every_pixel)
-        value = whole.rearranged(
-            lambda data: data.transpose(order).apply("GatherElements", indices, axis=-1).transpose(undo),
-            shape,
-        )
+        value = whole.by_pixel(lambda data: data.apply("GatherElements", indices, axis=-1), shape)
         return replace(value, shuffled=(whole, picked))
 
     def mapped(self, table: Array, stored: QuantParams) -> "Value":
@@ -176,11 +178,8 @@ class Value:
             return replace(whole.looked_up(table, stored).channels(picked), source=self, table=table)
         index = self.raw() - self.format.levels[0] if self.bytes is None else self.bytes
         wide = byte_zero(stored) is None
-        entries = (
-            (table + stored.zero).astype(np.float32)
-            if wide
-            else (table + byte_offset(stored)).astype(np.uint8)
-        )
+        entries = table + (stored.zero if wide else byte_offset(stored))
+        entries = entries.astype(np.float32 if wide else np.uint8)
         # Tensors of rank 3 are mostly tokens, which no convolution has transposed.
         order, undo = (list(range(3)),) * 2 if len(self.shape) == 3 else channels_last(len(self.shape))
         found = look_up(index.transpose(order), entries, [self.shape[axis] for axis in order]).transpose(undo)

@@ -107,12 +107,9 @@ class LayerSettings:
     @property
     def activation_method(self) -> QuantScheme:
         """The activations' scheme, which is symmetric at 16 bits."""
-        method = self.quantize_method_for_activation
-        return (
-            QuantScheme("symmetric_restricted_range")
-            if self.activation_bits == 16 and not method.symmetric
-            else method
-        )
+        if self.activation_bits == 16 and not self.quantize_method_for_activation.symmetric:
+            return QuantScheme("symmetric_restricted_range")
+        return self.quantize_method_for_activation
 
     @property
     def fit_bits(self) -> int:
@@ -142,11 +139,9 @@ class Override:
 
     def picks(self, name: str, types: Iterable[str]) -> bool:
         """Whether it applies to a layer."""
-        return (
-            bool(self.pattern.match(name))
-            if self.pattern
-            else not self.types.isdisjoint(map(str.lower, types))
-        )
+        if self.pattern:
+            return bool(self.pattern.match(name))
+        return not self.types.isdisjoint(map(str.lower, types))
 
 
 @dataclass(frozen=True)

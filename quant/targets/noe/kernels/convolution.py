@@ -34,17 +34,16 @@ _MOST_UNPROVED_POINTWISE = 1 / 2
 
 @dataclass(frozen=True)
 class RescaledFilter(Filter):
-    """A filter with the rescale of each output channel, and its output's shape."""
+    """A filter with the rescale of each output channel."""
 
     rescale: Rescale
-    shape: tuple[int, ...]
 
     def only(self, channels: Array) -> "RescaledFilter":
         """The filter for some output channels."""
         rescale = self.rescale.rearranged(lambda part: part[channels])
         window = replace(self.window, group=len(channels)) if self.is_depthwise else self.window
         shape = (self.shape[0], len(channels), *self.shape[2:])
-        return RescaledFilter(self.weight[channels], self.bias[channels], window, rescale, shape)
+        return RescaledFilter(self.weight[channels], self.bias[channels], window, shape, rescale)
 
 
 def convolve(step: NoeLayerPlan, x: Value, kernel: RescaledFilter) -> Value:
@@ -96,11 +95,8 @@ def _split(step: NoeLayerPlan, x: Value, kernel: RescaledFilter, limits: Limits,
     assert rest
     positions = np.zeros(shape[1], np.intp)
     positions[first], positions[unproved] = np.arange(len(first)), len(first) + np.arange(len(unproved))
-    order, undo = channels_last(len(shape))
-    joined = fused.rearranged(
-        lambda data: data.transpose(order).apply("Concat", rest.transpose(order), axis=-1).transpose(undo),
-        (shape[0], len(first) + len(unproved), *shape[2:]),
-    )
+    rest, both = rest.transpose(channels_last(len(shape))[0]), len(first) + len(unproved)
+    joined = fused.by_pixel(lambda data: data.apply("Concat", rest, axis=-1), (shape[0], both, *shape[2:]))
     return joined.channels(positions)
 
 
@@ -109,13 +105,13 @@ def _unfused(
 ) -> Value:
     """`factors` are proved float32 factors, without which the product is taken in float64."""
     shape = kernel.shape
-    rank, as_rows = len(shape) - 2, goes_as_rows(x, kernel, shape)
+    rank, as_rows = len(shape) - 2, goes_as_rows(x, kernel)
 
     def per_channel(values: Array) -> Array:
         # Whole rows, because broadcasting along a short last axis is slow.
         return np.tile(values, (shape[-1], 1)) if as_rows else values.reshape(-1, *[1] * rank)
 
-    total = exact_sums(step.layer.name, x, kernel, shape, limits) + per_channel(kernel.bias)
+    total = exact_sums(step.layer.name, x, kernel, limits) + per_channel(kernel.bias)
     if factors is None:
         bound, rescale = float(np.abs(limits).max()), kernel.rescale.rearranged(per_channel)
         result = activate(step, total, bound, rescale, shape=shape, try_float32=False)
@@ -154,7 +150,7 @@ def convolution(step: NoeLayerPlan, x: Value) -> Value:
     weight = step.weights.values
     window = Window.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
     rescale = step.weights.scales.rescale
-    return convolve(step, x, RescaledFilter(weight, step.weights.bias, window, rescale, step.shape))
+    return convolve(step, x, RescaledFilter(weight, step.weights.bias, window, step.shape, rescale))
 
 
 def transposed_convolution(step: NoeLayerPlan, x: Value) -> Value:
@@ -180,7 +176,7 @@ def transposed_convolution(step: NoeLayerPlan, x: Value) -> Value:
     rescale = step.weights.scales.rescale.rearranged(lambda part: part.repeat(prod(strides)))
     batch, channels = step.shape[:2]
     shape = (batch, len(weight), *positions.tolist())
-    phases = convolve(step, x, RescaledFilter(weight, bias, window, rescale, shape))
+    phases = convolve(step, x, RescaledFilter(weight, bias, window, shape, rescale))
     order = [0, 1, *(axis for index in range(rank) for axis in (2 + rank + index, 2 + index))]
     return phases.rearranged(
         lambda data: (

@@ -63,19 +63,9 @@ def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
     if x.bytes is None or np.any(np.reshape(window.pads, (2, -1)) >= kernel):
         return move(step, x)
     # MaxPool on bytes is ten times slower with channels first.
-    order, undo = channels_last(len(x.shape))
-    options = {
-        "kernel_shape": kernel,
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "pads": window.pads,
-    }
-    return x.rearranged(
-        lambda data: (
-            data.transpose(order).apply("NhwcMaxPool", domain="com.microsoft", **options).transpose(undo)
-        ),
-        step.shape,
-    )
+    options = vars(window) | {"kernel_shape": kernel, "domain": "com.microsoft"}
+    del options["group"]
+    return x.by_pixel(lambda data: data.apply("NhwcMaxPool", **options), step.shape)
 
 
 def average_pool(step: NoeLayerPlan, x: Value) -> Value:
@@ -83,12 +73,10 @@ def average_pool(step: NoeLayerPlan, x: Value) -> Value:
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
     window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
     counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])
-    ones = np.ones((channels, 1, *kernel), np.int8)
+    ones, bias = np.ones((channels, 1, *kernel), np.int8), np.zeros(channels, np.int64)
     if np.ptp(counts) == 0:
         rescale = Rescale.fit(np.full(channels, np.float32(1) / counts.max()), _POOL_BITS)
-        return convolve(
-            step, x, RescaledFilter(ones, np.zeros(channels, np.int64), window, rescale, step.shape)
-        )
+        return convolve(step, x, RescaledFilter(ones, bias, window, step.shape, rescale))
     # Float32 holds a sum of up to 256 16-bit values; taking the bytes apart is not worth it for borders.
     total = x.centred.apply("Conv", ones, **vars(window))
     bound = prod(kernel) * x.format.magnitude

@@ -9,7 +9,7 @@ import numpy as np
 
 from npubench.models.graph import Array, Graph, Node
 from npubench.quant.core.sums import wide_enough
-from npubench.quant.core.values import Value, byte_offset, channels_last
+from npubench.quant.core.values import Value, byte_offset
 from npubench.quant.targets.noe.step import NoeLayerPlan
 
 _WEIGHT_UNIT = 1 << 13
@@ -82,12 +82,9 @@ def _positions(node: Node, inside: tuple[int, ...], outside: tuple[int, ...]) ->
 
 
 def _picked(x: Value, rows: Array, columns: Array) -> Value:
-    order, undo = channels_last(4)
     rows, columns = np.clip(rows, 0, x.shape[2] - 1), np.clip(columns, 0, x.shape[3] - 1)
     shape = (*x.shape[:2], len(rows), len(columns))
-    return x.rearranged(
-        lambda data: data.transpose(order).take(columns, 2).take(rows, 1).transpose(undo), shape
-    )
+    return x.by_pixel(lambda data: data.take(columns, 2).take(rows, 1), shape)
 
 
 def _upsampled(x: Value, factor: int, shape: tuple[int, ...]) -> Value:
