@@ -16,9 +16,9 @@ from npubench.backends.ncnn.session import Engine, extract, to_mat
 from npubench.backends.ncnn.weights import load_weights
 from npubench.models.graph import Array, Tensors
 from npubench.quant.cost.ncnn.device import board_cpu
+from npubench.quant.targets.ncnn.masks import ArmFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn.weights import Weight, write_weights
-from npubench.quant.targets.ncnn_arm.kernel import ArmFlags
 from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator, Cpu, Trace
 
 

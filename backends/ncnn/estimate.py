@@ -17,7 +17,7 @@ from npubench.quant.cost.device import Devices, is_cpu_or_gpu
 from npubench.quant.cost.estimate import Estimate
 from npubench.quant.cost.ncnn.device import NcnnDevice, board_device, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
-from npubench.quant.cost.ncnn.timing import Flags
+from npubench.quant.targets.ncnn.masks import ArmFlags
 from npubench.storage import scratch_folder
 
 if TYPE_CHECKING:
@@ -77,5 +77,5 @@ def board_estimate(
     return NcnnCostModel(layers, shapes, device, threads, _flags(options)).estimate()
 
 
-def _flags(options: NcnnOptions) -> Flags:
-    return Flags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
+def _flags(options: NcnnOptions) -> ArmFlags:
+    return ArmFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)

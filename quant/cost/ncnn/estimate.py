@@ -19,15 +19,14 @@ from npubench.quant.cost.ncnn.layers import NcnnWork, Shapes, layer_work
 from npubench.quant.cost.ncnn.operators import ALIKE, FREE
 from npubench.quant.cost.ncnn.timing import (
     BOUNDS,
-    Flags,
     NcnnDemand,
-    allows_winograd,
     demand,
     element_bytes,
     on_gpu,
     precision,
     weight_bytes,
 )
+from npubench.quant.targets.ncnn.masks import ArmFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer
 
 # Another thread count is worth a word if it is this many times as fast.
@@ -50,10 +49,10 @@ class NcnnCostModel(CostModel):
         shapes: Shapes,
         device: NcnnDevice,
         threads: int | None = None,
-        flags: Flags | None = None,
+        flags: ArmFlags | None = None,
         nodes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._all_layers, self._shapes, self.device, self._flags = layers, shapes, device, flags or Flags()
+        self._all_layers, self._shapes, self.device, self._flags = layers, shapes, device, flags or ArmFlags()
         self._threads, self._nodes = threads or device.big_cores, nodes or {}
         self.batch = max((shape[0] for shape in shapes.values()), default=1)
         # A net that only passes its input on still has to be run.
@@ -100,7 +99,7 @@ class NcnnCostModel(CostModel):
         yield from unfitted_precisions(self._precisions, ms, fitted)
         if self._flags.bf16_storage and not (device.fp16 and self._flags.fp16_storage):
             yield Doubt("No timing with bf16 was fitted. Only its smaller blobs and weights are counted.")
-        denied = [work.height > 0 and not allows_winograd(work, self._flags) for work in works]
+        denied = [work.height > 0 and not self._flags.masked(work.mask).winograd for work in works]
         if ms[denied].sum() > NOTICEABLE * ms.sum():
             yield Doubt(
                 "Every fitted timing had Winograd on. Without it, 3x3 convolutions count as others do."

@@ -1,7 +1,6 @@
 """From the work of each ncnn layer to its time on a device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from npubench.models.graph import Array
 from npubench.quant.cost.device import BYTES
 from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice
 from npubench.quant.cost.ncnn.layers import NcnnWork
-from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_WINOGRAD
+from npubench.quant.targets.ncnn.masks import ArmFlags
 
 #: What is counted, by the part of a layer's time that it belongs to.
 _TERMS = {
@@ -24,17 +23,7 @@ _TERMS = {
 #: The last is the time that a GPU leaves to its host.
 BOUNDS = (*_TERMS, "CPU")
 # The bits of a layer's mask that matter only for its time.
-_NO_BF16, _NO_VULKAN, _NO_THREADS = 4, 16, 128
-
-
-@dataclass(frozen=True)
-class Flags:
-    """Those of ncnn's options that change the time, with its defaults."""
-
-    fp16_storage: bool = True
-    fp16_arithmetic: bool = True
-    bf16_storage: bool = False
-    winograd: bool = True
+_NO_VULKAN, _NO_THREADS = 16, 128
 
 
 class NcnnDemand(NamedTuple):
@@ -75,33 +64,28 @@ def on_gpu(work: NcnnWork) -> bool:
     return work.vulkan and not work.mask & _NO_VULKAN
 
 
-def allows_winograd(work: NcnnWork, flags: Flags) -> bool:
-    """Whether the options and the layer's mask leave Winograd on."""
-    return flags.winograd and not work.mask & NO_WINOGRAD
-
-
-def precision(work: NcnnWork, device: NcnnDevice, flags: Flags) -> str:
+def precision(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> str:
     """The precision of a layer's sums."""
     if device.host and not on_gpu(work):
         return precision(work, device.host, flags)
     if work.int8:
         return "int8"
-    fp16 = device.fp16 and flags.fp16_storage and flags.fp16_arithmetic
-    return "float16" if fp16 and not work.mask & (NO_FP16_ARITHMETIC | NO_FP16_STORAGE) else "float32"
+    own = flags.masked(work.mask)
+    return "float16" if device.fp16 and own.fp16_storage and own.fp16_arithmetic else "float32"
 
 
-def element_bytes(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
+def element_bytes(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
     """The size of one value in a layer's blobs."""
-    fp16 = device.fp16 and flags.fp16_storage and not work.mask & NO_FP16_STORAGE
-    return BYTES["float16" if fp16 or (flags.bf16_storage and not work.mask & _NO_BF16) else "float32"]
+    own = flags.masked(work.mask)
+    return BYTES["float16" if (device.fp16 and own.fp16_storage) or own.bf16_storage else "float32"]
 
 
-def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
+def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
     """The size of a layer's weights in memory."""
     return work.weights * (1 if work.int8 else element_bytes(work, device, flags))
 
 
-def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: Flags) -> NcnnDemand:
+def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: ArmFlags) -> NcnnDemand:
     """What each layer asks of a device. On a GPU, `threads` is for the layers that run on its host."""
     rows = [_counts(work, device, flags) for work in works]
     host_ms = np.zeros(len(works))
@@ -123,7 +107,7 @@ def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: F
     )
 
 
-def _counts(work: NcnnWork, device: NcnnDevice, flags: Flags) -> dict[str, float]:
+def _counts(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> dict[str, float]:
     """`launch` counts a GPU's dispatches and a CPU's parallel loops."""
     size = element_bytes(work, device, flags)
     # A vector holds half as many float32 as fp16.
@@ -163,9 +147,9 @@ def _counts(work: NcnnWork, device: NcnnDevice, flags: Flags) -> dict[str, float
     return counts
 
 
-def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
+def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
     """The side of the output tile that ncnn chooses, or 0 if it does not use Winograd."""
-    if not (work.height and allows_winograd(work, flags)):
+    if not (work.height and flags.masked(work.mask).winograd):
         return 0
     fewer, more = sorted((work.channels, work.filters))
     if device.is_gpu:
@@ -173,7 +157,7 @@ def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: Flags) -> int:
     if work.int8:
         return 4 * (fewer >= 8)
     fp16 = precision(work, device, flags) == "float16"
-    if not fp16 and device.fp16 and flags.fp16_storage and not work.mask & NO_FP16_STORAGE:
+    if not fp16 and device.fp16 and flags.masked(work.mask).fp16_storage:
         return 0
     least = 16 if fp16 else 8
     return 0 if more < least else 6 if more <= 128 else 4 if fewer >= least else 2

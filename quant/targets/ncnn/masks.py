@@ -1,12 +1,38 @@
 """Layer masks (ncnn's `featmask`, the setting `31=`), which turn options off for single layers."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from npubench.quant.targets.ncnn.param import NcnnLayer
 
 NO_FP16_ARITHMETIC, NO_FP16_STORAGE, NO_BF16_STORAGE, NO_SGEMM, NO_WINOGRAD = 1, 2, 4, 32, 64
 _KEY = 31
+
+
+@dataclass(frozen=True)
+class ArmFlags:
+    """The fields of `ncnn::Option` that change what a board computes, and how fast."""
+
+    fp16_storage: bool = True
+    fp16_arithmetic: bool = True
+    bf16_storage: bool = False
+    winograd: bool = True
+    sgemm: bool = True
+
+    def packing(self, channels: int) -> int:
+        """How many channels ncnn interleaves, which decides the kernel that it takes."""
+        return 8 if channels % 8 == 0 and self.fp16_arithmetic else 4 if channels % 4 == 0 else 1
+
+    def masked(self, mask: int) -> Self:
+        return replace(
+            self,
+            fp16_storage=self.fp16_storage and not mask & NO_FP16_STORAGE,
+            fp16_arithmetic=self.fp16_arithmetic and not mask & NO_FP16_ARITHMETIC,
+            bf16_storage=self.bf16_storage and not mask & NO_BF16_STORAGE,
+            winograd=self.winograd and not mask & NO_WINOGRAD,
+            sgemm=self.sgemm and not mask & NO_SGEMM,
+        )
 
 
 def mask_of(layer: NcnnLayer) -> int:

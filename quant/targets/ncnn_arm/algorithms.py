@@ -4,8 +4,9 @@ from enum import Enum, auto
 from math import inf, prod
 from typing import NamedTuple
 
+from npubench.quant.targets.ncnn.masks import ArmFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer
-from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES, ArmFlags
+from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES
 from npubench.quant.targets.ncnn_arm.windows import Window
 
 

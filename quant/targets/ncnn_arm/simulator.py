@@ -9,13 +9,13 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.ncnn.masks import misread_blobs
+from npubench.quant.targets.ncnn.masks import ArmFlags, mask_of, misread_blobs
 from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn.weights import Weight
 from npubench.quant.targets.ncnn_arm import half, rules
 from npubench.quant.targets.ncnn_arm.algorithms import scalar_outputs
 from npubench.quant.targets.ncnn_arm.elementwise import fused_activation
-from npubench.quant.targets.ncnn_arm.kernel import ArmFlags, Setup
+from npubench.quant.targets.ncnn_arm.kernel import Setup
 
 #: From a layer's bottoms to its tops. Each blob has the batch as its first axis.
 Forward = Callable[[Sequence[Array]], list[Array]]
@@ -48,7 +48,7 @@ class Cpu:
 
     def flags_of(self, layer: NcnnLayer, flags: ArmFlags) -> ArmFlags:
         """What is left of the net's flags on this CPU, and under the layer's mask."""
-        return replace(flags, fp16_arithmetic=flags.fp16_arithmetic and self.has_fp16).masked(layer)
+        return replace(flags, fp16_arithmetic=flags.fp16_arithmetic and self.has_fp16).masked(mask_of(layer))
 
 
 def check_float_layers(layers: Sequence[NcnnLayer]) -> None:
