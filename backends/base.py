@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from npubench.quant.analysis.target import AnalysisTarget
     from npubench.quant.core.target import QuantTarget
     from npubench.quant.cost.device import Devices
-    from npubench.quant.cost.estimate import CostModel, Estimate
+    from npubench.quant.cost.estimate import CostModel
     from npubench.quant.tuning.tuner import Tuner
 
 Facts = dict[str, JsonValue]
@@ -65,7 +65,7 @@ class Artifact:
     estimate: EstimatedLatency | None = None
     io_formats: dict[str, Quantization] = field(default_factory=dict)
 
-    def with_estimate(self, estimate: Callable[[], "Estimate"]) -> Self:
+    def with_estimate(self, estimate: Callable[[], "CostEstimate"]) -> Self:
         """The artifact with its estimate, or with a finding that says why it has none."""
         try:
             full = estimate()

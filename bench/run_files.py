@@ -14,9 +14,9 @@ _OTHER_REPORTS = ("report.md", "junit.xml", "result.csv")
 
 def run_files(settings: RunSettings) -> list[str]:
     """The files that a run may write, with its record first."""
-    pictures = [f"pictures/{name}.png" for name in (*settings.backends, "reference")]
+    images = [f"pictures/{name}.png" for name in (*settings.backends, "reference")]
     outputs = [f"outputs/{name}.npz" for name in settings.backends if settings.save_outputs]
-    return [RESULT_FILE, REPORT_FILE, *pictures, *outputs]
+    return [RESULT_FILE, REPORT_FILE, *images, *outputs]
 
 
 def remove_earlier_run(folder: Path, result: Result, inputs: Iterable[Path]) -> None:

@@ -41,20 +41,20 @@ def frame_filter(height):
     for inputs, stride in ((3, 2), (16, 1)):
         x = builder.add("Relu", conv(builder, x, inputs, 16, 3, stride))
     x = builder.add("DepthToSpace", conv(builder, x, 16, 12, 1), blocksize=2)
-    return builder.finish([builder.add("Sigmoid", x)]), smooth_pictures(4, height, width)
+    return builder.finish([builder.add("Sigmoid", x)]), smooth_images(4, height, width)
 
 
-def smooth_pictures(count, height, width):
+def smooth_images(count, height, width):
     coarse = RANDOM.integers(0, 256, (count, 27, 48, 3), np.uint8)
-    pictures = [Image.fromarray(pixels).resize((width, height)) for pixels in coarse]
-    return np.stack(pictures).transpose(0, 3, 1, 2) / np.float32(255)
+    images = [Image.fromarray(pixels).resize((width, height)) for pixels in coarse]
+    return np.stack(images).transpose(0, 3, 1, 2) / np.float32(255)
 
 
 def write(folder, name):
     model = folder / f"{name}.onnx"
     if name == "resnet50":
         model.symlink_to(BUILT_INS[name].model_path())
-        samples = smooth_pictures(8, 224, 224)
+        samples = smooth_images(8, 224, 224)
     else:
         graph, samples = (
             frame_filter(int(name[:-1])) if name.endswith("p") else chain(int(name.removeprefix("chain")))

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npubench.reports import summary
-from npubench.reports.figures import decibels, score, three_digits
-from npubench.reports.result import ChipEstimate, Run, Workload
+from npubench.reports.formatting import decibels, score, three_digits
+from npubench.reports.result import ChipEstimate, Run, WorkloadRecord
 
 TITLE = "On the board"
 CAVEAT = "estimate: the board's own time by a cost model, not a measurement."
@@ -33,7 +33,7 @@ class BoardTable(NamedTuple):
     caveats: list[tuple[str, str]]
 
 
-def boards(workload: Workload, runs: Sequence[Run]) -> BoardTable:
+def boards(workload: WorkloadRecord, runs: Sequence[Run]) -> BoardTable:
     """The table of boards, in a fixed order and never by time: the ranges overlap too much to rank by."""
     placed = [(*_place(run, run.estimate), run, run.estimate) for run in runs if run.estimate]
     names = [board for board, *_ in placed]
@@ -68,7 +68,7 @@ def _place(run: Run, estimate: ChipEstimate) -> tuple[str, str]:
     return _BOARD_OF_CHIP.get(estimate.device, estimate.device), _PROCESSOR_OF_BACKEND.get(run.backend, "")
 
 
-def _remarks(workload: Workload, run: Run, processor: str) -> Iterator[str]:
+def _remarks(workload: WorkloadRecord, run: Run, processor: str) -> Iterator[str]:
     if run.status != "ok":
         return
     if processor == "GPU":

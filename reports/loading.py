@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from npubench.errors import InputError
-from npubench.reports.figures import one_line
+from npubench.reports.formatting import one_line
 from npubench.reports.result import Result
 from npubench.reports.schemas.base import Document
 from npubench.validation import problems

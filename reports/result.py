@@ -95,7 +95,7 @@ class ErrorSplit(Record):
     """The backend against the float model on the same pixels."""
 
 
-class Output(Record):
+class OutputMetrics(Record):
     """One output's metrics against the float model."""
 
     name: str
@@ -146,7 +146,7 @@ class Signature(Record):
     """Where the shape follows the data: of the square roots of how many rows have each class."""
 
 
-class Estimate(Record):
+class MetricValue(Record):
     """A metric's value, with its confidence interval."""
 
     value: float | None
@@ -187,11 +187,11 @@ VERSION_1_METRICS: dict[str, dict[str, Any]] = {
 }
 
 
-class TaskMetric(MetricSpec, Estimate):
+class TaskMetric(MetricSpec, MetricValue):
     """One of the task's metrics, for one run."""
 
     against: Literal["labels", "reference"]
-    reference: Estimate | None
+    reference: MetricValue | None
     """The reference's score against the labels, on the same samples."""
 
     @model_validator(mode="before")
@@ -222,7 +222,7 @@ class Run(Record):
     latency: Latency | None = None
     estimate: ChipEstimate | None = None
     cost: Cost | None = None
-    outputs: list[Output] = []
+    outputs: list[OutputMetrics] = []
     task_metrics: list[TaskMetric] = []
     signatures: list[Signature] = []
     """Of the float model on this run's samples, for each output that the verdict counts."""
@@ -244,7 +244,7 @@ class Run(Record):
         return f"{self.backend} ({self.variant})" if self.variant else self.backend
 
 
-class ModelFile(Record):
+class ModelRecord(Record):
     """The identity of a model file."""
 
     path: str
@@ -260,12 +260,12 @@ class Data(Record):
     digest: str
 
 
-class Workload(Record):
+class WorkloadRecord(Record):
     """The model and the data that runs were scored on."""
 
     name: WorkloadName
-    model: ModelFile
-    reference: ModelFile
+    model: ModelRecord
+    reference: ModelRecord
     inputs: dict[str, list[int]]
     evaluation: Data
     calibration: Data | None
@@ -284,7 +284,7 @@ class Result(StampedDocument):
 
     schema_version: Literal[2] = 2
     settings: dict[str, JsonValue]
-    workloads: list[Workload]
+    workloads: list[WorkloadRecord]
     runs: list[Run]
 
     @model_validator(mode="before")
@@ -303,7 +303,7 @@ class Result(StampedDocument):
                 return content | {"schema_version": 2}
         return content
 
-    def runs_of(self, workload: Workload) -> list[Run]:
+    def runs_of(self, workload: WorkloadRecord) -> list[Run]:
         """The runs of one workload."""
         return [run for run in self.runs if run.workload == workload.name]
 

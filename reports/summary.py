@@ -6,8 +6,8 @@ from math import inf, isnan
 from typing import NamedTuple
 
 from npubench.findings import Finding, blockers, name_some
-from npubench.reports.figures import count, three_digits
-from npubench.reports.result import ChipEstimate, Data, Output, Result, Run, Workload
+from npubench.reports.formatting import count, three_digits
+from npubench.reports.result import ChipEstimate, Data, OutputMetrics, Result, Run, WorkloadRecord
 
 SIMULATOR_CAVEAT = "this host's time to simulate the chip, not the chip's own time."
 
@@ -27,7 +27,7 @@ _OUTCOMES = {
 
 
 # A run's label and verdict, and one of its outputs.
-OutputRow = tuple[str, str | None, Output]
+OutputRow = tuple[str, str | None, OutputMetrics]
 
 
 class Notice(NamedTuple):
@@ -98,7 +98,7 @@ def describe_data(data: Data, noun: str = "sample") -> str:
     return f"{count(data.samples, ('synthetic ' if data.synthetic else '') + noun)}: {data.origin}"
 
 
-def describe_input(workload: Workload) -> str:
+def describe_input(workload: WorkloadRecord) -> str:
     """A workload's evaluation data, in words."""
     return describe_data(workload.evaluation, "frame" if workload.state else "sample")
 
@@ -153,12 +153,12 @@ def compared(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.status == "ok" and run.verdict != "reference"]
 
 
-def badness(output: Output) -> float:
+def badness(output: OutputMetrics) -> float:
     """A key that sorts outputs by error, with non-finite ones last."""
     return inf if output.sqnr_db is None or isnan(output.sqnr_db) else -output.sqnr_db
 
 
-def worst_output(run: Run) -> Output | None:
+def worst_output(run: Run) -> OutputMetrics | None:
     """The run's output with the lowest SQNR.
 
     A state counts only where the verdict counts it: non-finite, or with no later frame to show its effect.
@@ -173,7 +173,7 @@ def least(sqnrs_db: Sequence[float | None]) -> float | None:
     return min(known) if known and len(known) == len(sqnrs_db) else None
 
 
-def label_outputs(label: str, verdict: str | None, outputs: Iterable[Output]) -> list[OutputRow]:
+def label_outputs(label: str, verdict: str | None, outputs: Iterable[OutputMetrics]) -> list[OutputRow]:
     """A run's outputs as rows of a table."""
     return [(label, verdict, output) for output in outputs]
 
@@ -213,7 +213,7 @@ def caveats_over(results: Iterable[Result]) -> list[Notice]:
     )
 
 
-def gather_notices(workload: Workload, runs: Sequence[Run]) -> list[Notice]:
+def gather_notices(workload: WorkloadRecord, runs: Sequence[Run]) -> list[Notice]:
     """Each message once, with all the runs that it concerns."""
     subjects: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for finding in workload.findings:

@@ -130,9 +130,9 @@ def vary(subject: Array, scenery: Callable[[], Array], random: np.random.Generat
     return np.dstack([colours, subject[..., 3]])
 
 
-def recolour(picture: Array, strength: float, random: np.random.Generator) -> Array:
+def recolour(image: Array, strength: float, random: np.random.Generator) -> Array:
     mix = (np.eye(3, 4) + random.normal(0, strength / 2, (3, 4))) * random.uniform(0.7, 1.2)
-    return cv2.transform(picture, mix).clip(0, 1)
+    return cv2.transform(image, mix).clip(0, 1)
 
 
 def matting_loss(foreground: Tensor, alpha: Tensor, true_foreground: Tensor, true_alpha: Tensor) -> Tensor:

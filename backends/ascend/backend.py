@@ -90,9 +90,9 @@ class AscendBackend(Backend[AscendOptions]):
 
     def analysis_target(self, graph: Graph, artifact: Artifact) -> "AnalysisTarget":
         from npubench.backends.ascend.atc.precision import read_precision
-        from npubench.quant.targets.ascend.analysis import AscendTarget
+        from npubench.quant.targets.ascend.analysis import AscendAnalysis
 
-        return AscendTarget(graph, read_precision(self.options, graph))
+        return AscendAnalysis(graph, read_precision(self.options, graph))
 
     def tuner(self) -> "Tuner":
         from npubench.backends.ascend.atc.compiler import missing_kernels

@@ -13,7 +13,7 @@ from npubench.backends.ascend.dvpp.jpeg import store
 from npubench.backends.ascend.dvpp.vpc import resize, rgb_to_yuv, yuv_to_rgb
 from npubench.backends.ascend.options import AscendOptions
 from npubench.errors import InputError
-from npubench.models.data.pictures import read_picture
+from npubench.models.data.images import read_image
 from npubench.models.graph import Array
 from npubench.quant.targets.ascend.aipp import Aipp
 
@@ -77,7 +77,7 @@ class DvppPipeline:
         return PicDesc(*(getattr(self._media, f"dvpp_get_pic_desc_{field}")(desc) for field in _FIELDS))
 
     def _decode_on_host(self, held: ExitStack, file: Array) -> PicDesc:
-        image = read_picture(io.BytesIO(file.data))
+        image = read_image(io.BytesIO(file.data))
         picture, data = self._blank(held, NV12, align_up(image.width, 2), align_up(image.height, 2))
         planes = rgb_to_yuv([np.asarray(band) for band in image.convert("RGB").split()])
         store(planes, _planes(picture, data))

@@ -14,7 +14,7 @@ from npubench.models.data.sequence import Run
 from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.analysis.formats import explain_half, half_storage
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layers_ending_at
+from npubench.quant.analysis.fused_layers import FusedLayer, input_layers, layers_ending_at
 from npubench.quant.analysis.layers import LayerMetrics
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, Ladder, LayerEvidence, Storage
 from npubench.quant.core.float16 import FP16_MAX
@@ -28,7 +28,7 @@ _IN_RANGE_DB = 55.0
 _MASK_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
-class ArmTarget(AnalysisTarget):
+class ArmAnalysis(AnalysisTarget):
     """ncnn on Arm, where a fused layer is a stored tensor with the nodes and ncnn layers that lead to it.
 
     The weights' error is not measured apart, since pnnx merges and rounds them in its own way.
@@ -42,7 +42,7 @@ class ArmTarget(AnalysisTarget):
         self._ports = {port.name: port for port in session.binding.inputs}
         matches = Names(folder, session.binding).tensors
         self._blobs = {name: each.blob for side in (matches, self._ports) for name, each in side.items()}
-        self.layers, self._steps = input_sites(graph), dict[str, list[ArmLayer]]()
+        self.layers, self._steps = input_layers(graph), dict[str, list[ArmLayer]]()
         earlier = {port.blob: name for name, port in self._ports.items()}
         for fused in layers_ending_at(graph, {*matches, *graph.outputs}):
             blobs = {self._blobs[name]: name for name in fused.outputs if name in matches}

@@ -61,9 +61,9 @@ class NcnnArmBackend(NcnnBoardBackend[NcnnArmOptions]):
         return SimulatedInspector(artifact.folder, self._simulation(artifact.folder), taps)
 
     def analysis_target(self, graph: Graph, artifact: Artifact) -> "AnalysisTarget | None":
-        from npubench.backends.ncnn.arm_analysis import ArmTarget
+        from npubench.backends.ncnn.arm_analysis import ArmAnalysis
 
-        return None if self.options.bf16_storage else ArmTarget(graph, artifact.folder, self.options)
+        return None if self.options.bf16_storage else ArmAnalysis(graph, artifact.folder, self.options)
 
     def _simulation(self, folder: Path) -> SimulatedSession:
         """One for the session and its inspectors, so that no sample is simulated twice."""

@@ -16,15 +16,15 @@ from npubench.backends.ncnn.session import Engine, extract, to_mat
 from npubench.backends.ncnn.weights import load_weights
 from npubench.models.graph import Array, Tensors
 from npubench.quant.cost.ncnn.device import board_cpu
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn.weights import Weight, write_weights
 from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator, Cpu, Trace
 
 
-def flags_of(options: NcnnOptions) -> ArmFlags:
+def flags_of(options: NcnnOptions) -> NcnnFlags:
     """The flags that decide the Arm kernels' arithmetic."""
-    return ArmFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
+    return NcnnFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
 
 
 def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:

@@ -14,10 +14,10 @@ from npubench.errors import InputError
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.model import Model
 from npubench.quant.cost.device import Devices, is_cpu_or_gpu
-from npubench.quant.cost.estimate import Estimate
+from npubench.quant.cost.estimate import CostEstimate
 from npubench.quant.cost.ncnn.device import NcnnDevice, board_device, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.storage import scratch_folder
 
 if TYPE_CHECKING:
@@ -71,11 +71,11 @@ def board_cost_model(model: Model, options: BoardOptions, gpu: bool) -> NcnnCost
 
 def board_estimate(
     folder: Path, binding: Binding, device: NcnnDevice, threads: int | None, options: NcnnOptions
-) -> Estimate:
+) -> CostEstimate:
     """The estimate that a row carries. `threads` is the board's, and None means ncnn's default there."""
     layers, shapes = read_layers(folder), measure_shapes(folder, binding)
     return NcnnCostModel(layers, shapes, device, threads, _flags(options)).estimate()
 
 
-def _flags(options: NcnnOptions) -> ArmFlags:
-    return ArmFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
+def _flags(options: NcnnOptions) -> NcnnFlags:
+    return NcnnFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)

@@ -13,7 +13,7 @@ from npubench.backends.repeats import Merged
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.quant.targets.noe.cfg import Cfg, read_cfg
-from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, Override, Settings
+from npubench.quant.targets.noe.settings import KEYS, RECOMMENDED, OptimizerSettings, SelectorOverride
 
 _CALIBRATION_KEYS = (
     "calibration_strategy_for_activation",
@@ -60,10 +60,10 @@ class BaseNoeOptions(Options):
         own = [path for path in super().files() if path != self.working_folder]
         return own + (cfg.places(cfg.optimizer["opt_config"]) if cfg and cfg.opt_config else [])
 
-    def settings(self) -> Settings:
+    def settings(self) -> OptimizerSettings:
         """The quantizer's settings: those stated, over the cfg's or the recommended ones."""
         stated, cfg = self._stated(), self.read_cfg()
-        settings = cfg.settings(stated) if cfg else Settings.parse(RECOMMENDED | stated)
+        settings = cfg.settings(stated) if cfg else OptimizerSettings.parse(RECOMMENDED | stated)
         return replace(settings, exact_ranges=self.exact_ranges)
 
     def findings(self) -> list[Finding]:
@@ -85,7 +85,7 @@ class BaseNoeOptions(Options):
 
 def _join_selectors(key: str, earlier: str, later: str) -> str:
     """Two lines of a cfg as one, if every selector of each still has its effect."""
-    first, second = (Settings.parse({key: text}) for text in (earlier, later))
+    first, second = (OptimizerSettings.parse({key: text}) for text in (earlier, later))
     if (first.base, first.calibration_batch_size) != (second.base, second.calibration_batch_size):
         raise ValueError("they set different values for all layers")
     for old in first.overrides:
@@ -97,7 +97,7 @@ def _join_selectors(key: str, earlier: str, later: str) -> str:
     return f"{base.strip()} & {selectors}" if selectors else earlier
 
 
-def _hides(old: Override, new: Override) -> bool:
+def _hides(old: SelectorOverride, new: SelectorOverride) -> bool:
     """The first name that matches wins, so `{/head/}` hides a later `{/head/conv}`."""
     if old.pattern and new.pattern:
         name = re.sub(r"\\(.)", r"\1", new.pattern.pattern.removeprefix("^").removesuffix("$"))

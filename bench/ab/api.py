@@ -13,10 +13,10 @@ from npubench.bench.ab.pairs import counted, ratio_interval, time_pair, until_cl
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.identity import describe_model
 from npubench.bench.harness.lane import Lane
-from npubench.bench.harness.timing import Turn
 from npubench.bench.invocation import Invocation, invoke
 from npubench.bench.settings import BackendOptions, select_backends
 from npubench.bench.workers.host import Host
+from npubench.bench.workers.timing import Turn
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload

@@ -7,7 +7,7 @@ from random import Random
 from statistics import median
 from time import perf_counter
 
-from npubench.bench.harness.timing import Turn
+from npubench.bench.workers.timing import Turn
 from npubench.reports.schemas.ab import Pair, answer_for
 
 TakeTurn = Callable[[float], Turn]

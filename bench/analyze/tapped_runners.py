@@ -17,7 +17,7 @@ from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
 from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layers_ending_at
+from npubench.quant.analysis.fused_layers import FusedLayer, input_layers, layers_ending_at
 from npubench.quant.analysis.quantized import QuantAnalysis
 from npubench.quant.analysis.target import AnalysisTarget
 from npubench.quant.calibration.input_ranges import Bounds
@@ -135,7 +135,7 @@ class _WorkerRunner(TappedRunner):
             return
         self._taps = list(dict.fromkeys([*graph.inputs, *graph.producers(), *graph.outputs]))
         stored = self.tapped(next(iter(workload.evaluation)), {}).tensors
-        inputs = [fused for fused in input_sites(graph) if fused.tensor in stored]
+        inputs = [fused for fused in input_layers(graph) if fused.tensor in stored]
         self.layers = [fused for fused in (*inputs, *layers_ending_at(graph, stored)) if fused.tensor]
 
     def tapped(self, sample: Sample, state: Tensors) -> Inspection:

@@ -14,7 +14,7 @@ import click
 from npubench.bench.cli import commands
 from npubench.bench.memory import collect_less_often, reuse_freed_memory
 from npubench.errors import InputError, NpubenchError
-from npubench.reports.figures import visible
+from npubench.reports.formatting import visible
 from npubench.storage import is_refused_write, writing_temporary_files
 
 

@@ -30,7 +30,7 @@ from npubench.quant.comparison.mistakes import Explanation
 from npubench.quant.comparison.quantization import Quantization
 from npubench.quant.metrics.outputs import decibels
 from npubench.quant.verdicts import MATCH_DB
-from npubench.reports.result import Output
+from npubench.reports.result import OutputMetrics
 from npubench.reports.schemas.analysis import Cause
 from npubench.reports.schemas.comparison import Agreement, BoardOutput, Comparison
 
@@ -187,7 +187,7 @@ def _read_as(column: Column, stored: Quantization | None, stated: bool) -> str:
     return f"{column.dtype.name}, with {whose} scale {stored.scale:.8g} and zero point {stored.zero}"
 
 
-def _output(scored: Output, check: BoardCheck, explanation: Explanation, read_as: str) -> BoardOutput:
+def _output(scored: OutputMetrics, check: BoardCheck, explanation: Explanation, read_as: str) -> BoardOutput:
     name, corrected = scored.name, decibels(1, explanation.ratio)
     nearest = min(noise_ratio(x) for x in (scored.sqnr_db, check.against_simulator[name].sqnr_db))
     agreement: Agreement = "agrees" if nearest <= check.tolerance(name) else "differs"

@@ -16,7 +16,7 @@ from npubench.bench.progress import Progress
 from npubench.bench.settings import BackendOptions, RunSettings, merge_options
 from npubench.bench.workers.host import Host
 from npubench.bench.workload.prepared import PreparedWorkload
-from npubench.reports.result import Run, Workload
+from npubench.reports.result import Run, WorkloadRecord
 
 _LONG_WAIT_SECONDS = 120
 
@@ -43,7 +43,7 @@ class Harness:
 
     def run(
         self, workload: PreparedWorkload, options: BackendOptions, folder: Path | None
-    ) -> tuple[Workload, list[Run]]:
+    ) -> tuple[WorkloadRecord, list[Run]]:
         """`options` override the workload's own. Images and saved outputs go into `folder`."""
         lane = self._first_reference
         if lane in self._rows and workload.reference.digest != workload.model.digest:

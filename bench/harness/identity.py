@@ -12,12 +12,12 @@ from npubench.files import BUILT_IN, shown
 from npubench.models.data.dataset import Dataset
 from npubench.models.graph import Array
 from npubench.models.model import Model
-from npubench.reports.result import Data, ModelFile
+from npubench.reports.result import Data, ModelRecord
 
 
-def describe_model(model: Model) -> ModelFile:
+def describe_model(model: Model) -> ModelRecord:
     """The record that names a model file."""
-    return ModelFile(path=shown(model.path), digest=model.digest)
+    return ModelRecord(path=shown(model.path), digest=model.digest)
 
 
 def describe_calibration(data: Dataset) -> Data:

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from npubench.backends.base import LatencyKind
-from npubench.bench.harness.timing import SLOW_SECONDS, Turn
+from npubench.bench.workers.timing import SLOW_SECONDS, Turn
 from npubench.findings import Finding
 from npubench.quant.verdicts import stability_findings
 from npubench.reports.result import Latency

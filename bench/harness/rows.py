@@ -11,12 +11,12 @@ from npubench.bench.harness.identity import (
 )
 from npubench.bench.harness.lane import Lane
 from npubench.bench.workload.prepared import PreparedWorkload
-from npubench.reports.result import ChipEstimate, Run, Workload
+from npubench.reports.result import ChipEstimate, Run, WorkloadRecord
 
 
-def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
+def describe_workload(workload: PreparedWorkload, calibrated: bool) -> WorkloadRecord:
     """The record of a workload. `calibrated` says whether any backend read the calibration data."""
-    return Workload(
+    return WorkloadRecord(
         name=workload.name,
         model=describe_model(workload.model),
         reference=describe_model(workload.reference),
@@ -31,7 +31,7 @@ def describe_workload(workload: PreparedWorkload, calibrated: bool) -> Workload:
 
 
 def describe_run(
-    workload: Workload, lane: Lane, entry: Entry | None, is_reference: bool, folder: Path | None
+    workload: WorkloadRecord, lane: Lane, entry: Entry | None, is_reference: bool, folder: Path | None
 ) -> Run:
     """The record of one backend's run. Its files are written into `folder`."""
     run = Run(

@@ -10,7 +10,7 @@ from npubench.models.graph import Tensors
 from npubench.quant.judge import FloatAnswer, Judge
 from npubench.quant.metrics.outputs import Distance, OutputMeter, distance, finite_or_none
 from npubench.quant.verdicts import Ruling
-from npubench.reports.result import Channel, ErrorSplit, Frame, Output, TaskMetric
+from npubench.reports.result import Channel, ErrorSplit, Frame, OutputMetrics, TaskMetric
 
 
 class Scorecard(Judge):
@@ -40,11 +40,11 @@ class Scorecard(Judge):
                 self._preprocessing[name] += distance(reference[name], on_same_pixels[name])
                 self._arithmetic[name] += distance(on_same_pixels[name], outputs[name])
 
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[OutputMetrics]:
         """The record of each output."""
         return [self._output(meter) for meter in self.meters.values()]
 
-    def _output(self, meter: OutputMeter) -> Output:
+    def _output(self, meter: OutputMeter) -> OutputMetrics:
         name, worst, dead, split = meter.name, None, [], None
         if (channels := meter.channels) and meter.finite:
             dead, index = channels.dead(), channels.worst()
@@ -55,7 +55,7 @@ class Scorecard(Judge):
                 arithmetic_mse=finite_or_none(self._arithmetic[name].mse),
             )
         scored = meter.worst_sample is not None
-        return Output(
+        return OutputMetrics(
             name=name,
             **_metrics(meter.total),
             max_error=finite_or_none(meter.max_error) if scored else None,

@@ -11,7 +11,7 @@ from npubench.bench.settings import select_backends
 from npubench.bench.tasks import task_metrics
 from npubench.errors import InputError
 from npubench.reports import summary
-from npubench.reports.figures import visible
+from npubench.reports.formatting import visible
 from npubench.reports.gate.judge import gate
 from npubench.reports.gate.limits import BY_KEY, DEFAULTS, ESTIMATE, LATENCY
 from npubench.reports.gate.outcome import Outcome

@@ -19,7 +19,7 @@ from npubench.bench.suites.parcel import unpack
 from npubench.errors import BackendError
 from npubench.locks import lock_folder
 from npubench.reports.own_files import own_files
-from npubench.reports.result import Result, Run, Workload
+from npubench.reports.result import Result, Run, WorkloadRecord
 from npubench.reports.schemas.base import Record
 from npubench.storage import writing_to
 
@@ -53,9 +53,9 @@ class Cell:
     `key` covers all that decides the result. `job` is the parcel of a `CellJob`, and `files` all it needs.
     """
 
-    workload: Workload
+    workload: WorkloadRecord
     #: The same, for a result in which no backend calibrated.
-    uncalibrated: Workload
+    uncalibrated: WorkloadRecord
     variant: SuiteVariant
     folder: Path
     key: str

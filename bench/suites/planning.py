@@ -21,7 +21,7 @@ from npubench.bench.workload import prepare
 from npubench.bench.workload.schema import Workload
 from npubench.errors import InputError, UnavailableError
 from npubench.files import digest_file
-from npubench.models.data.picture_labels import PictureLabels
+from npubench.models.data.image_labels import ImageLabels
 
 
 def plan_cells(
@@ -43,7 +43,7 @@ def plan_cells(
         parcel = scratch / f"{len(names)}.workload"
         # Image labels live in a scratch file, which does not pickle.
         given = prepared.labels
-        labels = _save(given, parcel.with_suffix(".npy")) if isinstance(given, PictureLabels) else None
+        labels = _save(given, parcel.with_suffix(".npy")) if isinstance(given, ImageLabels) else None
         files = pack(replace(prepared, labels=None if labels else given, options={}), parcel)
         contents = summary.model_dump(mode="json"), repr(prepared.task)
         for index, variant in enumerate(variants, 1):
@@ -76,7 +76,7 @@ def _stand_ins(variant: SuiteVariant, job: Path) -> Iterator[tuple[Path, Path]]:
             yield path, copy
 
 
-def _save(labels: PictureLabels, path: Path) -> Path:
+def _save(labels: ImageLabels, path: Path) -> Path:
     first = np.asarray(labels[0])
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (len(labels), *first.shape)}
     # Writing through a memory map would die of SIGBUS on a full disk.

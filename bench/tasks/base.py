@@ -11,25 +11,37 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from npubench.errors import InputError
 from npubench.findings import Finding
 from npubench.models.data.dataset import Sample
-from npubench.models.data.settings import Preprocess, Settings
+from npubench.models.data.settings import Preprocess, UserSettings
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import show_shape
 from npubench.quant.metrics.intervals import RunningMean, SequenceMean
 from npubench.quant.verdicts import Ruling
-from npubench.reports.result import Estimate, MetricSpec
+from npubench.reports.result import MetricSpec, MetricValue
 
 # All that a task's own file is likely to need.
 __all__ = [
-    "Estimate", "Finding", "InputError", "Labels", "Means", "Metric", "MetricSpec", "Ruling", "Sample",
-    "Scores", "Task", "TaskSettings", "TaskSetup", "listed",
+    "Finding",
+    "InputError",
+    "Labels",
+    "Means",
+    "Metric",
+    "MetricSpec",
+    "MetricValue",
+    "Ruling",
+    "Sample",
+    "Scores",
+    "Task",
+    "TaskSettings",
+    "TaskSetup",
+    "listed",
 ]  # fmt: skip
 
 #: Each metric's values on one sample: one, or one for each row of a batch.
 Scores = Mapping[str, Sequence[float]]
 
 
-class TaskSettings(Settings):
+class TaskSettings(UserSettings):
     """A workload's `[task]` table. The kind and the output may be left to the model and the labels."""
 
     kind: str | None = None
@@ -68,7 +80,7 @@ class Metric(Protocol):
     def update(self, score: Any, /) -> None:
         """Take what `Task.score` gave for one sample, without changing it."""
 
-    def compute(self) -> dict[str, Estimate]:
+    def compute(self) -> dict[str, MetricValue]:
         """Each metric on the samples so far, by name."""
 
 
@@ -85,18 +97,18 @@ class Means:
             for value in values:
                 self._means[name].add(value)
 
-    def compute(self) -> dict[str, Estimate]:
+    def compute(self) -> dict[str, MetricValue]:
         """The means, with their 95 % intervals."""
         return {name: self._estimate(name, mean) for name, mean in self._means.items()}
 
-    def _estimate(self, name: str, mean: RunningMean) -> Estimate:
+    def _estimate(self, name: str, mean: RunningMean) -> MetricValue:
         if not isfinite(mean.mean):
-            return Estimate(value=None, interval=None)
+            return MetricValue(value=None, interval=None)
         if self._hits:
-            return Estimate(value=mean.mean, interval=mean.share_interval())
+            return MetricValue(value=mean.mean, interval=mean.share_interval())
         if (interval := mean.interval()) and name in self._shares:
             interval = max(interval[0], min(0.0, mean.mean)), min(interval[1], max(1.0, mean.mean))
-        return Estimate(value=mean.mean, interval=interval)
+        return MetricValue(value=mean.mean, interval=interval)
 
 
 SettingsT = TypeVar("SettingsT", bound=TaskSettings)

@@ -14,7 +14,7 @@ from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 from npubench.quant.metrics.intervals import proportion_interval
 from npubench.quant.metrics.outputs import in_top, is_score_batch, score_rows
-from npubench.reports.result import Estimate, MetricSpec
+from npubench.reports.result import MetricSpec, MetricValue
 
 # Labels are in doubt only while fewer than this share of them are the model's answer.
 _FITTING = 0.5
@@ -91,7 +91,7 @@ class Accuracy:
         self._means.update(top_k_hits(scores, labels))
         self._pairs.update(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))
 
-    def compute(self) -> dict[str, Estimate]:
+    def compute(self) -> dict[str, MetricValue]:
         """The accuracies, with Wilson's intervals."""
         return self._means.compute()
 

@@ -10,7 +10,7 @@ from pydantic import model_validator
 from npubench.bench.tasks.base import Labels, Scores, Task, TaskSettings, TaskSetup
 from npubench.models.data.dataset import Sample
 from npubench.models.data.fitting import layout_of
-from npubench.models.data.picture_labels import read_image_labels
+from npubench.models.data.image_labels import read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 from npubench.quant.metrics.outputs import decibels, distance, is_score_batch

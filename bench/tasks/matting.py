@@ -10,7 +10,7 @@ from npubench.bench.tasks.base import Labels, Scores, Task, TaskSetup
 from npubench.bench.tasks.image import ImageSettings, as_bytes, image_channels, pixels
 from npubench.errors import InputError
 from npubench.models.data.dataset import Sample
-from npubench.models.data.picture_labels import look_of, read_image_labels
+from npubench.models.data.image_labels import look_of, read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import check_names
@@ -58,7 +58,7 @@ class Matting(Task[MattingSettings]):
         matte = self.only_fitting(setup.specs(self.settings.output))
         names = [x.name for x in setup.specs() if image_channels(x) == 3 and x.size == 3 * matte.size]
         if stated and stated not in names:
-            raise InputError(f"The foreground {stated!r} is not a colour picture of the matte's size.")
+            raise InputError(f"The foreground {stated!r} is not a colour image of the matte's size.")
         self.foreground = stated or (names[0] if len(names) == 1 else None)
         return [matte.name]
 

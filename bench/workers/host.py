@@ -25,8 +25,8 @@ from npubench.backends.base import (
     Session,
 )
 from npubench.backends.registry import backend_type, parse_options
-from npubench.bench.harness.timing import Stopwatch, Turn, timed_run
 from npubench.bench.memory import reuse_freed_memory
+from npubench.bench.workers.timing import Stopwatch, Turn, timed_run
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.files import digest_file
 from npubench.models.data.dataset import Dataset, Sample

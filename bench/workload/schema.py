@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 
 from npubench.bench.tasks.base import TaskSettings
 from npubench.bench.tasks.binding import parse_task_settings
-from npubench.models.data.settings import Layout, Located, PathOrArray, Preprocess, Settings, Source
+from npubench.models.data.settings import Layout, Located, PathOrArray, Preprocess, Source, UserSettings
 
 
 def _split_shape(value: Any) -> Any:
@@ -21,7 +21,7 @@ def _as_numbers(value: Any) -> Any:
     return np.asarray(value).tolist()
 
 
-class Workload(Settings):
+class Workload(UserSettings):
     """A model, its data and what its outputs mean. Nothing here has been opened yet."""
 
     model: Located

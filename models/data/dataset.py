@@ -20,7 +20,7 @@ class Sample:
     """
 
     feeds: Tensors
-    pictures: dict[str, Path] = field(default_factory=dict)
+    images: dict[str, Path] = field(default_factory=dict)
     starts_clip: bool = False
     geometry: dict[str, list[ResizeGeometry]] = field(default_factory=dict)
     index: int = 0

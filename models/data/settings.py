@@ -21,7 +21,7 @@ from npubench.models.graph import Array
 Layout = Literal["nchw", "nhwc"]
 
 
-class Settings(BaseModel):
+class UserSettings(BaseModel):
     """The base of a user's settings, which are frozen and refuse unknown keys.
 
     Relative paths start from the `folder` of the validation context, or else the working directory.
@@ -61,7 +61,7 @@ _PerChannel = Annotated[
 ]
 
 
-class Source(Settings):
+class Source(UserSettings):
     """A path, an array, or either for each input by name. A table with `path` also says how it is stored."""
 
     path: Annotated[
@@ -87,7 +87,7 @@ class Source(Settings):
         return value if is_table else {"path": value}
 
 
-class Preprocess(Settings):
+class Preprocess(UserSettings):
     """How an image becomes an input: `(pixel - mean) / std`, with pixels in 0..`scale`."""
 
     resize: Literal["stretch", "crop", "letterbox", "none"] = "stretch"

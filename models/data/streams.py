@@ -74,7 +74,7 @@ class PixelStream(ArrayStream):
     preprocessed = True
 
     def __init__(self, array: AnyArray, spec: InputSpec, fit: Fit, settings: Preprocess) -> None:
-        from npubench.models.data.pictures import Preprocessor
+        from npubench.models.data.images import Preprocessor
 
         super().__init__(array, replace(spec, dtype=array.dtype), fit)
         self._channels_first = layout_of(spec.shape or fit.shape, settings.layout) == "nchw"
@@ -83,7 +83,7 @@ class PixelStream(ArrayStream):
         self.shape = self._preprocess.shape
         self.recipe += repr(self._preprocess)
         message = (
-            f"The uint8 arrays for {spec.name!r} were taken as pictures, with pixels scaled to "
+            f"The uint8 arrays for {spec.name!r} were taken as images, with pixels scaled to "
             f"0..{settings.scale:g} before the mean and std. --scale sets that range."
         )
         self.findings += (
@@ -91,11 +91,11 @@ class PixelStream(ArrayStream):
         )
 
     def __iter__(self) -> Iterator[Feed]:
-        from npubench.models.data.pictures import from_pixels
+        from npubench.models.data.images import from_pixels
 
         for batch, _ in super().__iter__():
             rows = batch.transpose(0, 2, 3, 1) if self._channels_first else batch
-            yield self._preprocess([from_pixels(row) for row in rows], f"Each picture of {self._array}")
+            yield self._preprocess([from_pixels(row) for row in rows], f"Each image of {self._array}")
 
 
 class ImageStream(Stream):
@@ -104,22 +104,22 @@ class ImageStream(Stream):
     preprocessed = True
 
     def __init__(self, files: Sequence[Path], spec: InputSpec, settings: Preprocess) -> None:
-        from npubench.models.data.pictures import Preprocessor, read_picture
+        from npubench.models.data.images import Preprocessor, read_image
 
         self._files = self.contents = files
-        self._preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
+        self._preprocess = Preprocessor(spec, settings, read_image(files[0]).size)
         self.shape, self.recipe = self._preprocess.shape, repr(self._preprocess)
         self.batch = self._preprocess.batch
         self.count, self.left_out = _batches(len(files), self.batch, files[0].parent, spec)
         self.images = files if self.batch == 1 else ()
-        self.findings = _sized_by(f"the first picture, {files[0].name}", spec, self.shape)
+        self.findings = _sized_by(f"the first image, {files[0].name}", spec, self.shape)
 
     def __iter__(self) -> Iterator[Feed]:
-        from npubench.models.data.pictures import read_picture, read_together
+        from npubench.models.data.images import read_image, read_together
 
         def read(index: int) -> Feed:
             files = self._files[index * self.batch : (index + 1) * self.batch]
-            return self._preprocess([read_picture(file) for file in files], " or ".join(map(str, files)))
+            return self._preprocess([read_image(file) for file in files], " or ".join(map(str, files)))
 
         return read_together(read, self.count)
 
@@ -130,7 +130,7 @@ class VideoStream(Stream):
     preprocessed = True
 
     def __init__(self, path: Path, spec: InputSpec, settings: Preprocess) -> None:
-        from npubench.models.data.pictures import Preprocessor
+        from npubench.models.data.images import Preprocessor
         from npubench.models.data.video import count_frames, is_mirrored, read_frames
 
         frames, announced = count_frames(path)
@@ -147,7 +147,7 @@ class VideoStream(Stream):
             self.findings += (Finding("video-cut-short", message),)
 
     def __iter__(self) -> Iterator[Feed]:
-        from npubench.models.data.pictures import from_pixels
+        from npubench.models.data.images import from_pixels
         from npubench.models.data.video import read_frames
 
         frames = map(from_pixels, read_frames(self._path))
@@ -205,7 +205,7 @@ def _sized_by(what: str, spec: InputSpec, shape: Shape) -> tuple[Finding, ...]:
 def _batches(images: int, batch: int, holder: Path, spec: InputSpec) -> tuple[int, int]:
     if images < batch:
         raise InputError(
-            f"{holder} has {images} pictures, but the input {spec} takes them {batch} at a time. Give at "
+            f"{holder} has {images} images, but the input {spec} takes them {batch} at a time. Give at "
             f"least {batch}, or export the model with a batch of 1."
         )
     return divmod(images, batch)

@@ -12,8 +12,7 @@ from npubench.quant.core.float16 import FP16_MAX
 _UNROUNDED = Storage("float32", -inf, inf, lambda values: values)
 _PREPROCESSING = Diagnosis(
     "preprocessing",
-    "The chip decodes, resizes and normalises this picture itself, and its pixels differ from the "
-    "reference's.",
+    "The chip decodes, resizes and normalises this image itself, and its pixels differ from the reference's.",
     "Check the AIPP file's mean, scale and channel order against --mean, --std and --channels.",
 )
 _FULL_PRECISION = "Run again with the backend's half-precision settings off (`bench backends --settings`)"

@@ -44,7 +44,7 @@ class FusedLayer:
         return lambda tensors: {self.tensor: np.asarray(tensors[self.tensor])}
 
 
-def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> FusedLayer:
+def fused_layer(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable[str]) -> FusedLayer:
     """Some nodes as a fused layer that stores `outputs`."""
     inner = {name for node in nodes for name in node.outputs}
     reads = dict.fromkeys(name for node in nodes for name in node.reads)
@@ -54,7 +54,7 @@ def layer_site(graph: Graph, name: str, nodes: Sequence[Node], outputs: Iterable
     return FusedLayer(name, tuple(nodes), inputs, outputs, next(floats, ""))
 
 
-def input_sites(graph: Graph) -> list[FusedLayer]:
+def input_layers(graph: Graph) -> list[FusedLayer]:
     """Each float input as a layer with no nodes, which its quantization is charged to."""
     return [
         FusedLayer(name, (), (name,), (name,), name) for name in graph.inputs if _is_measurable(graph, name)
@@ -75,7 +75,7 @@ def layers_ending_at(graph: Graph, stored: Collection[str]) -> list[FusedLayer]:
                         found[producers[name].name] = producers[name]
                         pending.append(producers[name])
             nodes = sorted(found.values(), key=lambda node: position[node.name])
-            fused_layers.append(layer_site(graph, nodes[0].name, nodes, outputs))
+            fused_layers.append(fused_layer(graph, nodes[0].name, nodes, outputs))
     return fused_layers
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Tensors
-from npubench.quant.analysis.fused_layers import FusedLayer, last_readers, layer_site
+from npubench.quant.analysis.fused_layers import FusedLayer, fused_layer, last_readers
 from npubench.quant.analysis.work import float_work
 from npubench.quant.threads import map_in_order
 
@@ -77,7 +77,7 @@ class Layerwise:
             if name in self._graph.outputs or self._last_reader.get(name, 0) >= indices.stop
         }
         nodes = {node.name: node for fused in fused_layers for node in fused.nodes}
-        fused = layer_site(self._graph, fused_layers[0].name, list(nodes.values()), sources)
+        fused = fused_layer(self._graph, fused_layers[0].name, list(nodes.values()), sources)
         return _Stretch(indices, fused, fused.in_float(self._graph), sources)
 
 

@@ -12,7 +12,7 @@ from npubench.quant.analysis.formats import (
     half_storage,
     integer_storage,
 )
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site
+from npubench.quant.analysis.fused_layers import FusedLayer, fused_layer, input_layers
 from npubench.quant.analysis.sweep import Sweep
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
 from npubench.quant.calibration.statistics import Statistics
@@ -34,8 +34,8 @@ class QuantAnalysis(AnalysisTarget):
 
     def __init__(self, target: QuantTarget, plan: QuantPlan, statistics: dict[str, Statistics]) -> None:
         self.quantizer, self.plan, self.statistics, self.graph = target, plan, statistics, plan.network.graph
-        layers = [layer_site(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
-        self.layers = [*input_sites(self.graph), *layers]
+        layers = [fused_layer(self.graph, x.name, x.source, x.outputs) for x in plan.network.layers]
+        self.layers = [*input_layers(self.graph), *layers]
         self._steps = dict(zip((fused.outputs for fused in layers), plan.steps, strict=True))
         ports = {name: plan.port(name) for fused in self.layers for name in fused.outputs}
         self._storages = {name: _storage(port) for name, port in ports.items()}

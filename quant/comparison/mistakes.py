@@ -244,7 +244,7 @@ def _of_images(spec: TensorSpec) -> Iterator[Mistake]:
     axis = channel_axis(spec.shape)
     if axis is not None and spec.shape[axis] == 3:
         message = f"The board was fed {spec.name} with its channels reversed, as BGR is to RGB."
-        fix = "Swap them. OpenCV reads pictures as BGR."
+        fix = "Swap them. OpenCV reads images as BGR."
         yield Diagnosis("input-swapped-channels", message, fix), lambda x: np.flip(x, axis)
     given, wanted, order = ("NCHW", "NHWC", (0, 3, 1, 2)) if axis == 3 else ("NHWC", "NCHW", (0, 2, 3, 1))
     message = f"The board was fed {spec.name} as {given}, but the model takes {wanted}."

@@ -10,7 +10,7 @@ from npubench.errors import UnsupportedError
 from npubench.models.graph import Array
 from npubench.quant.core.expression import Expr
 from npubench.quant.core.values import Value, byte_zero, channels_last
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 
 #: Each channel's smallest and largest accumulator.
 Limits = tuple[Array, Array]
@@ -28,7 +28,7 @@ class Filter:
 
     weight: Array
     bias: Array
-    window: Window
+    window: SlidingWindow
     shape: tuple[int, ...]
 
     @property
@@ -39,7 +39,7 @@ class Filter:
     @property
     def is_pointwise(self) -> bool:
         """Whether it is a plain matrix product over the channels."""
-        return self.weight[0, 0].size == 1 and self.window == Window.plain(self.weight.ndim - 2)
+        return self.weight[0, 0].size == 1 and self.window == SlidingWindow.plain(self.weight.ndim - 2)
 
 
 def accumulator_limits(x: Value, weight: Array, bias: Array) -> Limits:

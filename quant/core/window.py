@@ -10,7 +10,7 @@ from npubench.models.graph import Array, Node
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """How a kernel moves over the spatial axes. `pads` lists all the starts, then all the ends."""
 
     strides: list[int]
@@ -21,7 +21,7 @@ class Window:
     @classmethod
     def of(
         cls, node: Node, kernel: tuple[int, ...], inside: tuple[int, ...], outside: tuple[int, ...]
-    ) -> "Window":
+    ) -> "SlidingWindow":
         """The window of a node that takes spatial sizes `inside` to `outside`. The ends cover `ceil_mode`."""
         options, rank = node.attributes, len(kernel)
         strides, dilations = (list(options.get(key, [1] * rank)) for key in ("strides", "dilations"))
@@ -36,7 +36,7 @@ class Window:
         return cls(strides, dilations, starts + ends, options.get("group", 1))
 
     @classmethod
-    def plain(cls, rank: int, group: int = 1) -> "Window":
+    def plain(cls, rank: int, group: int = 1) -> "SlidingWindow":
         """The window with no stride, dilation or padding."""
         return cls([1] * rank, [1] * rank, [0] * 2 * rank, group)
 

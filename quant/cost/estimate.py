@@ -41,7 +41,7 @@ class LayerEstimate:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     """The time of one inference, on an NPU without copies to and from it. `layers` are in running order."""
 
     device: str
@@ -99,7 +99,7 @@ def peak_bytes(steps: Sequence[tuple[Sequence[str], Mapping[str, int]]]) -> int:
 
 def estimate(
     graph: Graph, device_name: str | Path, precisions: Mapping[str, str] | None = None, aipp: bool = False
-) -> Estimate:
+) -> CostEstimate:
     """Estimate a graph on an NPU, given by name or by file.
 
     `precisions` is keyed by ONNX node name, and a layer that it leaves out has the device's own. `aipp` says
@@ -117,7 +117,7 @@ class CostModel(ABC):
     batch: int
 
     @abstractmethod
-    def estimate(self) -> Estimate:
+    def estimate(self) -> CostEstimate:
         """The time of each layer and of the whole, with its range."""
 
 
@@ -150,7 +150,7 @@ class NpuCostModel(CostModel):
             self._with_casts(), device.hardware, self._factors, self._results, aipp, small_channel
         )
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> CostEstimate:
         device, asked, factors = self.device, self.demand, self._factors
         parts, ms = np.array(asked.parts_ms(device.parameters)), asked.ms(device.parameters)
         layers = [
@@ -175,7 +175,7 @@ class NpuCostModel(CostModel):
             for kernel, precision in zip(self.kernels, self._results, strict=True)
         ]
         doubted = doubts(device, self.kernels, ms, factors, self.batch)
-        return Estimate.of(device, layers, doubted, peak_bytes(steps))
+        return CostEstimate.of(device, layers, doubted, peak_bytes(steps))
 
     def _precisions(self, chosen: Mapping[str, str]) -> tuple[list[str], list[str]]:
         """That of each kernel's first node, and the widest of all its nodes."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from npubench.findings import BLOCKERS, blockers
-from npubench.reports import figures, summary
-from npubench.reports.figures import visible
+from npubench.reports import formatting, summary
+from npubench.reports.formatting import visible
 from npubench.reports.gate.outcome import Check, Outcome
 from npubench.reports.result import Result, Run
 
@@ -78,8 +78,8 @@ def _measurements(run: Run) -> Iterator[str]:
         yield " ".join([f"estimate: {summary.describe_estimate(run.estimate)}.", *run.estimate.caveats])
     for it in run.outputs:
         yield (
-            f"{it.name}: SQNR {figures.decibels(it.sqnr_db)} dB, cosine {figures.cosine(it.cosine)}, "
-            f"MSE {figures.error(it.mse)}"
+            f"{it.name}: SQNR {formatting.decibels(it.sqnr_db)} dB, cosine {formatting.cosine(it.cosine)}, "
+            f"MSE {formatting.error(it.mse)}"
         )
-    yield from (f"{it.name}: {figures.score(it.value, it.unit)}" for it in run.task_metrics)
+    yield from (f"{it.name}: {formatting.score(it.value, it.unit)}" for it in run.task_metrics)
     yield from (f"{finding.severity} {finding.code}: {finding.message}" for finding in run.findings)

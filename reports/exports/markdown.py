@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
-from npubench.reports import boards, figures, summary
-from npubench.reports.figures import three_digits
+from npubench.reports import boards, formatting, summary
+from npubench.reports.formatting import three_digits
 from npubench.reports.gate.outcome import Outcome
 from npubench.reports.own_files import MARKDOWN_MARK
-from npubench.reports.result import Result, Run, Workload
+from npubench.reports.result import Result, Run, WorkloadRecord
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_ROWS = 60
@@ -27,13 +27,13 @@ def markdown(result: Result, gate: Outcome | None = None) -> str:
 
 
 def _text(value: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", figures.one_line(value))
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", formatting.one_line(value))
     # GitHub links a mention or an issue's number even when it is escaped, but not across a word joiner.
     return re.sub(r"[@#]", r"\g<0>&#8288;", escaped)
 
 
 def _code(value: str) -> str:
-    value = figures.one_line(value)
+    value = formatting.one_line(value)
     if "`" not in value:
         return f"`{value}`"
     fence = "`" * (max(map(len, re.findall("`+", value))) + 1)
@@ -56,7 +56,7 @@ def _gate(gate: Outcome) -> Iterator[str]:
     yield _table(("answer", "where", "check", "value", "limit", "baseline", "note"), (), rows)
 
 
-def _workload(workload: Workload, runs: Sequence[Run]) -> Iterator[str]:
+def _workload(workload: WorkloadRecord, runs: Sequence[Run]) -> Iterator[str]:
     yield f"### {_text(workload.name)}"
     yield f"Scored against the float model on {_text(summary.describe_input(workload))}."
     rows = map(_row, summary.by_latency_kind(runs))
@@ -94,7 +94,7 @@ def _row(run: Run) -> list[str]:
         kind = summary.latency_kind(run) + (f" on {run.host}" if run.host else "")
         row[2:5] = _text(kind), three_digits(run.latency.median_ms), three_digits(run.latency.p90_ms)
     if run.verdict != "reference" and (worst := summary.worst_output(run)):
-        row[5:] = figures.decibels(worst.sqnr_db), figures.cosine(worst.cosine)
+        row[5:] = formatting.decibels(worst.sqnr_db), formatting.cosine(worst.cosine)
     return row
 
 
@@ -102,7 +102,7 @@ def _task_metrics(runs: Sequence[Run]) -> Iterator[str]:
     if runs:
         names, rows = summary.task_names(runs), []
         for run in runs:
-            scores = {it.name: figures.score(it.value, it.unit) for it in run.task_metrics}
+            scores = {it.name: formatting.score(it.value, it.unit) for it in run.task_metrics}
             rows.append([_text(run.label), *(scores.get(name, "") for name in names)])
         yield f"{summary.task_title(runs[0])}:"
         yield _table(("backend",), [*map(_text, names.values())], rows)
@@ -114,10 +114,10 @@ def _outputs(runs: Sequence[Run]) -> str:
         [
             _code(it.name).replace("|", r"\|"),
             _text(label),
-            figures.decibels(it.sqnr_db),
-            figures.cosine(it.cosine),
-            *map(figures.error, (it.mse, it.max_error)),
-            figures.share(it.top1_agreement),
+            formatting.decibels(it.sqnr_db),
+            formatting.cosine(it.cosine),
+            *map(formatting.error, (it.mse, it.max_error)),
+            formatting.share(it.top1_agreement),
         ]
         for label, _, it in answers + states
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from npubench.reports.figures import one_line
+from npubench.reports.formatting import one_line
 from npubench.reports.result import Result
 
 if TYPE_CHECKING:

@@ -2,10 +2,10 @@
 
 from math import isfinite
 
-from npubench.reports.figures import SPOILT
+from npubench.reports.formatting import NON_FINITE
 from npubench.reports.gate.limits import ESTIMATE, LATENCY, GatedMetric
 from npubench.reports.gate.outcome import Answer, Check
-from npubench.reports.result import Output, Run
+from npubench.reports.result import OutputMetrics, Run
 
 #: An error this small is float32's own rounding, which differs between processors.
 NOISE_FLOOR_DB = 80.0
@@ -19,8 +19,8 @@ def check_limit(
     metric: GatedMetric,
     key: str,
     limit: float,
-    now: Run | Output,
-    then: Run | Output | None,
+    now: Run | OutputMetrics,
+    then: Run | OutputMetrics | None,
     asked: bool,
     new_model: bool,
 ) -> Check | None:
@@ -42,7 +42,7 @@ def check_limit(
     def shown(number: float | None) -> str:
         if number is None:
             return "missing"
-        return f"{number:.{digits}g}{metric.unit}" if isfinite(number) else SPOILT
+        return f"{number:.{digits}g}{metric.unit}" if isfinite(number) else NON_FINITE
 
     side = "at least" if metric.higher_is_better else "at most"
     source = f"{key} = {limit:g}" if relative else key
@@ -63,14 +63,14 @@ def _judge(
     relative: bool,
     value: float | None,
     bound: float,
-    now: Run | Output,
-    then: Run | Output | None,
+    now: Run | OutputMetrics,
+    then: Run | OutputMetrics | None,
     floor_db: float,
 ) -> tuple[Answer, str]:
     if value is None or not isfinite(value):
         return "fail", ""
     if not isfinite(bound):
-        return "fail", "The baseline's figure is spoilt, so renew the baseline."
+        return "fail", "The baseline's figure is not finite, so renew the baseline."
     if metric is LATENCY and isinstance(now, Run):
         return _judge_latency(now, relative, bound)
     if metric is ESTIMATE and relative and _device(now) != _device(then):
@@ -80,7 +80,7 @@ def _judge(
     if value >= bound - slack if metric.higher_is_better else value <= bound + slack:
         return "pass", ""
     grew = relative and metric.regression.endswith("_percent")
-    if grew and isinstance(now, Output) and (now.sqnr_db or 0) >= floor_db:
+    if grew and isinstance(now, OutputMetrics) and (now.sqnr_db or 0) >= floor_db:
         return "pass", "The error is within the number format's own rounding."
     return "fail", ""
 
@@ -100,7 +100,7 @@ def _judge_latency(run: Run, relative: bool, bound: float) -> tuple[Answer, str]
     return "inconclusive", f"{why}. Raise --time-budget."
 
 
-def _device(record: Run | Output | None) -> str | None:
+def _device(record: Run | OutputMetrics | None) -> str | None:
     return record.estimate.device if isinstance(record, Run) and record.estimate else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from npubench.findings import BLOCKERS, blockers, name_some
-from npubench.reports.figures import count
+from npubench.reports.formatting import count
 from npubench.reports.gate.bounds import RENEW, check_limit
 from npubench.reports.gate.float_model import (
     DEFAULT_FLOAT_CHANGE,
@@ -23,7 +23,7 @@ from npubench.reports.gate.limits import BY_KEY, LATENCY, VERDICTS, by_key, gate
 from npubench.reports.gate.outcome import Answer, Check, Outcome
 from npubench.reports.gate.policy import DeclaredMetrics, Policy, PolicyRule, load_policy
 from npubench.reports.loading import load_result
-from npubench.reports.result import Output, Result, Run, Workload
+from npubench.reports.result import OutputMetrics, Result, Run, WorkloadRecord
 from npubench.reports.summary import outcome, sentence, threads_of, verdict_line
 
 # Warnings of a fault that an output's mean metrics can hide.
@@ -91,7 +91,9 @@ class _Gate:
     def _runs(self, result: Result | None, workload: str) -> dict[str, Run]:
         return {run.label: run for run in result.runs if run.workload == workload} if result else {}
 
-    def _workload(self, name: str, now: Workload | None, then: Workload | None) -> Iterator[Check]:
+    def _workload(
+        self, name: str, now: WorkloadRecord | None, then: WorkloadRecord | None
+    ) -> Iterator[Check]:
         runs, before = self._runs(self._result, name), self._runs(self._baseline, name)
         skipped = [label for label, run in (before | runs).items() if self._policy.skips(run)]
         if skipped:
@@ -117,8 +119,8 @@ class _Gate:
                 self._reserve(runs[label], before.get(label))
             yield from (replace(check, run=label) for check in checks)
 
-    def _same_data(self, now: Workload, then: Workload) -> Iterator[Check]:
-        def described(workload: Workload) -> str:
+    def _same_data(self, now: WorkloadRecord, then: WorkloadRecord) -> Iterator[Check]:
+        def described(workload: WorkloadRecord) -> str:
             data = workload.evaluation
             return f"{count(data.samples, 'sample')} of {data.origin}, digest {data.digest[:8]}"
 
@@ -140,7 +142,9 @@ class _Gate:
                 f"{now.name}: the float model has changed, and each side is scored against its own."
             )
 
-    def _float_model(self, now: Workload, then: Workload, run: Run, before: Run) -> Iterator[Check]:
+    def _float_model(
+        self, now: WorkloadRecord, then: WorkloadRecord, run: Run, before: Run
+    ) -> Iterator[Check]:
         if not run.samples or run.samples != before.samples:
             return
         if not (run.signatures and before.signatures):
@@ -263,7 +267,9 @@ class _Gate:
             advice = " ".join(found.message for found in run.findings if found.code in BLOCKERS and not holds)
             yield Check(_answer(holds), "verdict", value, f"{least} or better", was, advice)
 
-    def _output(self, run: Run, name: str, output: Output | None, before: Output | None) -> Iterator[Check]:
+    def _output(
+        self, run: Run, name: str, output: OutputMetrics | None, before: OutputMetrics | None
+    ) -> Iterator[Check]:
         if self._policy.skips(run, name):
             self._notes.append(f"{run.workload}: the policy skips the output {name}.")
         elif output is None:
@@ -284,8 +290,10 @@ class _Gate:
                 settings[key] = limit, [*settings.get(key, (None, []))[1], rule]
         return settings
 
-    def _limits(self, run: Run, now: Run | Output, then: Run | Output | None) -> Iterator[Check]:
-        output = now.name if isinstance(now, Output) else None
+    def _limits(
+        self, run: Run, now: Run | OutputMetrics, then: Run | OutputMetrics | None
+    ) -> Iterator[Check]:
+        output = now.name if isinstance(now, OutputMetrics) else None
         new_model = run.workload in self._new_models
         specs = (metric for each in (then, now) if isinstance(each, Run) for metric in each.task_metrics)
         metrics = BY_KEY | by_key(map(gated, specs))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from npubench.reports.figures import count
+from npubench.reports.formatting import count
 
 Answer = Literal["pass", "fail", "inconclusive"]
 EXIT_CODES: dict[Answer, int] = {"pass": 0, "fail": 1, "inconclusive": 3}

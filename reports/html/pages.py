@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from npubench.findings import blockers
-from npubench.reports import boards, figures, summary
+from npubench.reports import boards, formatting, summary
 from npubench.reports.html import charts
 from npubench.reports.html.template_cache import TemplateCache
 from npubench.reports.own_files import mark_of, write_own
@@ -43,8 +43,15 @@ def _environment() -> Environment:
         finalize=_shown,
         bytecode_cache=TemplateCache(),
     )
-    formats = (figures.cosine, figures.count, figures.decibels, figures.error, figures.score, figures.share)
-    filters = (*formats, figures.duration, figures.three_digits, figures.size, setting, moment)
+    formats = (
+        formatting.cosine,
+        formatting.count,
+        formatting.decibels,
+        formatting.error,
+        formatting.score,
+        formatting.share,
+    )
+    filters = (*formats, formatting.duration, formatting.three_digits, formatting.size, setting, moment)
     environment.filters |= {function.__name__: function for function in filters}
     environment.filters["shell"] = shlex.join
     assets = {name: Markup((_FOLDER / f"page.{name}").read_text(encoding="utf-8")) for name in ("css", "js")}
@@ -60,7 +67,7 @@ def _environment() -> Environment:
 
 def _shown(value: object) -> object:
     if type(value) is str:
-        return figures.visible(value)
+        return formatting.visible(value)
     return "" if value is None else value
 
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from npubench.reports.figures import EXACT_DB, three_digits
+from npubench.reports.formatting import EXACT_DB, three_digits
 from npubench.reports.html.charts import Point, plot
-from npubench.reports.result import Result, Run, Workload
+from npubench.reports.result import Result, Run, WorkloadRecord
 from npubench.reports.summary import is_software, threads_of, worst_output
 
 
 class _Entry(NamedTuple):
     position: int
     result: Result
-    workload: Workload
+    workload: WorkloadRecord
     run: Run
 
 

@@ -4,7 +4,7 @@ from pydantic import JsonValue
 
 from npubench.findings import Finding
 from npubench.reports.gate.outcome import Answer
-from npubench.reports.result import ModelFile
+from npubench.reports.result import ModelRecord
 from npubench.reports.schemas.base import Record, StampedDocument
 
 
@@ -23,7 +23,7 @@ class Side(Record):
     """The old or the new TARGET, and its median time."""
 
     name: str
-    model: ModelFile
+    model: ModelRecord
     inputs: dict[str, list[int]]
     options: dict[str, JsonValue]
     runtime: dict[str, JsonValue]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, model_validator
 
 from npubench.findings import Finding
-from npubench.reports.result import ChipEstimate, Output, Verdict, Workload
+from npubench.reports.result import ChipEstimate, OutputMetrics, Verdict, WorkloadRecord
 from npubench.reports.schemas.base import Record, StampedDocument
 
 
@@ -143,7 +143,7 @@ class Analysis(StampedDocument):
     KEY = "ranked_by"
 
     schema_version: Literal[2] = 2
-    workload: Workload
+    workload: WorkloadRecord
     backend: str
     kind: Literal["measured", "simulator"]
     """`simulator` metrics come from a model of the chip's arithmetic, and not from a chip."""
@@ -152,7 +152,7 @@ class Analysis(StampedDocument):
     probes: list[int] = Field(default_factory=list)
     """The samples, counted from 0, behind `own`, `weight` and `histogram`. Effects use the first of them."""
     verdict: Verdict
-    outputs: list[Output]
+    outputs: list[OutputMetrics]
     """The whole model against the float reference, as `bench run` scores it."""
     ranked_by: Literal["effect", "own", "accumulated"]
     """`accumulated` ranks by how much a layer adds to the error that reaches it."""

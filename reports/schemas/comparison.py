@@ -5,14 +5,14 @@ from typing import Literal
 from pydantic import JsonValue
 
 from npubench.findings import Finding
-from npubench.reports.result import Output, Verdict, Workload
+from npubench.reports.result import OutputMetrics, Verdict, WorkloadRecord
 from npubench.reports.schemas.analysis import Cause, Error
 from npubench.reports.schemas.base import StampedDocument
 
 Agreement = Literal["agrees", "mistake", "differs", "non-finite"]
 
 
-class BoardOutput(Output):
+class BoardOutput(OutputMetrics):
     """One of a board's outputs. The inherited metrics are the board's, against the float reference."""
 
     read_as: str
@@ -34,7 +34,7 @@ class Comparison(StampedDocument):
 
     FILE = "compare.json"
 
-    workload: Workload
+    workload: WorkloadRecord
     board: list[str]
     """The paths that the board's outputs were read from."""
     backend: str

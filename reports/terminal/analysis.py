@@ -9,8 +9,8 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import cosine, count, decibels, duration, error, share
-from npubench.reports.result import Workload
+from npubench.reports.formatting import cosine, count, decibels, duration, error, share
+from npubench.reports.result import WorkloadRecord
 from npubench.reports.schemas.analysis import Analysis, Cause, Error, Layer
 from npubench.reports.summary import verdict_line
 from npubench.reports.terminal.text import STYLES, labelled, notices, plain, print_folder, table
@@ -39,7 +39,7 @@ def print_sections(
     print_folder(console, folder)
 
 
-def describe_subject(workload: Workload, samples: int, backend: str, kind: str) -> dict[str, str]:
+def describe_subject(workload: WorkloadRecord, samples: int, backend: str, kind: str) -> dict[str, str]:
     """The heading's lines: what ran, where, and on which data."""
     source = workload.evaluation
     noun = ("synthetic " if source.synthetic else "") + ("frame" if workload.state else "sample")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from npubench.reports.figures import cosine, decibels, error, share
+from npubench.reports.formatting import cosine, decibels, error, share
 from npubench.reports.schemas.comparison import Comparison
 from npubench.reports.terminal.analysis import describe_subject, explained, listed, print_sections
 from npubench.reports.terminal.text import STYLES, labelled, plain, table

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import duration, size, three_digits
+from npubench.reports.formatting import duration, size, three_digits
 from npubench.reports.schemas.estimate import EstimateRecord
 from npubench.reports.terminal.text import plain, print_footer, table
 

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from npubench.reports.figures import three_digits
+from npubench.reports.formatting import three_digits
 from npubench.reports.schemas.refit import Refit
 from npubench.reports.terminal.text import notices, plain, table
 

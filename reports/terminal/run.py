@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.reports import boards, summary
-from npubench.reports.figures import (
+from npubench.reports.formatting import (
     cosine,
     count,
     decibels,
@@ -19,7 +19,7 @@ from npubench.reports.figures import (
     size,
     three_digits,
 )
-from npubench.reports.result import Estimate, Output, Result, Run, Workload
+from npubench.reports.result import MetricValue, OutputMetrics, Result, Run, WorkloadRecord
 from npubench.reports.terminal.text import STYLES, labelled, notices, plain, print_folder, table
 
 _NAME_WIDTH = 12
@@ -55,7 +55,7 @@ def print_result(result: Result, console: Console | None = None) -> None:
     print_folder(console, result.folder)
 
 
-def _heading(workload: Workload, result: Result) -> Table:
+def _heading(workload: WorkloadRecord, result: Result) -> Table:
     lines = {"workload": workload.name, "input": summary.describe_input(workload)}
     if workload.calibration:
         lines["calibration"] = summary.describe_data(workload.calibration)
@@ -67,7 +67,7 @@ def _heading(workload: Workload, result: Result) -> Table:
     return labelled(lines)
 
 
-def _summary(workload: Workload, runs: Sequence[Run]) -> Iterator[RenderableType]:
+def _summary(workload: WorkloadRecord, runs: Sequence[Run]) -> Iterator[RenderableType]:
     numeric = ("median ms", "95% range", "p90", "p99")
     grid = table("backend", "latency", *numeric, "verdict", right=numeric)
     for run in summary.by_latency_kind(runs):
@@ -138,7 +138,7 @@ def _shown_outputs(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(output.name for run in runs for output in run.outputs if output.name in kept))
 
 
-def _named(runs: Sequence[Run], name: str) -> list[tuple[Run, Output]]:
+def _named(runs: Sequence[Run], name: str) -> list[tuple[Run, OutputMetrics]]:
     return [(run, output) for run in runs for output in run.outputs if output.name == name]
 
 
@@ -163,7 +163,7 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
         yield Text(f"Left to the report: {count(len(rest), noun)}.", "dim")
 
 
-def _output_cells(output: Output) -> list[str]:
+def _output_cells(output: OutputMetrics) -> list[str]:
     differs = output.mse != 0
     return [
         cosine(output.cosine),
@@ -176,7 +176,7 @@ def _output_cells(output: Output) -> list[str]:
 
 
 def _by_output(
-    title: str, numeric: Sequence[str], runs: Sequence[Run], cells: Callable[[Output], Sequence[str]]
+    title: str, numeric: Sequence[str], runs: Sequence[Run], cells: Callable[[OutputMetrics], Sequence[str]]
 ) -> Iterator[RenderableType]:
     """A table of the outputs for which `cells` gives any."""
     grid = table("output", "backend", *numeric, right=numeric)
@@ -193,14 +193,14 @@ def _by_output(
 
 
 def _agreement(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    def cells(output: Output) -> list[str]:
+    def cells(output: OutputMetrics) -> list[str]:
         return [share(it) for it in (output.top1_agreement, output.top5_agreement) if it is not None]
 
     return _by_output("Agreement with the reference's best class", ("top-1", "top-5"), runs, cells)
 
 
 def _split(runs: Sequence[Run]) -> Iterator[RenderableType]:
-    def cells(output: Output) -> list[str]:
+    def cells(output: OutputMetrics) -> list[str]:
         split = output.split
         return [error(split.preprocessing_mse), error(split.arithmetic_mse)] if split else []
 
@@ -216,7 +216,7 @@ def _frames(runs: Sequence[Run]) -> Iterator[RenderableType]:
     points = sorted({round(n * (len(longest) - 1) / (_FRAME_COLUMNS - 1)) for n in range(_FRAME_COLUMNS)})
     only_states = all(output.is_state for output in runs[0].outputs)
 
-    def cells(output: Output) -> list[str]:
+    def cells(output: OutputMetrics) -> list[str]:
         frames = output.frames if only_states or not output.is_state else []
         return [decibels(frames[point].sqnr_db) for point in points if point < len(frames)]
 
@@ -241,13 +241,13 @@ def _task_metrics(runs: Sequence[Run]) -> Iterator[RenderableType]:
     yield grid
 
 
-def _score(estimate: Estimate, unit: str) -> str:
+def _score(estimate: MetricValue, unit: str) -> str:
     interval = " to ".join(score(end, unit) for end in estimate.interval or ())
     return score(estimate.value, unit) + (f" ({interval})" if interval else "")
 
 
 def _findings(
-    workload: Workload, runs: Sequence[Run], on_boards: boards.BoardTable
+    workload: WorkloadRecord, runs: Sequence[Run], on_boards: boards.BoardTable
 ) -> Iterator[RenderableType]:
     caveats = [("note", subject, caveat) for subject, caveat in on_boards.caveats]
     if entries := [*caveats, *summary.gather_notices(workload, runs)]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.figures import visible
+from npubench.reports.formatting import visible
 
 STYLES = {
     **dict.fromkeys(("match", "close", "pass"), "green"),

@@ -160,7 +160,7 @@ def _vision(name: str, side: int = 224, **options):
     return partial(torchvision.models.get_model, name, **options), [(1, 3, side, side)]
 
 
-def _picture(builder: Builder, side: int):
+def _image(builder: Builder, side: int):
     return builder, [(1, 3, side, side)]
 
 
@@ -180,8 +180,8 @@ ARCHITECTURES = {
     **{name: _timm(name) for name in _AS_IN_TIMM.split()},
     "clip_image": _timm("vit_base_patch32_clip_224"),
     "clip_text": (_clip_text, [(1, 77, 512)]),
-    "cyclegan": _picture(_cyclegan, 256),
-    "efficientdet_d0": _picture(_efficientdet_d0, 512),
+    "cyclegan": _image(_cyclegan, 256),
+    "efficientdet_d0": _image(_efficientdet_d0, 512),
     "efficientnet_b1": _timm("efficientnet_b1", 240),
     "efficientnet_b3": _timm("efficientnet_b3", 300),
     "efficientnet_b5": _timm("efficientnet_b5", 456),
@@ -192,37 +192,37 @@ ARCHITECTURES = {
     "inception_resnet_v2": _timm("inception_resnet_v2", 299),
     "inception_v3": _timm("inception_v3", 299),
     "inception_v4": _timm("inception_v4", 299),
-    "midas_v2": _picture(_midas_small, 256),
+    "midas_v2": _image(_midas_small, 256),
     "mobilenet_v1": _timm("mobilenetv1_100"),
     "mobilenet_v3_large": _timm("mobilenetv3_large_100"),
-    "pix2pix": _picture(_pix2pix, 256),
+    "pix2pix": _image(_pix2pix, 256),
     "pnasnet5large": _timm("pnasnet5large", 331),
     "regnet_x_1.6gf": _timm("regnetx_016"),
     # The source's folder is named Resnetvd, but its instructions export SE-ResNet-50.
     "resnet_vd": _timm("legacy_seresnet50"),
     "resnext50": _vision("resnext50_32x4d"),
-    "shufflenet_v1": _picture(
+    "shufflenet_v1": _image(
         lambda: _from_clone("ShuffleNet-Series/ShuffleNetV1", "network").ShuffleNetV1(
             model_size="1.0x", group=3
         ),
         224,
     ),
     "shufflenet_v2": _vision("shufflenet_v2_x1_0"),
-    "shufflenet_v2_plus": _picture(_shufflenet_v2_plus, 224),
-    "ssd300": _picture(_ssd300, 300),
+    "shufflenet_v2_plus": _image(_shufflenet_v2_plus, 224),
+    "ssd300": _image(_ssd300, 300),
     "stargan": (_stargan, [(1, 3, 128, 128), (1, 5)]),
-    "u2net": _picture(
+    "u2net": _image(
         lambda: _Calling(_from_clone("U-2-Net", "model").U2NET(), lambda model, x: model(x)[0]), 320
     ),
     "ultra_fast_lane_v2": (_ultra_fast_lane_v2, [(1, 3, 320, 1600)]),
-    "unet": _picture(lambda: _from_clone("Pytorch-UNet", "unet").UNet(3, 1, bilinear=False), 572),
+    "unet": _image(lambda: _from_clone("Pytorch-UNet", "unet").UNet(3, 1, bilinear=False), 572),
     "vovnet39": _timm("vovnet39a"),
     "xception": _timm("legacy_xception", 299),
-    "yolov3": _picture(
+    "yolov3": _image(
         lambda: _swap(_yolov7_repository("baseline/yolov3.yaml"), nn.SiLU, partial(nn.LeakyReLU, 0.1)), 416
     ),
-    "yolov4": _picture(lambda: _from_clone("pytorch-YOLOv4", "models").Yolov4(n_classes=80), 608),
-    "yolov7x": _picture(partial(_yolov7_repository, "deploy/yolov7x.yaml"), 640),
-    **{f"yolov8{size}": _picture(partial(_yolov8, size), 640) for size in "nsl"},
-    "yolox_s": _picture(_yolox_s, 640),
+    "yolov4": _image(lambda: _from_clone("pytorch-YOLOv4", "models").Yolov4(n_classes=80), 608),
+    "yolov7x": _image(partial(_yolov7_repository, "deploy/yolov7x.yaml"), 640),
+    **{f"yolov8{size}": _image(partial(_yolov8, size), 640) for size in "nsl"},
+    "yolox_s": _image(_yolox_s, 640),
 }

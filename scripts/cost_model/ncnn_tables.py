@@ -49,10 +49,10 @@ def model_works(param: Path, side: int) -> list[NcnnWork]:
     net.opt.num_threads = 1
     net.load_param(str(param))
     net.load_model(ncnn.DataReaderFromEmpty())
-    picture = ncnn.Mat(side, side, 3)
-    picture.fill(0.01)
+    image = ncnn.Mat(side, side, 3)
+    image.fill(0.01)
     with net.create_extractor() as extractor:
-        extractor.input(net.input_names()[0], picture)
+        extractor.input(net.input_names()[0], image)
         shapes = blob_shapes(extractor, layers)
     return [layer_work(layer, shapes) for layer in layers if layer.type not in FREE]
 

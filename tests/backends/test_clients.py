@@ -7,8 +7,8 @@ from contextlib import closing
 import numpy as np
 
 from npubench.backends.ascend.client import AclDevice, DeviceModel
-from npubench.bench.harness.timing import Stopwatch
 from npubench.bench.vendor_tools.programs.simulators import Simulators
+from npubench.bench.workers.timing import Stopwatch
 
 from support.ascend import build_om, scaling
 

@@ -8,7 +8,7 @@ from npubench.bench.analyze.analyze import analyze
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.quant.judge import float_answers
 
-from support.data_files import grey_pictures, stacked
+from support.data_files import grey_images, stacked
 from support.onnx_files import write_onnx
 
 SUM = """g (float[1,1,2,2] x, float[1,1,2,2] h) => (float[1,1,2,2] y, float[1,1,2,2] next) {
@@ -23,7 +23,7 @@ def described(tmp_path, files):
         path = tmp_path / "data" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".png":
-            grey_pictures(path.parent, {path.name: levels[0]})
+            grey_images(path.parent, {path.name: levels[0]})
         else:
             np.save(path, np.float32(levels).repeat(4).reshape(-1, 1, 2, 2))
     keywords = {"input": tmp_path / "data", "state": {"h": "next"}, "scale": 255}

@@ -11,10 +11,10 @@ from npubench.files import cache_root, shown
 from npubench.reports.loading import load_result
 from npubench.reports.result import Run
 
-from support.ascend import RGB_AIPP, encoded, smooth_picture
+from support.ascend import RGB_AIPP, encoded, smooth_image
 from support.commands import bench
 from support.graphs import save
-from support.tuning import pictures, troubled_graph
+from support.tuning import images, troubled_graph
 
 QUICKLY = "--time-budget 0.001 --threads 1"
 FILES = {
@@ -41,11 +41,11 @@ def project(tmp_path_factory):
         patch.chdir(folder)
         save(troubled_graph(), "net.onnx")
         save(troubled_graph(seed=1), "other.onnx")
-        np.save("calib.npy", pictures(4, 0))
-        np.save("eval.npy", pictures(2, 1))
+        np.save("calib.npy", images(4, 0))
+        np.save("eval.npy", images(2, 1))
         np.save("board.npy", np.zeros((2, 10), np.float32))
         Path("photos").mkdir()
-        Path("photos/a.jpg").write_bytes(encoded(smooth_picture(32, 32)))
+        Path("photos/a.jpg").write_bytes(encoded(smooth_image(32, 32)))
         for name, text in FILES.items():
             Path(name).write_text(text)
         bench(*f"tune net.onnx --calib calib.npy {QUICKLY} --out tuned".split())

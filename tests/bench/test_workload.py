@@ -8,7 +8,7 @@ from PIL import Image
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 
-from support.data_files import grey_pictures, pixels, stacked
+from support.data_files import grey_images, pixels, stacked
 from support.onnx_files import noise, write_onnx
 from support.shared import SHARED_DATA, needs_shared
 
@@ -112,7 +112,7 @@ def test_samples_that_do_not_fill_a_batch_are_left_out_with_their_labels(tmp_pat
     model = write_onnx(tmp_path / "m.onnx", "g (float[2,1,4,4] x) => (float[] y) { y = Flatten(x) }")
     data = np.arange(5, dtype=np.float32).repeat(16).reshape(5, 1, 4, 4)
     if kind == "pictures":
-        data = grey_pictures(tmp_path / "set", {f"{level}.png": level for level in range(5)})
+        data = grey_images(tmp_path / "set", {f"{level}.png": level for level in range(5)})
     workload = prepared(model, input=data, labels=np.arange(5) + 10, scale=255)
     assert stacked(workload.evaluation)[:, :, 0, 0, 0].tolist() == [[0, 1], [2, 3]]
     assert workload.labels.tolist() == [[10, 11], [12, 13]]
@@ -132,13 +132,13 @@ def test_a_partial_batch_never_shifts_samples_against_each_other(tmp_path):
 
 def test_a_mean_that_an_integer_input_ignores_is_stated(tmp_path):
     model = write_onnx(tmp_path / "m.onnx", "g (uint8[1,1,4,4] x) => (float[] y) { y = Cast<to=1>(x) }")
-    photos = grey_pictures(tmp_path / "set", {"a.png": 9})
+    photos = grey_images(tmp_path / "set", {"a.png": 9})
     assert "preprocessing-unused" in codes(prepared(model, input=photos, mean=[0.5]))
 
 
-def test_pictures_with_no_preprocessing_given_say_what_they_got(tmp_path):
+def test_images_with_no_preprocessing_given_say_what_they_got(tmp_path):
     model = write_onnx(tmp_path / "m.onnx", "g (float[1,3,4,4] x) => (float[] y) { y = Relu(x) }")
-    photos = grey_pictures(tmp_path / "set", {"a.png": 9})
+    photos = grey_images(tmp_path / "set", {"a.png": 9})
     assert "default-preprocessing" in codes(prepared(model, input=photos))
     assert "default-preprocessing" not in codes(prepared(model, input=photos, scale=1))
 
@@ -161,7 +161,7 @@ def test_a_matting_task_finds_its_outputs(tmp_path):
     text = (
         "g (float[1,3,4,4] x) => (float[] fgr, float[] pha) { fgr = Relu(x)  pha = ReduceMean<axes=[1]>(x) }"
     )
-    folder = grey_pictures(tmp_path / "frames", {"0.png": 51})
+    folder = grey_images(tmp_path / "frames", {"0.png": 51})
     workload = prepared(write_onnx(tmp_path / "m.onnx", text), input=folder, labels=folder)
     assert task_of(workload) == ("matting", "pha", "fgr")
     np.testing.assert_allclose(workload.labels[0], np.full((1, 1, 4, 4), 0.2), rtol=1e-6)
@@ -188,7 +188,7 @@ SCORED = "(float[] y, float[] s) { y = ReduceMean<axes=[1]>(x)  s = Flatten(x) }
         (3, BOTH, MASK, ("matting", "y", "rgb")),
     ],
 )
-def test_labels_tell_a_picture_from_a_matte(tmp_path, channels, body, label, task, as_file):
+def test_labels_tell_a_image_from_a_matte(tmp_path, channels, body, label, task, as_file):
     model = write_onnx(tmp_path / "m.onnx", f"g (float[1,{channels},4,4] x) => {body}")
     Image.fromarray(label).save(tmp_path / "label.png")
     labels = tmp_path / "label.png" if as_file else label[None]

@@ -7,7 +7,7 @@ import pytest
 from npubench.bench.workload import prepare, resolve_workload
 from npubench.errors import InputError
 from npubench.quant.targets.noe.cfg import read_cfg
-from npubench.quant.targets.noe.settings import LayerSettings, Settings
+from npubench.quant.targets.noe.settings import LayerSettings, OptimizerSettings
 
 from support.noe import GOLDEN
 from support.shared import SHARED_DATA, needs_shared
@@ -149,7 +149,7 @@ def test_calib_replaces_data_that_the_cfg_keeps_in_a_pickle(tmp_path):
 
 def test_plain_and_other_selectors_pick_in_the_order_written():
     line = "8 & <{a1_}:9> <{a.}:10> <{a}:11> <{b2x}:12> <{b}:13> <[Conv]:14>"
-    settings = Settings.parse({"activation_bits": line})
+    settings = OptimizerSettings.parse({"activation_bits": line})
     names = ("a1_x", "a1", "a", "b2x", "b2", "c")
     assert [settings.for_layer(name, "Add").activation_bits for name in names] == [9, 10, 11, 12, 13, 8]
     assert settings.for_layer("a1_x", "Conv").activation_bits == 14

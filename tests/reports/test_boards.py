@@ -3,14 +3,14 @@ from rich.cells import cell_len
 
 from npubench.findings import Finding
 from npubench.reports.boards import boards
-from npubench.reports.result import ChipEstimate, Estimate, TaskMetric
+from npubench.reports.result import ChipEstimate, MetricValue, TaskMetric
 
 from support.results import output, rendered, result, run
 
 
 def row(backend, device, ms, sqnr_db=30.0, threads=None, **fields):
     estimate = ChipEstimate(device=device, ms=ms, low_ms=ms / 2, high_ms=ms * 2, threads=threads)
-    own = Estimate(value=0.75, interval=None)
+    own = MetricValue(value=0.75, interval=None)
     metrics = [TaskMetric(name="top1", value=0.625, interval=None, against="labels", reference=own)]
     outputs = [output("y", sqnr_db), output("state", 3, is_state=True)]
     return run(backend, estimate=estimate, outputs=outputs, task_metrics=metrics, **fields)

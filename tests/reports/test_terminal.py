@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from npubench.findings import Finding
-from npubench.reports.result import Data, Latency, ModelFile, Output, Result, Run, Workload
+from npubench.reports.result import Data, Latency, ModelRecord, OutputMetrics, Result, Run, WorkloadRecord
 from npubench.reports.terminal.run import print_result
 from npubench.reports.terminal.text import table
 
@@ -18,14 +18,14 @@ SYNTHETIC = Finding("synthetic-input", "The inputs are made up.")
 
 
 def result_with(names, **figures):
-    unknown = {name: None for name, field in Output.model_fields.items() if field.is_required()}
+    unknown = {name: None for name, field in OutputMetrics.model_fields.items() if field.is_required()}
     known = {"cosine": 0.999999, "mse": 1.2e-10, "sqnr_db": -12.3, "max_error": 3e4, "worst_sample": 9999}
     outputs = [
-        Output(**unknown | known | figures | {"name": name, "dead_channels": [], "non_finite": 0})
+        OutputMetrics(**unknown | known | figures | {"name": name, "dead_channels": [], "non_finite": 0})
         for name in names
     ]
     model, data = (
-        ModelFile(path="m.onnx", digest=""),
+        ModelRecord(path="m.onnx", digest=""),
         Data(origin="x.npy", samples=300, synthetic=True, digest=""),
     )
 
@@ -52,7 +52,7 @@ def result_with(names, **figures):
             runtime={"device": device, "software": "software" in device},
         )
 
-    workload = Workload(
+    workload = WorkloadRecord(
         name="[bold]w",
         model=model,
         reference=model,

@@ -38,7 +38,7 @@ def build_om(graph, stem, **flags):
     return str(convert({"model": str(model), "framework": "5", "output": str(stem), **texts})[0])
 
 
-def smooth_picture(width, height):
+def smooth_image(width, height):
     across, down = np.meshgrid(np.linspace(30, 220, width), np.linspace(40, 200, height))
     return np.dstack([across, down, (across + down) / 2]).astype(np.uint8)
 

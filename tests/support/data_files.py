@@ -24,8 +24,8 @@ def pixels(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
 
 
-def grey_pictures(folder, levels):
-    """A folder of flat pictures, from file name to grey level."""
+def grey_images(folder, levels):
+    """A folder of flat images, from file name to grey level."""
     for name, level in levels.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (4, 4), level).save(folder / name, "PNG")

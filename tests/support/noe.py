@@ -9,7 +9,7 @@ from npubench.backends.registry import parse_options
 from npubench.models.serde import infer_specs
 from npubench.quant.core.program import Simulator
 from npubench.quant.targets.noe.lowering import build_program
-from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.settings import RECOMMENDED, OptimizerSettings
 from npubench.quant.targets.noe.target import NoeQuantTarget
 
 from support.graphs import Samples
@@ -41,7 +41,7 @@ def calibrate(graph, settings, samples, threads):
 
 def plan_for(graph, samples=None, **settings):
     graph = infer_specs(graph)
-    parsed = Settings.parse(RECOMMENDED | {key: str(value) for key, value in settings.items()})
+    parsed = OptimizerSettings.parse(RECOMMENDED | {key: str(value) for key, value in settings.items()})
     return calibrate(graph, parsed, Samples(samples or random_samples(graph)), 1)
 
 

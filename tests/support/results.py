@@ -9,7 +9,16 @@ from rich.console import Console
 from npubench.findings import Finding
 from npubench.reports.gate.policy import Policy, parse_rule
 from npubench.reports.rendering import Saved, writers
-from npubench.reports.result import ChipEstimate, Data, Latency, ModelFile, Output, Result, Run, Workload
+from npubench.reports.result import (
+    ChipEstimate,
+    Data,
+    Latency,
+    ModelRecord,
+    OutputMetrics,
+    Result,
+    Run,
+    WorkloadRecord,
+)
 from npubench.reports.schemas.analysis import Analysis, Layer
 from npubench.reports.schemas.tuning import Tuning
 from npubench.reports.terminal.run import print_result
@@ -22,9 +31,9 @@ ESTIMATE = ChipEstimate(device="CixP1", ms=1.25, low_ms=0.8, high_ms=1.9, caveat
 def output(name="y", sqnr_db=30.0, **fields):
     """Figures that agree with each other, for a signal of power 1."""
     mse = 10 ** (-sqnr_db / 10)
-    unknown = {name: None for name, field in Output.model_fields.items() if field.is_required()}
+    unknown = {name: None for name, field in OutputMetrics.model_fields.items() if field.is_required()}
     known = {"cosine": 1 - mse / 2, "mse": mse, "sqnr_db": sqnr_db, "max_error": 4 * mse**0.5}
-    return Output(**unknown | known | {"name": name, "dead_channels": [], "non_finite": 0} | fields)
+    return OutputMetrics(**unknown | known | {"name": name, "dead_channels": [], "non_finite": 0} | fields)
 
 
 def latency(kind="measured", ms=4.0):
@@ -49,8 +58,8 @@ def run(backend="noe", **fields):
 
 
 def workload(name="net", digest="data"):
-    model = ModelFile(path=f"{name}.onnx", digest="model")
-    return Workload(
+    model = ModelRecord(path=f"{name}.onnx", digest="model")
+    return WorkloadRecord(
         name=name,
         model=model,
         reference=model,

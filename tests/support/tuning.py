@@ -4,7 +4,7 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
-from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.settings import RECOMMENDED, OptimizerSettings
 from npubench.quant.targets.noe.target import NoeQuantTarget
 from npubench.quant.targets.noe.tuning import NoeTuner
 from npubench.quant.tuning.scoring import Goal
@@ -46,7 +46,7 @@ def troubled_graph(seed=0):
     return infer_specs(builder.finish(["scores"]))
 
 
-def pictures(count, seed):
+def images(count, seed):
     rng = np.random.default_rng(seed)
     return (rng.normal(size=(count, *SHAPE[1:])) / 2 + rng.normal(size=(count, 3, 1, 1)) / 2).astype(
         np.float32
@@ -54,7 +54,7 @@ def pictures(count, seed):
 
 
 def feeds(count, seed):
-    return [{"x": picture[None]} for picture in pictures(count, seed)]
+    return [{"x": image[None]} for image in images(count, seed)]
 
 
 def job_for(graph, samples, states=()):
@@ -62,7 +62,7 @@ def job_for(graph, samples, states=()):
 
 
 def noe_tuner():
-    return NoeTuner(NoeQuantTarget(Settings.parse(RECOMMENDED)))
+    return NoeTuner(NoeQuantTarget(OptimizerSettings.parse(RECOMMENDED)))
 
 
 def begun(graph, samples):

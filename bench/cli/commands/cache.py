@@ -17,7 +17,7 @@ def command(clear: bool) -> None:
       bench cache --clear
     """
     from npubench.bench.harness.cache import ArtifactCache
-    from npubench.reports.figures import size
+    from npubench.reports.formatting import size
     from npubench.storage import writing_to
 
     cache = ArtifactCache()

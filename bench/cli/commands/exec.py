@@ -2,7 +2,7 @@
 
 import click
 
-from npubench.reports.figures import visible
+from npubench.reports.formatting import visible
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

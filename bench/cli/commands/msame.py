@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from npubench.reports.figures import visible
+from npubench.reports.formatting import visible
 
 _NOT_SIMULATED = ("profiler", "dump", "dymDims", "dymShape")
 

@@ -34,7 +34,7 @@ def command(path: Path, out: str | None, **keywords: Any) -> None:
       bench report bench-out
     """
     from npubench.bench.reporting import report
-    from npubench.reports.figures import visible
+    from npubench.reports.formatting import visible
     from npubench.reports.rendering import open_saved
     from npubench.reports.result import Result
     from npubench.reports.terminal.run import print_result

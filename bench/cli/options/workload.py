@@ -69,7 +69,7 @@ _PARAMETERS = [
     click.option(
         "--labels",
         metavar="PATH",
-        help="Classes (npy, CSV, text or a folder for each), or mattes or pictures (npy or an image folder).",
+        help="Classes (npy, CSV, text or a folder for each), or mattes or images (npy or an image folder).",
     ),
     click.option("--classes", metavar="FILE", help="The model's class names in order, one on each line."),
     click.option("--label-offset", type=int, metavar="N", help="Added to each class label."),
@@ -102,11 +102,9 @@ _PARAMETERS = [
     click.option(
         "--resize",
         type=_choice("stretch", "crop", "letterbox", "none"),
-        help="How pictures reach the input's size (default stretch).",
+        help="How images reach the input's size (default stretch).",
     ),
-    click.option(
-        "--crop-fraction", type=float, help="The share of the picture that a crop keeps (default 1)."
-    ),
+    click.option("--crop-fraction", type=float, help="The share of the image that a crop keeps (default 1)."),
     click.option(
         "--interpolation",
         type=_choice("nearest", "bilinear", "bicubic"),

@@ -14,7 +14,7 @@ from npubench.quant.cost.fitting import Timing
 from npubench.quant.cost.ncnn.device import NcnnDevice
 from npubench.quant.cost.ncnn.layers import NcnnWork
 from npubench.quant.cost.ncnn.timing import NcnnDemand, demand
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 
 #: One row for each layer. An empty cell has the default of `NcnnWork`.
 TABLE = Path(__file__).with_name("benchmarks.csv")
@@ -58,7 +58,7 @@ def run_timings(
             name if device.is_gpu else f"{name} (threads: {run.threads})",
             _family(name),
             ms,
-            *_by_operator(works[name], demand(works[name], device, run.threads, ArmFlags())),
+            *_by_operator(works[name], demand(works[name], device, run.threads, NcnnFlags())),
             # A GPU's governor can leave it at its idle clock for all of a model's loops.
             may_be_throttled=run.gpu,
         )

@@ -13,7 +13,7 @@ from npubench.quant.cost.caveats import (
     unfitted_precisions,
     unlike_the_fitted,
 )
-from npubench.quant.cost.estimate import CostModel, Estimate, LayerEstimate, peak_bytes
+from npubench.quant.cost.estimate import CostEstimate, CostModel, LayerEstimate, peak_bytes
 from npubench.quant.cost.ncnn.device import NcnnDevice
 from npubench.quant.cost.ncnn.layers import NcnnWork, Shapes, layer_work
 from npubench.quant.cost.ncnn.operators import ALIKE, FREE
@@ -26,7 +26,7 @@ from npubench.quant.cost.ncnn.timing import (
     precision,
     weight_bytes,
 )
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer
 
 # Another thread count is worth a word if it is this many times as fast.
@@ -49,10 +49,15 @@ class NcnnCostModel(CostModel):
         shapes: Shapes,
         device: NcnnDevice,
         threads: int | None = None,
-        flags: ArmFlags | None = None,
+        flags: NcnnFlags | None = None,
         nodes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._all_layers, self._shapes, self.device, self._flags = layers, shapes, device, flags or ArmFlags()
+        self._all_layers, self._shapes, self.device, self._flags = (
+            layers,
+            shapes,
+            device,
+            flags or NcnnFlags(),
+        )
         self._threads, self._nodes = threads or device.big_cores, nodes or {}
         self.batch = max((shape[0] for shape in shapes.values()), default=1)
         # A net that only passes its input on still has to be run.
@@ -62,7 +67,7 @@ class NcnnCostModel(CostModel):
         self.demand = demand(self.works, device, self._threads, self._flags)
         self._ms = self.demand.ms(device.parameters)
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> CostEstimate:
         device, flags, layers = self.device, self._flags, []
         parts = np.array(self.demand.parts_ms(device.parameters)).T.tolist()
         for index, (layer, work, own) in enumerate(zip(self._layers, self.works, parts, strict=True)):
@@ -82,7 +87,7 @@ class NcnnCostModel(CostModel):
                 )
             )
         doubts = self._doubts([layer.name for layer in layers])
-        return Estimate.of(
+        return CostEstimate.of(
             device, layers, doubts, self._peak_bytes(), None if device.is_gpu else self._threads
         )
 

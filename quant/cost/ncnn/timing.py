@@ -10,7 +10,7 @@ from npubench.models.graph import Array
 from npubench.quant.cost.device import BYTES
 from npubench.quant.cost.ncnn.device import CpuParameters, GpuParameters, NcnnDevice
 from npubench.quant.cost.ncnn.layers import NcnnWork
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 
 #: What is counted, by the part of a layer's time that it belongs to.
 _TERMS = {
@@ -64,7 +64,7 @@ def on_gpu(work: NcnnWork) -> bool:
     return work.vulkan and not work.mask & _NO_VULKAN
 
 
-def precision(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> str:
+def precision(work: NcnnWork, device: NcnnDevice, flags: NcnnFlags) -> str:
     """The precision of a layer's sums."""
     if device.host and not on_gpu(work):
         return precision(work, device.host, flags)
@@ -74,18 +74,18 @@ def precision(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> str:
     return "float16" if device.fp16 and own.fp16_storage and own.fp16_arithmetic else "float32"
 
 
-def element_bytes(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
+def element_bytes(work: NcnnWork, device: NcnnDevice, flags: NcnnFlags) -> int:
     """The size of one value in a layer's blobs."""
     own = flags.masked(work.mask)
     return BYTES["float16" if (device.fp16 and own.fp16_storage) or own.bf16_storage else "float32"]
 
 
-def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
+def weight_bytes(work: NcnnWork, device: NcnnDevice, flags: NcnnFlags) -> int:
     """The size of a layer's weights in memory."""
     return work.weights * (1 if work.int8 else element_bytes(work, device, flags))
 
 
-def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: ArmFlags) -> NcnnDemand:
+def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: NcnnFlags) -> NcnnDemand:
     """What each layer asks of a device. On a GPU, `threads` is for the layers that run on its host."""
     rows = [_counts(work, device, flags) for work in works]
     host_ms = np.zeros(len(works))
@@ -107,7 +107,7 @@ def demand(works: Sequence[NcnnWork], device: NcnnDevice, threads: int, flags: A
     )
 
 
-def _counts(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> dict[str, float]:
+def _counts(work: NcnnWork, device: NcnnDevice, flags: NcnnFlags) -> dict[str, float]:
     """`launch` counts a GPU's dispatches and a CPU's parallel loops."""
     size = element_bytes(work, device, flags)
     # A vector holds half as many float32 as fp16.
@@ -147,7 +147,7 @@ def _counts(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> dict[str, fl
     return counts
 
 
-def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: ArmFlags) -> int:
+def _winograd_tile(work: NcnnWork, device: NcnnDevice, flags: NcnnFlags) -> int:
     """The side of the output tile that ncnn chooses, or 0 if it does not use Winograd."""
     if not (work.height and flags.masked(work.mask).winograd):
         return 0

@@ -89,7 +89,7 @@ def _geometry(
     source = (height or size[0], width or size[1])
     _require(
         source[1] >= 2 and max(source) <= _LARGEST_SIDE,
-        f"The picture must be 2 to {_LARGEST_SIDE} wide and high.",
+        f"The image must be 2 to {_LARGEST_SIDE} wide and high.",
     )
     top, left, (height, width) = 0, 0, source
     if crops:
@@ -99,7 +99,7 @@ def _geometry(
         height, width = height or size[0], width or size[1]
         _require(
             top + height <= source[0] and left + width <= source[1],
-            f"The {width}x{height} crop at ({left}, {top}) leaves the {source[1]}x{source[0]} picture.",
+            f"The {width}x{height} crop at ({left}, {top}) leaves the {source[1]}x{source[0]} image.",
         )
     if block["input_format"] == "YUV420SP_U8":
         _require(

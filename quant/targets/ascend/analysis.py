@@ -7,7 +7,7 @@ import numpy as np
 from npubench.models.data.sequence import Run
 from npubench.models.graph import Graph, Node
 from npubench.quant.analysis.formats import explain_half, half_storage
-from npubench.quant.analysis.fused_layers import FusedLayer, input_sites, layer_site, layers_ending_at
+from npubench.quant.analysis.fused_layers import FusedLayer, fused_layer, input_layers, layers_ending_at
 from npubench.quant.analysis.target import AnalysisTarget, Diagnosis, LayerEvidence, Storage
 from npubench.quant.core.float16 import FP16_OVERFLOW, to_fp16
 from npubench.quant.targets.ascend.execution import Simulation
@@ -26,7 +26,7 @@ class _Decided(Precision):
         return {name: self.decided.get(name, formats) for name, formats in super().plan(graph).items()}
 
 
-class AscendTarget(AnalysisTarget):
+class AscendAnalysis(AnalysisTarget):
     """A graph's fused groups as an Ascend NPU runs them under one precision mode."""
 
     def __init__(self, graph: Graph, precision: Precision) -> None:
@@ -45,7 +45,7 @@ class AscendTarget(AnalysisTarget):
         heads = {tuple(layer.outputs): layer.name for layer in groups}
         found = layers_ending_at(graph, {name for layer in groups for name in layer.outputs})
         found = [replace(fused, name=heads[fused.outputs]) for fused in found]
-        self.layers = [*input_sites(graph), *_with_one_tail(graph, found)]
+        self.layers = [*input_layers(graph), *_with_one_tail(graph, found)]
 
     def storage(self, tensor: str) -> Storage | None:
         return self._half if tensor in self._in_half and self.graph.specs[tensor].is_float else None
@@ -90,5 +90,5 @@ def _with_one_tail(graph: Graph, found: list[FusedLayer]) -> list[FusedLayer]:
             unknown.update(fused.outputs)
     if tail:
         outputs = [name for name in graph.outputs if name in unknown]
-        fixed.append(replace(layer_site(graph, tail[0].name, tail, outputs), tensor=""))
+        fixed.append(replace(fused_layer(graph, tail[0].name, tail, outputs), tensor=""))
     return fixed

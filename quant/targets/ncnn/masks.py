@@ -11,7 +11,7 @@ _KEY = 31
 
 
 @dataclass(frozen=True)
-class ArmFlags:
+class NcnnFlags:
     """The fields of `ncnn::Option` that change what a board computes, and how fast."""
 
     fp16_storage: bool = True

@@ -4,7 +4,7 @@ from enum import Enum, auto
 from math import inf, prod
 from typing import NamedTuple
 
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn_arm.kernel import L2_BYTES
 from npubench.quant.targets.ncnn_arm.windows import Window
@@ -47,7 +47,7 @@ class Algorithm(Enum):
     DEPTHWISE_SCALAR = auto()
 
 
-def algorithm(layer: NcnnLayer, flags: ArmFlags) -> Algorithm:
+def algorithm(layer: NcnnLayer, flags: NcnnFlags) -> Algorithm:
     """For a Convolution, a Convolution1D or a ConvolutionDepthWise."""
     window, (outputs, inputs) = Window.of_convolution(layer), group_shape(layer)
     if layer.type == "Convolution1D":
@@ -80,12 +80,12 @@ def is_depthwise(layer: NcnnLayer) -> bool:
     return layer.type.endswith("DepthWise") and group_shape(layer) == (1, 1)
 
 
-def accumulators(layer: NcnnLayer, flags: ArmFlags) -> Accumulators:
+def accumulators(layer: NcnnLayer, flags: NcnnFlags) -> Accumulators:
     """How a convolution's kernel splits its sums."""
     return _ASSEMBLY[_kind(layer, flags)] if algorithm(layer, flags) is Algorithm.ASSEMBLY else Accumulators()
 
 
-def has_faulty_kernel(layer: NcnnLayer, flags: ArmFlags) -> bool:
+def has_faulty_kernel(layer: NcnnLayer, flags: NcnnFlags) -> bool:
     """Whether a layer takes the 3x3 depthwise kernel of stride 2, which has a `misread_column`."""
     return (
         layer.type == "ConvolutionDepthWise"
@@ -103,7 +103,7 @@ def misread_column(width: int) -> int | None:
     return width // 4 * 4 + 1 if width % 4 >= 2 else None
 
 
-def scalar_outputs(layer: NcnnLayer, flags: ArmFlags) -> int:
+def scalar_outputs(layer: NcnnLayer, flags: NcnnFlags) -> int:
     """How many of a layer's last outputs take its fused activation one value at a time."""
     outputs = layer.integer(0)
     if layer.type == "InnerProduct" or layer.type.startswith("Deconvolution"):
@@ -115,6 +115,6 @@ def scalar_outputs(layer: NcnnLayer, flags: ArmFlags) -> int:
     return outputs if chosen is Algorithm.DEPTHWISE_SCALAR else 0
 
 
-def _kind(layer: NcnnLayer, flags: ArmFlags) -> tuple[int, int, int, int]:
+def _kind(layer: NcnnLayer, flags: NcnnFlags) -> tuple[int, int, int, int]:
     outputs, inputs = group_shape(layer)
     return flags.packing(inputs), flags.packing(outputs), *Window.of_convolution(layer).square

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from npubench.models.graph import Array
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer
 
 #: ncnn fits its work to a core's L2 cache, which is this large on the Pi 5, the RK3588 and the Orion O6.
@@ -21,7 +21,7 @@ class Setup:
 
     layer: NcnnLayer
     weights: list[Array]
-    flags: ArmFlags
+    flags: NcnnFlags
     threads: int
     in_float32: Callable[..., Array]
 

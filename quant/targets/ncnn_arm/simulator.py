@@ -9,7 +9,7 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Tensors
-from npubench.quant.targets.ncnn.masks import ArmFlags, mask_of, misread_blobs
+from npubench.quant.targets.ncnn.masks import NcnnFlags, mask_of, misread_blobs
 from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn.weights import Weight
 from npubench.quant.targets.ncnn_arm import half, rules
@@ -46,7 +46,7 @@ class Cpu:
     def fp16_types(self) -> frozenset[str]:
         return rules.ARMV8_2 if self.has_fp16 else rules.ARMV8_0
 
-    def flags_of(self, layer: NcnnLayer, flags: ArmFlags) -> ArmFlags:
+    def flags_of(self, layer: NcnnLayer, flags: NcnnFlags) -> NcnnFlags:
         """What is left of the net's flags on this CPU, and under the layer's mask."""
         return replace(flags, fp16_arithmetic=flags.fp16_arithmetic and self.has_fp16).masked(mask_of(layer))
 
@@ -60,7 +60,7 @@ def check_float_layers(layers: Sequence[NcnnLayer]) -> None:
             )
 
 
-def check_masks(layers: Sequence[NcnnLayer], flags: ArmFlags, cpu: Cpu) -> None:
+def check_masks(layers: Sequence[NcnnLayer], flags: NcnnFlags, cpu: Cpu) -> None:
     """Refuse a mask that the board would get wrong."""
     for layer, blob in misread_blobs(layers, cpu.fp16_types if flags.fp16_storage else ()):
         raise UnsupportedError(
@@ -72,7 +72,7 @@ def check_masks(layers: Sequence[NcnnLayer], flags: ArmFlags, cpu: Cpu) -> None:
 class ArmLayer:
     """One layer under the flags that its mask leaves."""
 
-    def __init__(self, layer: NcnnLayer, weights: Sequence[Weight], flags: ArmFlags, cpu: Cpu) -> None:
+    def __init__(self, layer: NcnnLayer, weights: Sequence[Weight], flags: NcnnFlags, cpu: Cpu) -> None:
         self.flags = flags = cpu.flags_of(layer, flags)
         self.layer, self._weights, self._cpu = layer, weights, cpu
         self.in_fp16 = flags.fp16_storage and rules.stores_16_bits(layer, cpu.fp16_types)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from npubench.errors import InputError
 from npubench.findings import Finding
-from npubench.quant.targets.noe.settings import JSON_KEYS, KEYS, Settings
+from npubench.quant.targets.noe.settings import JSON_KEYS, KEYS, OptimizerSettings
 
 _LARGEST_BYTES = 16 << 20
 _SECTIONS = ("common", "parser", "optimizer", "gbuilder")
@@ -146,12 +146,14 @@ class Cfg:
             tuple(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[(.*?)\]", text, re.DOTALL)
         ]
 
-    def settings(self, overrides: Mapping[str, str]) -> Settings:
+    def settings(self, overrides: Mapping[str, str]) -> OptimizerSettings:
         """Raises `InputError` for a setting that would change the numbers and is not simulated."""
         try:
             self._refuse_unsimulated()
             text = {key: value for key, value in self.optimizer.items() if key in KEYS} | dict(overrides)
-            return Settings.parse(text, _read_opt_config(self.opt_config) if self.opt_config else None)
+            return OptimizerSettings.parse(
+                text, _read_opt_config(self.opt_config) if self.opt_config else None
+            )
         except InputError as error:
             raise InputError(f"In {self.path}: {error}") from error
 

@@ -11,7 +11,7 @@ import numpy as np
 from npubench.files import replacing
 from npubench.models.graph import Graph, Tensors
 from npubench.quant.targets.noe.cfg import Cfg
-from npubench.quant.targets.noe.settings import Settings
+from npubench.quant.targets.noe.settings import OptimizerSettings
 
 _TARGET = "X2_1204MP3"
 
@@ -22,7 +22,12 @@ def calibration_path(path: Path, graph: Graph) -> Path:
 
 
 def write_cfg(
-    path: Path, model: Path, graph: Graph, settings: Settings, samples: Sequence[Tensors], like: Cfg | None
+    path: Path,
+    model: Path,
+    graph: Graph,
+    settings: OptimizerSettings,
+    samples: Sequence[Tensors],
+    like: Cfg | None,
 ) -> list[Path]:
     """Write a cfg for `model` and its calibration data, and return the files.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from npubench.findings import Finding, Severity, name_some
 from npubench.quant.core.plan import quantized_share
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 from npubench.quant.targets.noe.kernels.arithmetic import align, are_aligned
 from npubench.quant.targets.noe.kernels.normalisation import normalise
 from npubench.quant.targets.noe.kernels.resize import resize
@@ -175,7 +175,7 @@ def _overhangs(step: NoeLayerPlan) -> bool:
     if step.layer.op != "AveragePool" or step.float_type or not options.get("count_include_pad"):
         return False
     kernel, inside = options["kernel_shape"], step.graph.specs[step.operands[0]].shape[2:]
-    needed = Window.of(step.layer, kernel, inside, step.shape[2:]).pads
+    needed = SlidingWindow.of(step.layer, kernel, inside, step.shape[2:]).pads
     return bool(options.get("ceil_mode") and np.greater(needed, options.get("pads", 0)).any())
 
 

@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import as_strided
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.core.float_layer import FloatLayer
 from npubench.quant.core.layers import Operator, reduced_axes
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 from npubench.quant.core.work import multiply_accumulates
 from npubench.quant.targets.noe.kernels import pooling, resize
 from npubench.quant.targets.noe.kernels.activations import FUNCTIONS
@@ -129,7 +129,7 @@ def _convolution(job: _Job, dtype: type[np.floating] = np.float32) -> Array:
     """In float64, which ONNX Runtime lacks, with the bias and activation, band by band."""
     x, (weight, bias), outside = job.operands[0], job.layer.parameters, job.shape[2:]
     kernel = weight.shape[2:]
-    taps = _windows(x, Window.of(job.layer, kernel, x.shape[2:], outside), kernel, outside)
+    taps = _windows(x, SlidingWindow.of(job.layer, kernel, x.shape[2:], outside), kernel, outside)
     batch, channels, depth = len(taps), weight.shape[1], weight[0].size
     groups, (height, *others) = taps.shape[1] // channels, outside
     matrix, offsets = weight.reshape(groups, -1, depth).astype(np.float64), bias.reshape(groups, -1, 1)
@@ -168,7 +168,7 @@ def _batch_norm(job: _Job) -> Array:
 
 def _average_pool(job: _Job) -> Array:
     x, kernel, outside = job.operands[0], tuple(job.layer.attributes["kernel_shape"]), job.shape[2:]
-    window = Window.of(job.layer, kernel, x.shape[2:], outside)
+    window = SlidingWindow.of(job.layer, kernel, x.shape[2:], outside)
     taps = _windows(x, window, kernel, outside)
     total = reduce(iadd, (taps[:, :, *tap] for tap in np.ndindex(kernel)), np.zeros(job.shape, x.dtype))
     result: Array = total / pooling.window_counts(job.layer, window, x.shape[2:], outside)
@@ -228,7 +228,7 @@ def _for_each(compute: Callable[[_Part], None], pieces: Sequence[_Part], spread:
     list((spread if len(pieces) > 1 else map)(np.errstate(all="ignore")(compute), pieces))
 
 
-def _windows(x: Array, window: Window, kernel: tuple[int, ...], outside: tuple[int, ...]) -> Array:
+def _windows(x: Array, window: SlidingWindow, kernel: tuple[int, ...], outside: tuple[int, ...]) -> Array:
     """A view of shape (batch, channels, *kernel, *outside)."""
     if any(window.pads):
         inner = [slice(start, start + size) for start, size in zip(window.pads, x.shape[2:], strict=False)]

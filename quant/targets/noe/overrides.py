@@ -14,7 +14,7 @@ from npubench.quant.core.params import QuantScheme
 from npubench.quant.core.plan import Overrides, TensorOverride
 from npubench.quant.targets.noe.network import NoeLayerGraph, parse
 from npubench.quant.targets.noe.plan import NoePlan, make_plan
-from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.settings import RECOMMENDED, OptimizerSettings
 
 _PRECISIONS: dict[str, dict[str, Any]] = {
     "int8": {},
@@ -29,11 +29,14 @@ _BASELINE = RECOMMENDED | {
     "bias_bits": "32",
 }
 _FINE_WEIGHTS = {"weight_bits": "12", "multiplier_bits": "12", "unify_shifts_for_aiff": "False"}
-_BASELINES = {False: Settings.parse(_BASELINE), True: Settings.parse(_BASELINE | _FINE_WEIGHTS)}
+_BASELINES = {
+    False: OptimizerSettings.parse(_BASELINE),
+    True: OptimizerSettings.parse(_BASELINE | _FINE_WEIGHTS),
+}
 _UNSTATED = {"lut_items_in_bits": "8", "trigger_float_op": "disable"}
 
 
-def settings_for(network: NoeLayerGraph, overrides: Overrides) -> Settings:
+def settings_for(network: NoeLayerGraph, overrides: Overrides) -> OptimizerSettings:
     """The baseline with `overrides`. A cfg picks inputs only by type, so they share just a precision."""
     tensors, chosen = overrides.tensors, {}
     shared: dict[str, Any] = {}
@@ -86,7 +89,9 @@ def with_selectors(
             lines[key] += f" <{selector}:{_spelt(key, value)}>"
     base = dict(plan.settings.text)
     text = base | {key: f"{(_UNSTATED | base)[key]} &{line}" for key, line in lines.items()}
-    return make_plan(parse(replace(network.graph, nodes=nodes)), Settings.parse(text), plan.ranges), names
+    return make_plan(
+        parse(replace(network.graph, nodes=nodes)), OptimizerSettings.parse(text), plan.ranges
+    ), names
 
 
 def _spelt(key: str, value: Any) -> str:

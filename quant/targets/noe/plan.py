@@ -12,8 +12,8 @@ from npubench.quant.core.program import QuantizedPort
 from npubench.quant.targets.noe.kernels import normalisation
 from npubench.quant.targets.noe.network import NoeLayerGraph
 from npubench.quant.targets.noe.ranges import constant_range, tensor_settings
-from npubench.quant.targets.noe.rules import Output, Rule, Widths, at_width
-from npubench.quant.targets.noe.settings import LayerSettings, Settings
+from npubench.quant.targets.noe.rules import OutputRule, Rule, Widths, at_width
+from npubench.quant.targets.noe.settings import LayerSettings, OptimizerSettings
 from npubench.quant.targets.noe.step import NoeLayerPlan
 from npubench.quant.targets.noe.weights import NoeWeights, quantize_weights
 
@@ -30,7 +30,7 @@ class NoePlan(QuantPlan):
 
     network: NoeLayerGraph
     steps: list[NoeLayerPlan]
-    settings: Settings
+    settings: OptimizerSettings
     masks: frozenset[str]
 
     def port(self, name: str) -> QuantizedPort:
@@ -41,7 +41,7 @@ class NoePlan(QuantPlan):
         return self.settings.describe()
 
 
-def make_plan(network: NoeLayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> NoePlan:
+def make_plan(network: NoeLayerGraph, settings: OptimizerSettings, ranges: Mapping[str, Range]) -> NoePlan:
     """Plan every layer as cixbuild's optimizer would."""
     planner = Planner(network, settings, ranges)
     steps = [planner.step(layer, rule) for layer, rule in zip(network.layers, network.rules, strict=True)]
@@ -59,7 +59,9 @@ def make_plan(network: NoeLayerGraph, settings: Settings, ranges: Mapping[str, R
 class Planner:
     """Plans layers in order. A layer may be planned again, after a change to its entry in `ranges`."""
 
-    def __init__(self, network: NoeLayerGraph, settings: Settings, ranges: Mapping[str, Range]) -> None:
+    def __init__(
+        self, network: NoeLayerGraph, settings: OptimizerSettings, ranges: Mapping[str, Range]
+    ) -> None:
         self._graph = network.graph
         self._settings = settings
         self._own = tensor_settings(network, settings)
@@ -93,8 +95,8 @@ class Planner:
         if masked and layer.op not in _END_MASKS:
             # Calibration data with no padding leaves a mask all zero, so it is followed from its constant.
             self.masks.update(outputs)
-        elif masked and rule.output is Output.INHERITED:
-            rule = replace(rule, output=Output.SIGNED_IF_NEGATIVE)
+        elif masked and rule.output is OutputRule.INHERITED:
+            rule = replace(rule, output=OutputRule.SIGNED_IF_NEGATIVE)
         float_type = (
             "float32" if masked else settings.trigger_float_op or ("float16" if rule.floating else "")
         )
@@ -150,23 +152,23 @@ class Planner:
         any_signed = any(stored.signed for stored in inputs)
         span = self.ranges[name]
         match rule.output:
-            case Output.INHERITED:
+            case OutputRule.INHERITED:
                 return inputs[0]
-            case Output.JOINED:
+            case OutputRule.JOINED:
                 bits = max(stored.bits for stored in inputs)
                 if len({(stored.reciprocal, stored.zero, stored.signed) for stored in inputs}) == 1:
                     return replace(inputs[0], bits=bits, restricted=False)
                 return self._own_format(name, any_signed, min(bits, 16))
-            case Output.PROBABILITY:
+            case OutputRule.PROBABILITY:
                 return QuantParams.covering(0, 1, _RESTRICTED, self._own[name].activation_bits, signed=False)
-            case Output.SIGNED_IF_AN_INPUT_IS:
+            case OutputRule.SIGNED_IF_AN_INPUT_IS:
                 return self._own_format(name, any_signed)
-            case Output.SIGNED_IF_NEGATIVE:
+            case OutputRule.SIGNED_IF_NEGATIVE:
                 return self._own_format(name, span.smallest < 0)
         if layer.op == "Clip" and rule.kernel:
             low, high = np.clip([span.low, span.high], layer.attributes["min"], layer.attributes["max"])
             span = replace(span, low=low, high=high)
-        return self._own_format(name, rule.output is Output.SIGNED, span=span)
+        return self._own_format(name, rule.output is OutputRule.SIGNED, span=span)
 
     def _cast(
         self, operands: tuple[str, ...], widths: Widths, settings: LayerSettings

@@ -8,10 +8,10 @@ from npubench.models.graph import Array
 from npubench.quant.calibration.statistics import Statistics, as_row, summarise
 from npubench.quant.core.plan import Range
 from npubench.quant.targets.noe.network import NoeLayerGraph
-from npubench.quant.targets.noe.settings import LayerSettings, Settings
+from npubench.quant.targets.noe.settings import LayerSettings, OptimizerSettings
 
 
-def tensor_settings(network: NoeLayerGraph, settings: Settings) -> dict[str, LayerSettings]:
+def tensor_settings(network: NoeLayerGraph, settings: OptimizerSettings) -> dict[str, LayerSettings]:
     """The settings behind each float input and layer output."""
     chosen = {name: settings.for_layer(name, "Input") for name in network.graph.inputs}
     for layer, rule in zip(network.layers, network.rules, strict=True):
@@ -20,7 +20,7 @@ def tensor_settings(network: NoeLayerGraph, settings: Settings) -> dict[str, Lay
 
 
 def choose_ranges(
-    network: NoeLayerGraph, settings: Settings, statistics: Mapping[str, Statistics]
+    network: NoeLayerGraph, settings: OptimizerSettings, statistics: Mapping[str, Statistics]
 ) -> dict[str, Range]:
     """Each activation's range, by its own calibration method."""
     # ONNX Runtime's approximations of these overshoot 1 by an ulp.

@@ -21,7 +21,7 @@ from npubench.quant.targets.noe.kernels import (
 )
 
 
-class Output(Enum):
+class OutputRule(Enum):
     """Where the output's format comes from. Signedness follows the operator, not the data."""
 
     SIGNED = auto()
@@ -53,7 +53,7 @@ class Rule:
     """
 
     type: str
-    output: Output
+    output: OutputRule
     kernel: Callable[..., Value | list[Value]] | None = None
     widths: Widths = Widths.OWN
     operands: int | None = 1
@@ -66,56 +66,56 @@ class Rule:
         return (self.type, self.function) if self.function else (self.type,)
 
 
-def _activation(function: str, output: Output, kernel: Callable[..., Value] = activations.table) -> Rule:
+def _activation(function: str, output: OutputRule, kernel: Callable[..., Value] = activations.table) -> Rule:
     return Rule("Activation", output, kernel, function=function)
 
 
 def _mover(vendor_type: str, kernel: Callable[..., Value | list[Value]] = movement.move) -> Rule:
-    return Rule(vendor_type, Output.INHERITED, kernel, Widths.ANY)
+    return Rule(vendor_type, OutputRule.INHERITED, kernel, Widths.ANY)
 
 
-def _binary(vendor_type: str, output: Output = Output.SIGNED_IF_AN_INPUT_IS) -> Rule:
+def _binary(vendor_type: str, output: OutputRule = OutputRule.SIGNED_IF_AN_INPUT_IS) -> Rule:
     return Rule(vendor_type, output, arithmetic.binary, Widths.EQUAL, operands=2)
 
 
 def _fallback(vendor_type: str) -> Rule:
-    return Rule(vendor_type, Output.SIGNED_IF_NEGATIVE, widths=Widths.ANY, operands=None)
+    return Rule(vendor_type, OutputRule.SIGNED_IF_NEGATIVE, widths=Widths.ANY, operands=None)
 
 
 RULES: dict[str, Rule] = {
-    "Convolution": Rule("Convolution", Output.SIGNED, convolution.convolution),
-    "ConvTranspose": Rule("ConvTranspose", Output.SIGNED, convolution.transposed_convolution),
-    "FullyConnected": Rule("FullyConnected", Output.SIGNED, products.fully_connected),
-    "BatchNorm": Rule("BatchNorm", Output.SIGNED, products.batch_norm),
-    "ScalarMul": Rule("Mul", Output.SIGNED, products.batch_norm),
-    "MatMul": Rule("MatMul", Output.SIGNED_IF_AN_INPUT_IS, products.matmul, Widths.EQUAL, operands=2),
-    "InstanceNorm": Rule("InstanceNorm", Output.SIGNED, normalisation.normalise, Widths.OWN_AND_SIGNED),
-    "GroupNorm": Rule("GroupNorm", Output.SIGNED, normalisation.normalise),
-    "LayerNorm": Rule("LayerNorm", Output.SIGNED, normalisation.normalise),
+    "Convolution": Rule("Convolution", OutputRule.SIGNED, convolution.convolution),
+    "ConvTranspose": Rule("ConvTranspose", OutputRule.SIGNED, convolution.transposed_convolution),
+    "FullyConnected": Rule("FullyConnected", OutputRule.SIGNED, products.fully_connected),
+    "BatchNorm": Rule("BatchNorm", OutputRule.SIGNED, products.batch_norm),
+    "ScalarMul": Rule("Mul", OutputRule.SIGNED, products.batch_norm),
+    "MatMul": Rule("MatMul", OutputRule.SIGNED_IF_AN_INPUT_IS, products.matmul, Widths.EQUAL, operands=2),
+    "InstanceNorm": Rule("InstanceNorm", OutputRule.SIGNED, normalisation.normalise, Widths.OWN_AND_SIGNED),
+    "GroupNorm": Rule("GroupNorm", OutputRule.SIGNED, normalisation.normalise),
+    "LayerNorm": Rule("LayerNorm", OutputRule.SIGNED, normalisation.normalise),
     "Add": _binary("Add"),
-    "Sub": _binary("Sub", Output.SIGNED),
+    "Sub": _binary("Sub", OutputRule.SIGNED),
     "Mul": _binary("Mul"),
     "Max": _binary("Eltwise"),
     "Min": _binary("Eltwise"),
-    "Concat": Rule("Concat", Output.JOINED, arithmetic.concat, Widths.ANY, operands=None),
-    "Relu": _activation("relu", Output.UNSIGNED, activations.relu),
-    "Relu6": _activation("relu6", Output.UNSIGNED, activations.relu),
-    "LeakyRelu": _activation("leakyrelu", Output.SIGNED, activations.leaky_relu),
-    "PRelu": _activation("prelu", Output.SIGNED, activations.prelu),
-    "Clip": _activation("clip", Output.SIGNED, activations.clip),
-    **{op: _activation(op.lower(), Output.UNSIGNED) for op in ("HardSigmoid", "Sigmoid", "Softplus")},
+    "Concat": Rule("Concat", OutputRule.JOINED, arithmetic.concat, Widths.ANY, operands=None),
+    "Relu": _activation("relu", OutputRule.UNSIGNED, activations.relu),
+    "Relu6": _activation("relu6", OutputRule.UNSIGNED, activations.relu),
+    "LeakyRelu": _activation("leakyrelu", OutputRule.SIGNED, activations.leaky_relu),
+    "PRelu": _activation("prelu", OutputRule.SIGNED, activations.prelu),
+    "Clip": _activation("clip", OutputRule.SIGNED, activations.clip),
+    **{op: _activation(op.lower(), OutputRule.UNSIGNED) for op in ("HardSigmoid", "Sigmoid", "Softplus")},
     **{
-        op: _activation(op.lower(), Output.SIGNED)
+        op: _activation(op.lower(), OutputRule.SIGNED)
         for op in ("Elu", "Gelu", "HardSwish", "Mish", "SiLU", "Tanh")
     },
-    "Square": Rule("Square", Output.UNSIGNED, activations.table),
-    "Softmax": Rule("Softmax", Output.PROBABILITY, softmax.inner_softmax),
+    "Square": Rule("Square", OutputRule.UNSIGNED, activations.table),
+    "Softmax": Rule("Softmax", OutputRule.PROBABILITY, softmax.inner_softmax),
     "AveragePool": _mover("Pooling", pooling.average_pool),
     "GlobalAveragePool": _mover("Pooling", pooling.global_average),
     "MaxPool": _mover("Pooling", pooling.max_pool),
     "GlobalMaxPool": _mover("Pooling"),
-    "ReduceMean": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
-    "ReduceSum": Rule("Reduce", Output.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
+    "ReduceMean": Rule("Reduce", OutputRule.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
+    "ReduceSum": Rule("Reduce", OutputRule.SIGNED_IF_AN_INPUT_IS, pooling.reduction),
     "ReduceMax": _mover("Reduce"),
     "ReduceMin": _mover("Reduce"),
     "Resize": _mover("Resize", resize.resize),
@@ -140,7 +140,7 @@ RULES: dict[str, Rule] = {
         )
     },
 }
-_FINAL_SOFTMAX = Rule("Softmax", Output.UNSIGNED, softmax.final_softmax)
+_FINAL_SOFTMAX = Rule("Softmax", OutputRule.UNSIGNED, softmax.final_softmax)
 _RANKERS = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "TopK"})
 
 
@@ -165,14 +165,16 @@ def _rule_for(layer: Operator, graph: Graph) -> Rule:
     if rule.kernel and not _fits_kernel(layer, rule, graph):
         return _fallback(rule.type)
     if layer.activation:
-        rule = replace(rule, output=Output.SIGNED if layer.activation.op == "LeakyRelu" else Output.UNSIGNED)
+        rule = replace(
+            rule, output=OutputRule.SIGNED if layer.activation.op == "LeakyRelu" else OutputRule.UNSIGNED
+        )
     match layer.op:
         case "Convolution" if _is_depthwise(layer):
             return replace(rule, type="DepthwiseConv")
         case "Add" | "Sub" | "Mul" if len({graph.specs[name].shape for name in layer.inputs}) == 1:
             return replace(rule, type="Eltwise")
         case "Clip" if layer.attributes["min"] >= 0:
-            return replace(rule, output=Output.UNSIGNED)
+            return replace(rule, output=OutputRule.UNSIGNED)
         case "ReduceMean" if pooling.is_spatial_mean(layer, graph):
             return RULES["GlobalAveragePool"]
     return rule
@@ -209,5 +211,7 @@ def at_width(rule: Rule, formats: Sequence[QuantParams], bits: int) -> Rule:
     widest = max(stored.bits for stored in formats) if formats else 0
     mismatched = rule.kernel is normalisation.normalise and widest != bits
     # Only whole-number constants are this wide.
-    too_wide = widest > 16 and rule.kernel is not arithmetic.binary and rule.output is not Output.INHERITED
+    too_wide = (
+        widest > 16 and rule.kernel is not arithmetic.binary and rule.output is not OutputRule.INHERITED
+    )
     return replace(rule, kernel=None) if mismatched or too_wide else rule

@@ -124,7 +124,7 @@ KEYS = (*_PARSERS, "calibration_batch_size")
 
 
 @dataclass(frozen=True)
-class Override:
+class SelectorOverride:
     """One `<selector:value>`. It picks layers by `types`, or else by `pattern` at the start of the name."""
 
     key: str
@@ -145,14 +145,14 @@ class Override:
 
 
 @dataclass(frozen=True)
-class Settings:
+class OptimizerSettings:
     """The [Optimizer] section, parsed.
 
     `by_layer` is an `opt_config` file's content. `text` is what the settings were parsed from.
     """
 
     base: LayerSettings = field(default_factory=LayerSettings)
-    overrides: tuple[Override, ...] = ()
+    overrides: tuple[SelectorOverride, ...] = ()
     by_layer: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     calibration_batch_size: int = 1
     text: Mapping[str, str] = field(default_factory=dict)
@@ -164,12 +164,12 @@ class Settings:
     @classmethod
     def parse(
         cls, text: Mapping[str, str], by_layer: Mapping[str, Mapping[str, str]] | None = None
-    ) -> "Settings":
+    ) -> "OptimizerSettings":
         """Read a cfg's lines and an `opt_config`'s, or raise `InputError`.
 
         Both arguments are keyed by the names in `KEYS`.
         """
-        base, overrides = {}, list[Override]()
+        base, overrides = {}, list[SelectorOverride]()
         for key, line in text.items():
             if key != "calibration_batch_size":
                 value, _, rest = line.partition("&")
@@ -201,7 +201,7 @@ class Settings:
             found.setdefault(len(prefix), {}).setdefault(prefix, []).append(position)
         return found
 
-    def picking(self, name: str, types: Iterable[str]) -> list[Override]:
+    def picking(self, name: str, types: Iterable[str]) -> list[SelectorOverride]:
         """The overrides that pick a layer, in order."""
         likely = (at for length, known in self._by_prefix.items() for at in known.get(name[:length], ()))
         return [self.overrides[at] for at in sorted(likely) if self.overrides[at].picks(name, types)]
@@ -235,7 +235,7 @@ def _parse_value(key: str, text: str, parse: Callable[[str], Any]) -> Any:
         raise InputError(f"{key} = {text.strip()}: {error}.") from error
 
 
-def _parse_overrides(key: str, text: str) -> Iterable[Override]:
+def _parse_overrides(key: str, text: str) -> Iterable[SelectorOverride]:
     if leftover := _OVERRIDE.sub("", text).strip():
         raise InputError(
             f"{key}: cannot read {leftover!r}. An override is <[Type, Type]:value> or <{{regex}}:value>, "
@@ -245,7 +245,7 @@ def _parse_overrides(key: str, text: str) -> Iterable[Override]:
         value = _parse_value(key, match["value"], _PARSERS[key])
         if match["types"] is None:
             try:
-                yield Override(key, value, pattern=re.compile(match["name"]))
+                yield SelectorOverride(key, value, pattern=re.compile(match["name"]))
             except re.error as error:
                 raise InputError(
                     f"{key}: {{{match['name']}}} is not a regular expression: {error}."
@@ -258,4 +258,4 @@ def _parse_overrides(key: str, text: str) -> Iterable[Override]:
                 "that too."
             )
         else:
-            yield Override(key, value, frozenset(match["types"].lower().replace(",", " ").split()))
+            yield SelectorOverride(key, value, frozenset(match["types"].lower().replace(",", " ").split()))

@@ -25,8 +25,8 @@ from npubench.quant.targets.noe.network import NoeLayerGraph, parse
 from npubench.quant.targets.noe.overrides import settings_for, with_selectors
 from npubench.quant.targets.noe.plan import NoePlan, make_plan
 from npubench.quant.targets.noe.ranges import choose_ranges, tensor_settings
-from npubench.quant.targets.noe.rules import Output
-from npubench.quant.targets.noe.settings import Settings
+from npubench.quant.targets.noe.rules import OutputRule
+from npubench.quant.targets.noe.settings import OptimizerSettings
 
 if TYPE_CHECKING:
     from npubench.models.origin import Origin
@@ -39,7 +39,7 @@ _MOST_WORK_FOR_EXACT_RANGES = 2e10
 class NoeQuantTarget(QuantTarget):
     """cixbuild's parser and optimizer. `cfg` is the user's own, and `notes` are about the settings."""
 
-    settings: Settings
+    settings: OptimizerSettings
     cfg: Cfg | None = None
     notes: Sequence[Finding] = ()
     saved_ranges: Path | None = None
@@ -54,7 +54,7 @@ class NoeQuantTarget(QuantTarget):
         never_negative = {
             name
             for layer, rule in zip(own.layers, own.rules, strict=True)
-            if rule.output in (Output.UNSIGNED, Output.PROBABILITY)
+            if rule.output in (OutputRule.UNSIGNED, OutputRule.PROBABILITY)
             for name in layer.outputs
         }
         observed = {
@@ -82,7 +82,7 @@ class NoeQuantTarget(QuantTarget):
 
     def _with_settings(
         self, network: LayerGraph, overrides: Overrides | None
-    ) -> tuple[NoeLayerGraph, Settings]:
+    ) -> tuple[NoeLayerGraph, OptimizerSettings]:
         own = cast(NoeLayerGraph, network)
         return own, settings_for(own, overrides) if overrides else self.settings
 

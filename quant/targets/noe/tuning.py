@@ -15,7 +15,7 @@ from npubench.quant.targets.noe.network import NoeLayerGraph
 from npubench.quant.targets.noe.plan import NoePlan, Planner
 from npubench.quant.targets.noe.ranges import tensor_settings
 from npubench.quant.targets.noe.rescale import Rescale
-from npubench.quant.targets.noe.rules import Output, Rule
+from npubench.quant.targets.noe.rules import OutputRule, Rule
 from npubench.quant.targets.noe.settings import LayerSettings
 from npubench.quant.targets.noe.step import NoeLayerPlan
 from npubench.quant.targets.noe.weights import quantize_weights
@@ -105,11 +105,11 @@ class NoeTuner(PassTuner):
         return {} if self.exact_ranges is None else {"exact_ranges": self.exact_ranges}
 
     def calibrated_layers(self, network: LayerGraph) -> list[Operator]:
-        by_rule = Output.INHERITED, Output.PROBABILITY
+        by_rule = OutputRule.INHERITED, OutputRule.PROBABILITY
         return [layer for layer, rule in _ruled(network) if rule.output not in by_rule and not rule.floating]
 
     def inheriting_layers(self, network: LayerGraph) -> set[str]:
-        return {layer.outputs[0] for layer, rule in _ruled(network) if rule.output is Output.INHERITED}
+        return {layer.outputs[0] for layer, rule in _ruled(network) if rule.output is OutputRule.INHERITED}
 
     def precisions_in(self, plan: QuantPlan) -> dict[str, str]:
         own = cast(NoePlan, plan)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from npubench.models.graph import Tensors
-from npubench.quant.analysis.fused_layers import input_sites, layer_site
+from npubench.quant.analysis.fused_layers import fused_layer, input_layers
 from npubench.quant.analysis.layerwise import Layerwise
 from npubench.quant.analysis.work import float_work
 from npubench.quant.core.layers import LayerGraph
@@ -156,8 +156,8 @@ def _needs(network: LayerGraph, inheriting: set[str]) -> dict[str, frozenset[str
 def _sensitivities(plan: QuantPlan, names: Sequence[str], data: TuningData) -> dict[str, dict[str, float]]:
     """For each tensor, the squared error that its rounding and clipping add to each output."""
     graph = plan.network.graph
-    layers = [layer_site(graph, layer.name, layer.source, layer.outputs) for layer in plan.network.layers]
-    sites = [*input_sites(graph), *layers]
+    layers = [fused_layer(graph, layer.name, layer.source, layer.outputs) for layer in plan.network.layers]
+    sites = [*input_layers(graph), *layers]
     model = Layerwise(graph, sites, data.job.threads)
     writers = {name: index for index, site in enumerate(sites) for name in site.outputs}
 

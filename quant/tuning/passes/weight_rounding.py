@@ -14,7 +14,7 @@ from npubench.models.executor import Executor
 from npubench.models.graph import Array, Graph, Tensors
 from npubench.quant.core.layers import LINEAR, Operator
 from npubench.quant.core.plan import LayerPlan, QuantPlan
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 from npubench.quant.metrics.outputs import as_channels
 from npubench.quant.threads import map_in_order
 from npubench.quant.tuning.candidate import Candidate
@@ -95,13 +95,13 @@ class _Sampler:
         return as_channels(tensor, 1).take(self._chosen[index], axis=1)
 
 
-def _window(step: LayerPlan) -> Window | None:
+def _window(step: LayerPlan) -> SlidingWindow | None:
     """None where each output position reads just the same position of the input."""
     if step.layer.op == "FullyConnected":
         return None
     kernel, inside = step.layer.parameters[0].shape[2:], step.graph.specs[step.layer.inputs[0]].shape[2:]
-    window = Window.of(step.layer, kernel, inside, step.shape[2:])
-    return None if prod(kernel) == 1 and window == Window.plain(len(kernel), window.group) else window
+    window = SlidingWindow.of(step.layer, kernel, inside, step.shape[2:])
+    return None if prod(kernel) == 1 and window == SlidingWindow.plain(len(kernel), window.group) else window
 
 
 class WeightRounding(Pass):

@@ -10,7 +10,7 @@ from npubench.backends.ascend.options import AscendOptions
 from npubench.errors import InputError
 from npubench.models.builder import GraphBuilder
 
-from support.ascend import RGB_AIPP, encoded, scaling, smooth_picture, sqrt_of_square
+from support.ascend import RGB_AIPP, encoded, scaling, smooth_image, sqrt_of_square
 from support.graphs import model_of, save
 
 NV12_AIPP = """aipp_op { aipp_mode: static input_format: YUV420SP_U8 csc_switch: true input_bias_0: 0
@@ -97,20 +97,20 @@ def test_scalars_and_outputs_whose_size_depends_on_the_data(run):
     ids=["nv12", "nv21", "rgb", "xbgr"],
 )
 def test_pictures_go_through_dvpp_and_aipp(run, aipp, soc):
-    file = np.frombuffer(encoded(smooth_picture(151, 99)), np.uint8)
+    file = np.frombuffer(encoded(smooth_image(151, 99)), np.uint8)
     outputs, stages = run(scaling(1, (1, 3, 50, 70)), {"x": file}, aipp, soc_version=soc)
     assert list(stages) == ["JPEGD", "VPC", "AIPP and model"]
-    assert np.abs(outputs["y"][0].transpose(1, 2, 0) - smooth_picture(70, 50)).mean() < 2
+    assert np.abs(outputs["y"][0].transpose(1, 2, 0) - smooth_image(70, 50)).mean() < 2
 
 
 @pytest.mark.parametrize(("resize", "corner", "left"), [("letterbox", 0, 30), ("crop", 78, 78)])
 def test_other_files_are_decoded_on_the_host(run, resize, corner, left):
-    file = np.frombuffer(encoded(smooth_picture(128, 64), "PNG"), np.uint8)
+    file = np.frombuffer(encoded(smooth_image(128, 64), "PNG"), np.uint8)
     outputs, stages = run(scaling(1, (1, 3, 64, 64)), {"x": file}, NV12_AIPP, dvpp_resize=resize)
     assert "host decode" in stages
     assert outputs["y"][0, 0, [0, 32], 0].tolist() == pytest.approx([corner, left], abs=4)
 
 
-def test_aipp_without_pictures_is_refused(run):
+def test_aipp_without_images_is_refused(run):
     with pytest.raises(InputError, match="JPEG files"):
         run(scaling(1, (1, 3, 32, 32)), {"x": np.zeros((1, 3, 32, 32), np.float32)}, RGB_AIPP)

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from npubench.bench.cli import main
-from npubench.bench.harness.timing import Turn
+from npubench.bench.workers.timing import Turn
 
 pytestmark = pytest.mark.usefixtures("fake_backends")
 

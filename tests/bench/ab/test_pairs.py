@@ -12,7 +12,7 @@ from npubench.bench.ab.pairs import (
     time_pair,
     until_clear,
 )
-from npubench.bench.harness.timing import Turn
+from npubench.bench.workers.timing import Turn
 from npubench.reports.schemas.ab import answer_for
 
 

@@ -25,7 +25,7 @@ SAMPLES = 12
 
 @pytest.fixture(scope="module")
 def board(tmp_path_factory):
-    """Two pictures of one size and a vector, from a worker that all the tests share."""
+    """Two images of one size and a vector, from a worker that all the tests share."""
     folder, random, builder = tmp_path_factory.mktemp("board"), np.random.default_rng(0), GraphBuilder()
     x = builder.input("x", (1, 3, 6, 8))
     for name in ("a", "b"):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from npubench.models.builder import GraphBuilder
 
-from support.ascend import build_om, encoded, scaling, smooth_picture
+from support.ascend import build_om, encoded, scaling, smooth_image
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 
@@ -69,10 +69,10 @@ def test_the_stargan_example(tmp_path):
     om = build_om(
         graph, tmp_path / "stargan", soc_version="Ascend310", insert_op_conf=EXAMPLES / "stargan_nv12.cfg"
     )
-    (tmp_path / "face.jpg").write_bytes(encoded(smooth_picture(301, 151)))
+    (tmp_path / "face.jpg").write_bytes(encoded(smooth_image(301, 151)))
     result = bench_exec("--strict", EXAMPLES / "stargan.py", om, tmp_path / "face.jpg", tmp_path / "out.png")
     assert (result.returncode, result.stderr) == (0, "")
-    letterbox = np.pad(smooth_picture(128, 64), ((32, 32), (0, 0), (0, 0))) / 127.5 - 1
+    letterbox = np.pad(smooth_image(128, 64), ((32, 32), (0, 0), (0, 0))) / 127.5 - 1
     expected = (np.tanh(letterbox + np.array([0.5, 0, 0])) + 1) * 127.5
     assert np.abs(np.asarray(Image.open(tmp_path / "out.png")) - expected).mean() < 1
 

@@ -18,11 +18,11 @@ from npubench.quant.targets.noe.findings import plan_findings
 from npubench.reports.loading import load_result
 
 from support.commands import bench
-from support.data_files import grey_pictures
+from support.data_files import grey_images
 from support.graphs import save
 from support.noe import calibrate, noe_options
 from support.onnx_files import noise, write_onnx
-from support.tuning import pictures, troubled_graph
+from support.tuning import images, troubled_graph
 
 GOLDEN = Path(__file__).parents[2] / "quant" / "noe" / "golden"
 
@@ -51,8 +51,8 @@ def rescored(cfg, data, out, **keywords):
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     save(troubled_graph(), folder / "net.onnx")
-    np.save(folder / "calib.npy", pictures(40, 0))
-    np.save(folder / "eval.npy", pictures(30, 1))
+    np.save(folder / "calib.npy", images(40, 0))
+    np.save(folder / "eval.npy", images(30, 1))
     return folder
 
 
@@ -179,7 +179,7 @@ def test_ascend_keeps_only_the_nodes_that_overflow(tmp_path):
 def project(home, tmp_path, monkeypatch):
     """`open.onnx` needs a shape and a pin, and its data fits both layouts."""
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "project", ignore=shutil.ignore_patterns("tuned")))
-    grey_pictures(Path("photos"), {"a.png": 20, "b.png": 200})
+    grey_images(Path("photos"), {"a.png": 20, "b.png": 200})
     text = """g (float[1,3,h,w] x, float[1] gain, float[1] shift) => (float[1,3,h,w] y) {
         c = Conv(x, weight)  m = Mul(c, gain)  y = Add(m, shift) }"""
     for name, change in (("open", 0), ("float", 0.1)):
@@ -253,7 +253,7 @@ def test_the_function_checks_its_own_arguments(keywords, said, home, tmp_path):
 
 
 def test_the_function_takes_arrays_and_returns_the_record(home, tmp_path):
-    data = {"calib": pictures(10, 0), "input": pictures(4, 1)}
+    data = {"calib": images(10, 0), "input": images(4, 1)}
     tuning = tune_function(home / "net.onnx", **data, time_budget=1e-3, threads=1, out=tmp_path)
     assert (tuning.samples, tuning.failed, tuning.folder) == (4, False, tmp_path)
     assert {tmp_path / "tuned.cfg", tmp_path / "tune.json"} <= set(tuning.files)

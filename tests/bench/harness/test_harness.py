@@ -131,7 +131,7 @@ def test_each_backend_gets_its_own_state_back_and_a_second_run_compiles_nothing(
     assert second.outputs == first.outputs
 
 
-def test_error_is_split_for_a_backend_that_decodes_and_pictures_are_written(doubling_model, tmp_path):
+def test_error_is_split_for_a_backend_that_decodes_and_images_are_written(doubling_model, tmp_path):
     Image.new("RGB", (8, 8), (51, 51, 51)).save(tmp_path / "grey.png")
     result = npubench.run(
         doubling_model,
@@ -223,7 +223,7 @@ def test_peak_memory_holds_neither_the_compiler_s_nor_the_harness_s(doubling_mod
     assert max(cold.peak_memory_bytes, warm.peak_memory_bytes) < ballast.nbytes * 0.75
 
 
-def test_aipp_without_pictures_is_bad_input(doubling_model, tmp_path):
+def test_aipp_without_images_is_bad_input(doubling_model, tmp_path):
     aipp = tmp_path / "aipp.cfg"
     aipp.write_text(
         "aipp_op { aipp_mode: static input_format: RGB888_U8 src_image_size_w: 8 src_image_size_h: 8 }"

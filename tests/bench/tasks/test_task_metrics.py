@@ -19,7 +19,7 @@ def test_ties_and_infinity_win_nothing(scores):
     assert top_k_hits(scores[None], np.array([7])) == {"top1": [0], "top5": [0]}
 
 
-def test_psnr_uses_the_picture_s_range_in_either_layout():
+def test_psnr_uses_the_image_s_range_in_either_layout():
     truth = np.random.default_rng(0).uniform(-0.5, 0.5, (1, 3, 16, 16))
     scores = image_scores(truth + 0.2, truth, (-1, 1))
     assert scores["psnr"] == pytest.approx([20])

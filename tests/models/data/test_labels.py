@@ -4,21 +4,21 @@ from PIL import Image
 
 from npubench.errors import InputError
 from npubench.models.data.class_labels import read_classes
-from npubench.models.data.picture_labels import read_image_labels
+from npubench.models.data.image_labels import read_image_labels
 from npubench.models.data.settings import Preprocess
 from npubench.models.graph import TensorSpec
 
-from support.data_files import grey_pictures, opened, spec
+from support.data_files import grey_images, opened, spec
 
 SCORES = TensorSpec("scores", (1, 10), np.dtype(np.float32))
 MATTE = TensorSpec("matte", (1, 1, 4, 4), np.dtype(np.float32))
-PICTURE = spec((1, 3, 4, 4))
+IMAGE = spec((1, 3, 4, 4))
 
 
 @pytest.fixture
 def photos(tmp_path):
     return opened(
-        grey_pictures(tmp_path / "photos", dict.fromkeys(["001.jpg", "002.jpg", "é 3.jpg"], 0)), PICTURE
+        grey_images(tmp_path / "photos", dict.fromkeys(["001.jpg", "002.jpg", "é 3.jpg"], 0)), IMAGE
     )
 
 
@@ -89,17 +89,17 @@ def test_wrong_labels_name_the_cause(photos, content, cause):
     "names", [("猫0.jpg", "猫1.jpg"), ("ß0.jpg", "😀1.jpg"), ("#1.jpg", "#2.jpg"), ("a.jpg", "a.png")]
 )
 def test_any_file_name_finds_its_row(tmp_path, names, encoding):
-    data = opened(grey_pictures(tmp_path / "set", dict.fromkeys(names, 0)), PICTURE)
+    data = opened(grey_images(tmp_path / "set", dict.fromkeys(names, 0)), IMAGE)
     assert classes(f"{names[1]},5\r\n{names[0]},3\r\n".encode(encoding), data) == [3, 5]
 
 
 def test_files_of_one_name_are_told_apart_by_folder(tmp_path):
-    data = opened(grey_pictures(tmp_path, {"set/cat/1.png": 0, "set/dog/1.png": 0}) / "set", PICTURE)
+    data = opened(grey_images(tmp_path, {"set/cat/1.png": 0, "set/dog/1.png": 0}) / "set", IMAGE)
     assert classes("dog/1.png,5\ncat/1.png,3\n", data) == [3, 5]
 
 
 def test_labels_by_position_need_an_order_beyond_doubt(tmp_path):
-    data = opened(grey_pictures(tmp_path / "set", {"2.png": 0, "10.png": 0}), PICTURE)
+    data = opened(grey_images(tmp_path / "set", {"2.png": 0, "10.png": 0}), IMAGE)
     with pytest.raises(InputError, match=r"whether 2\.png comes before 10\.png"):
         classes("1\n2\n", data)
 
@@ -111,7 +111,7 @@ def test_classes_in_an_array(photos, tmp_path, stored):
 
 
 def test_matte_files_pair_by_name_and_may_be_cut_outs(photos, tmp_path):
-    folder = grey_pictures(tmp_path / "alpha", {"000.png": 1, "001.png": 255, "002.png": 51})
+    folder = grey_images(tmp_path / "alpha", {"000.png": 1, "001.png": 255, "002.png": 51})
     with pytest.raises(InputError, match=r"no label for é 3\.jpg"):
         mattes(folder, photos)
     Image.new("RGBA", (8, 8), (9, 9, 9, 102)).save(folder / "é 3.png")
@@ -131,14 +131,14 @@ def test_labels_in_another_range_are_refused(photos):
         mattes(np.full((3, 4, 4), 255.0), photos)
 
 
-def test_picture_labels_take_the_outputs_range(photos, tmp_path):
-    folder = grey_pictures(tmp_path / "clean", {"a.png": 0, "b.png": 255, "c.png": 51})
+def test_image_labels_take_the_outputs_range(photos, tmp_path):
+    folder = grey_images(tmp_path / "clean", {"a.png": 0, "b.png": 255, "c.png": 51})
     values = mattes(folder, photos, TensorSpec("y", (1, 3, 4, 4), MATTE.dtype), (-1.0, 1.0))
     np.testing.assert_allclose([entry.mean() for entry in values], [-1, 1, -0.6], rtol=1e-6)
 
 
 def in_folders(root, names):
-    return opened(grey_pictures(root / "val", dict.fromkeys(names.split(), 0)), PICTURE)
+    return opened(grey_images(root / "val", dict.fromkeys(names.split(), 0)), IMAGE)
 
 
 def scores(count):
@@ -167,7 +167,7 @@ def test_a_row_is_never_lent_to_another_folder(tmp_path, files, content, cause):
 
 
 def test_the_table_of_another_split_is_refused(tmp_path):
-    grey_pictures(tmp_path / "train", {"1.png": 0})
+    grey_images(tmp_path / "train", {"1.png": 0})
     with pytest.raises(InputError, match=r"no label for val/1\.png"):
         from_table(tmp_path, "train/1.png,3\n", in_folders(tmp_path, "1.png"))
 
@@ -233,8 +233,8 @@ def test_a_folder_for_each_class(tmp_path, files, count, names, expected):
 def test_class_folders_that_are_empty_or_unused_keep_their_numbers(tmp_path):
     in_folders(tmp_path, "a/1.png c/1.png .ipynb_checkpoints/1.png")
     (tmp_path / "val/b").mkdir()
-    assert read_classes(tmp_path / "val", scores(3), opened(tmp_path / "val/c", PICTURE)).tolist() == [2]
-    assert read_classes(tmp_path / "val", scores(4), opened(tmp_path / "val", PICTURE), None, 1).tolist() == [
+    assert read_classes(tmp_path / "val", scores(3), opened(tmp_path / "val/c", IMAGE)).tolist() == [2]
+    assert read_classes(tmp_path / "val", scores(4), opened(tmp_path / "val", IMAGE), None, 1).tolist() == [
         1,
         3,
     ]
@@ -290,17 +290,17 @@ def test_labels_that_count_from_one(tmp_path):
 
 def test_mattes_of_one_name_pair_by_folder_and_are_never_lent(tmp_path):
     data = in_folders(tmp_path, "a/1.png b/1.png")
-    folder = grey_pictures(tmp_path / "alpha", {"a/1.png": 255})
+    folder = grey_images(tmp_path / "alpha", {"a/1.png": 255})
     with pytest.raises(InputError, match="has 1 labels"):
         mattes(folder, data)
-    grey_pictures(folder, {"0/1.png": 9})
+    grey_images(folder, {"0/1.png": 9})
     with pytest.raises(InputError, match=r"no label for b/1\.png"):
         mattes(folder, data)
-    grey_pictures(folder, {"b/1.png": 51})
+    grey_images(folder, {"b/1.png": 51})
     np.testing.assert_allclose([entry.mean() for entry in mattes(folder, data)], [1, 0.2], rtol=1e-6)
 
 
-def test_a_colour_picture_is_no_matte_unless_it_is_a_cut_out(tmp_path):
+def test_a_colour_image_is_no_matte_unless_it_is_a_cut_out(tmp_path):
     data, file = in_folders(tmp_path, "1.png"), tmp_path / "1.png"
     Image.new("RGBA", (4, 4), (128, 0, 0, 255)).save(file)
     assert mattes(file, data)[0].min() == 1

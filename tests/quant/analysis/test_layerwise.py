@@ -4,7 +4,7 @@ import pytest
 from npubench.models.builder import GraphBuilder
 from npubench.models.serde import infer_specs
 from npubench.quant.analysis import layerwise
-from npubench.quant.analysis.fused_layers import input_sites, layer_site
+from npubench.quant.analysis.fused_layers import fused_layer, input_layers
 
 LENGTH = 9
 
@@ -19,7 +19,7 @@ def two_counters():
             chain.append(builder.add("Add", chain[-1], np.float32(1), output=f"{name}{index}"))
     builder.add("Add", "a3", tensors["a"][-1], output="sum")
     graph = infer_specs(builder.finish(["sum", tensors["b"][-1]]))
-    return graph, [*input_sites(graph), *(layer_site(graph, x.name, [x], x.outputs) for x in graph.nodes)]
+    return graph, [*input_layers(graph), *(fused_layer(graph, x.name, [x], x.outputs) for x in graph.nodes)]
 
 
 @pytest.mark.parametrize("stretch", [1, 7e6, 1.1e7, 1e9])

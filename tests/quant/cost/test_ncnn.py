@@ -8,7 +8,7 @@ from npubench.quant.cost.device import load_device
 from npubench.quant.cost.ncnn import operators
 from npubench.quant.cost.ncnn.device import board_cpu, board_device, board_files, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
-from npubench.quant.targets.ncnn.masks import ArmFlags
+from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import parse_layers
 
 CONV = "Convolution 0=64 1=3 4=1 6=36864"
@@ -23,7 +23,7 @@ def estimate(*layers, device="RaspberryPi5-CPU", threads=None, **flags):
         lines.append(f"{kind} layer{index} 1 1 b{index} b{index + 1} {settings}")
     shapes = {f"b{index}": MAP for index in range(len(layers) + 1)}
     parsed = parse_layers("\n".join(lines))
-    return NcnnCostModel(parsed, shapes, load_ncnn_device(device), threads, ArmFlags(**flags)).estimate()
+    return NcnnCostModel(parsed, shapes, load_ncnn_device(device), threads, NcnnFlags(**flags)).estimate()
 
 
 def said(result):

@@ -13,7 +13,7 @@ from npubench.quant.calibration.methods import CalibrationMethod
 from npubench.quant.calibration.statistics import Detail
 from npubench.quant.core.params import QuantScheme
 from npubench.quant.core.plan import Overrides, TensorOverride
-from npubench.quant.targets.noe.settings import Settings
+from npubench.quant.targets.noe.settings import OptimizerSettings
 from npubench.quant.targets.noe.target import NoeQuantTarget
 
 from support.graphs import Samples
@@ -42,7 +42,7 @@ def observed():
     )
     y = builder.add("Div", y, normal(3, 1, 4, 6, 6) + 5, name="a<b>:c")
     y = builder.add("Add", builder.add("Mul", y, builder.add("Sigmoid", y)), builder.input("z", (1, 4, 6, 6)))
-    graph, target = infer_specs(builder.finish([y])), NoeQuantTarget(Settings(exact_ranges=False))
+    graph, target = infer_specs(builder.finish([y])), NoeQuantTarget(OptimizerSettings(exact_ranges=False))
     network, samples = target.fuse(graph), random_samples(graph)
     return target, network, samples, target.observe(network, Samples(samples), 1, Detail.MOMENTS)
 

@@ -12,7 +12,7 @@ from npubench.quant.core.program import Simulator
 from npubench.quant.core.qdq import qdq_model
 from npubench.quant.targets.noe.findings import plan_findings
 from npubench.quant.targets.noe.lowering import build_program
-from npubench.quant.targets.noe.settings import Settings
+from npubench.quant.targets.noe.settings import OptimizerSettings
 
 from support.graphs import Samples
 from support.noe import calibrate, plan_for, random_samples
@@ -59,7 +59,7 @@ def test_a_recurrent_layer_may_give_only_its_state(load, tmp_path, node, gates, 
     text = f"g (float[5,1,3] x) => (float[1,1,4] y) {{ {node}<hidden_size=4>(x, w, r) }}"
     graph = load(text, w=noise(1, gates * 4, 3) * 0.3, r=noise(1, gates * 4, 4, seed=1) * 0.3)
     (feeds,) = samples = random_samples(graph, 1)
-    plan = calibrate(graph, replace(Settings.parse({}), exact_ranges=exact), Samples(samples), 1)
+    plan = calibrate(graph, replace(OptimizerSettings.parse({}), exact_ranges=exact), Samples(samples), 1)
     expected = Executor(tmp_path / "m.onnx").run(feeds)["y"]
     np.testing.assert_allclose(simulated(plan, feeds)["y"], expected, atol=0.02)
 

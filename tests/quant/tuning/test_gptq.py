@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from npubench.quant.targets.noe.settings import RECOMMENDED, Settings
+from npubench.quant.targets.noe.settings import RECOMMENDED, OptimizerSettings
 from npubench.quant.targets.noe.tuning import NoeWeightRounding
 from npubench.quant.targets.noe.weights import choose_scales
 from npubench.quant.tuning import gptq
 from npubench.quant.tuning.gptq import LayerData, round_weights
 
-SETTINGS = Settings.parse(RECOMMENDED).base
+SETTINGS = OptimizerSettings.parse(RECOMMENDED).base
 
 
 def snap(ratio):

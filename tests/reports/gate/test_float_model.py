@@ -14,7 +14,7 @@ from support.results import policy, result, run
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.normal(size=(8, 1, 10))
-PICTURES = RNG.random((3, 1, 3, 20, 127))
+IMAGES = RNG.random((3, 1, 3, 20, 127))
 # Boxes in pixels, then sparse scores.
 HEAD = np.concatenate([320 * RNG.random((4, 1, 4, 200)), RNG.random((4, 1, 6, 200)) ** 50], axis=2)
 IDS = RNG.integers(500, 1000, (40, 1))
@@ -56,13 +56,13 @@ RUINED = {
     "shifted in one sample": (SCORES[:1], np.roll(SCORES[:1], 1, -1)),
     "swapped in many samples": (MANY, MANY[..., ::-1]),
     "late samples only": (MANY, np.concatenate([MANY[:500], 0 * MANY[500:]])),
-    "a frame late": (PICTURES, np.roll(PICTURES, 1, 0)),
+    "a frame late": (IMAGES, np.roll(IMAGES, 1, 0)),
     "shifted beside a mask": (MASKED, MASKED[..., [1, 2, 0, 3]]),
     "flags": (SCORES > 0, SCORES < 0),
     "halved": (SCORES, SCORES / 2),
     "grown by half": (SCORES, SCORES * 1.5),
     "negated scalars": (SCORES[:, 0, 0], -SCORES[:, 0, 0]),
-    "swapped channels": (PICTURES, PICTURES[:, :, ::-1]),
+    "swapped channels": (IMAGES, IMAGES[:, :, ::-1]),
     "scores shifted beside boxes": (HEAD, HEAD[:, :, [0, 1, 2, 3, 9, 4, 5, 6, 7, 8]]),
     "scores lost beside boxes": (HEAD, HEAD * (np.arange(10) < 4)[:, None]),
     "ids off by one": (IDS, IDS + 1),
@@ -77,7 +77,7 @@ def test_a_ruined_float_model_fails(case):
     assert all(step in check.advice for step in ("--labels", "max_float_change", "renew"))
 
 
-@pytest.mark.parametrize("answers", [SCORES, PICTURES, HEAD, MANY, 0 * SCORES], ids=lambda it: str(it.shape))
+@pytest.mark.parametrize("answers", [SCORES, IMAGES, HEAD, MANY, 0 * SCORES], ids=lambda it: str(it.shape))
 @pytest.mark.parametrize("share", [0, 1e-6, 0.02])
 def test_rounding_and_small_changes_pass(answers, share):
     assert judged(answers, noisy(answers, share)).answer == "pass"
@@ -103,7 +103,7 @@ def test_the_change_is_the_true_one_to_about_a_tenth(shape):
 def test_of_ids_it_is_the_share_that_differ_and_bytes_are_numbers():
     after = np.where(np.arange(40)[:, None] < 8, 0, IDS)
     assert change(judged(IDS, after)) == pytest.approx(0.2, abs=0.1)
-    pixels = (250 * PICTURES).astype(np.uint8)
+    pixels = (250 * IMAGES).astype(np.uint8)
     assert change(judged(pixels, pixels + 1)) < 0.02
 
 

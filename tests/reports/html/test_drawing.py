@@ -35,10 +35,10 @@ def test_a_trend_joins_only_figures_that_can_be_compared():
 
 
 def test_a_difference_map_marks_the_pixels_that_differ(tmp_path):
-    picture = Image.new("RGB", (4, 2), "grey")
-    picture.save(tmp_path / "float.png")
-    picture.putpixel((3, 1), (128, 88, 130))
-    picture.save(tmp_path / "noe.png")
+    image = Image.new("RGB", (4, 2), "grey")
+    image.save(tmp_path / "float.png")
+    image.putpixel((3, 1), (128, 88, 130))
+    image.save(tmp_path / "noe.png")
     runs = [
         run("onnxruntime", verdict="reference", files={"picture": "float.png"}),
         run(files={"picture": "noe.png"}),
@@ -49,7 +49,7 @@ def test_a_difference_map_marks_the_pixels_that_differ(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["absent.png", "../private.png"])
-def test_a_picture_that_is_missing_or_outside_the_folder_is_left_out(name, tmp_path):
+def test_a_image_that_is_missing_or_outside_the_folder_is_left_out(name, tmp_path):
     Image.new("RGB", (2, 2)).save(tmp_path / "private.png")
     (tmp_path / "out").mkdir()
     assert gallery([run(files={"picture": name})], tmp_path / "out") is None

@@ -45,8 +45,8 @@ def pages(tmp_path_factory):
     write_tuning_report(tuning(NAME), folder / "tuning.html")
     write_trend_report([record, record], folder / "trend.html")
     # The pages must not need the files that they were made from.
-    for picture in folder.glob("*.png"):
-        picture.unlink()
+    for image in folder.glob("*.png"):
+        image.unlink()
     return folder
 
 

@@ -19,7 +19,7 @@ from npubench.quant.core.sums import (
     sums_fit_int32,
 )
 from npubench.quant.core.values import Value, byte_zero, channels_last
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 from npubench.quant.targets.noe.kernels.activations import activate
 from npubench.quant.targets.noe.rescale import Rescale, float32_factors
 from npubench.quant.targets.noe.step import NoeLayerPlan
@@ -148,7 +148,7 @@ def convolution(step: NoeLayerPlan, x: Value) -> Value:
     """A convolution with its fused activation."""
     assert step.weights
     weight = step.weights.values
-    window = Window.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
+    window = SlidingWindow.of(step.layer, weight.shape[2:], x.shape[2:], step.shape[2:])
     rescale = step.weights.scales.rescale
     return convolve(step, x, RescaledFilter(weight, step.weights.bias, window, step.shape, rescale))
 
@@ -171,7 +171,7 @@ def transposed_convolution(step: NoeLayerPlan, x: Value) -> Value:
         starts = total // 2 if options.get("auto_pad") == "SAME_UPPER" else total - total // 2
     positions = np.maximum(-(-(starts + outside) // strides), inside)
     pads = [*(taps - 1).tolist(), *(positions - inside).tolist()]
-    window = Window([1] * rank, [1] * rank, pads, options.get("group", 1))
+    window = SlidingWindow([1] * rank, [1] * rank, pads, options.get("group", 1))
     bias = step.weights.bias.repeat(prod(strides))
     rescale = step.weights.scales.rescale.rearranged(lambda part: part.repeat(prod(strides)))
     batch, channels = step.shape[:2]

@@ -10,7 +10,7 @@ from npubench.quant.core.expression import Expr
 from npubench.quant.core.layers import reduced_axes
 from npubench.quant.core.sums import wide_enough
 from npubench.quant.core.values import Value, channels_last
-from npubench.quant.core.window import Window
+from npubench.quant.core.window import SlidingWindow
 from npubench.quant.targets.noe.kernels.convolution import RescaledFilter, convolve
 from npubench.quant.targets.noe.kernels.movement import move
 from npubench.quant.targets.noe.rescale import Rescale, requantize
@@ -58,7 +58,7 @@ def _summed(step: NoeLayerPlan, x: Value, rescale: Rescale) -> Value:
 def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
     """Max pooling."""
     kernel = tuple(step.layer.attributes["kernel_shape"])
-    window = Window.of(step.layer, kernel, x.shape[2:], step.shape[2:])
+    window = SlidingWindow.of(step.layer, kernel, x.shape[2:], step.shape[2:])
     # ONNX Runtime refuses padding as wide as the kernel, which a dilated `ceil_mode` window can need.
     if x.bytes is None or np.any(np.reshape(window.pads, (2, -1)) >= kernel):
         return move(step, x)
@@ -71,7 +71,7 @@ def max_pool(step: NoeLayerPlan, x: Value) -> Value | list[Value]:
 def average_pool(step: NoeLayerPlan, x: Value) -> Value:
     """Average pooling."""
     kernel, channels = tuple(step.layer.attributes["kernel_shape"]), x.shape[1]
-    window = replace(Window.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
+    window = replace(SlidingWindow.of(step.layer, kernel, x.shape[2:], step.shape[2:]), group=channels)
     counts = window_counts(step.layer, window, x.shape[2:], step.shape[2:])
     ones, bias = np.ones((channels, 1, *kernel), np.int8), np.zeros(channels, np.int64)
     if np.ptp(counts) == 0:
@@ -83,7 +83,9 @@ def average_pool(step: NoeLayerPlan, x: Value) -> Value:
     return requantize(total, bound, Rescale.fit(np.float32(1) / counts, _POOL_BITS), step.output, step.shape)
 
 
-def window_counts(node: Node, window: Window, inside: tuple[int, ...], outside: tuple[int, ...]) -> Array:
+def window_counts(
+    node: Node, window: SlidingWindow, inside: tuple[int, ...], outside: tuple[int, ...]
+) -> Array:
     """What each window's sum is divided by."""
     kernel = node.attributes["kernel_shape"]
     if node.attributes.get("count_include_pad"):

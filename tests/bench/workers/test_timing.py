@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from npubench.bench.harness.rounds import ROUNDS, Timings, median_interval
-from npubench.bench.harness.timing import Stopwatch, timed_run
+from npubench.bench.workers.timing import Stopwatch, timed_run
 
 
 class Clocked:
@@ -22,7 +22,7 @@ class Clocked:
 def timed(seconds, monkeypatch, samples=1):
     """As the harness does: a first run that also answers the first sample, turns, then the other samples."""
     session, timings = Clocked(seconds), Timings(budget=1.0, later_runs=samples - 1)
-    monkeypatch.setattr("npubench.bench.harness.timing.perf_counter", lambda: session.now)
+    monkeypatch.setattr("npubench.bench.workers.timing.perf_counter", lambda: session.now)
     stopwatch = Stopwatch(session, {})
     for index in range(ROUNDS):
         if timings.wants_turn(index):

@@ -26,7 +26,7 @@ _NOISE = 16
 Look = Literal["colour", "mask", "grey"]
 
 
-class PictureLabels:
+class ImageLabels:
     """Label images, kept in a scratch file and not mapped, so that memory does not grow with their number."""
 
     def __init__(self, entries: Iterable[Array], shape: Shape) -> None:
@@ -55,7 +55,7 @@ def read_image_labels(
     geometry: Preprocess,
     value_range: tuple[float, float],
     is_matte: bool,
-) -> PictureLabels:
+) -> ImageLabels:
     """Read label images, in the output's shape and in `value_range`, resized as the inputs are."""
     low, high = value_range
     pixels_to_range = {"scale": high - low, "mean": (-low,), "std": (1.0,), "layout": None}
@@ -68,7 +68,7 @@ def read_image_labels(
     else:
         source = open_source(Source(path=labels), [spec], settings)
         entries = (sample.feeds[output.name] for sample in source)
-    stored = PictureLabels(entries, output.shape)
+    stored = ImageLabels(entries, output.shape)
     if len(stored) != len(data):
         raise InputError(f"{origin} has {len(stored)} labels, but {data.origin} has {len(data)} samples.")
     # Resampled floats overshoot a little; another range is far out.
@@ -76,7 +76,7 @@ def read_image_labels(
     if stored.least < low - slack or stored.most > high + slack:
         raise InputError(
             f"{origin} spans {stored.least:g} to {stored.most:g}, but the output {output.name!r} spans "
-            f"{low:g} to {high:g}. Rescale the labels, save them as uint8, or give a picture's range with "
+            f"{low:g} to {high:g}. Rescale the labels, save them as uint8, or give an image's range with "
             "--value-range."
         )
     if is_matte and stored.most == np.float32(1 / 255):
@@ -87,7 +87,7 @@ def read_image_labels(
 
 def look_of(labels: Path | Array, samples: int, colour_outputs: Sequence[TensorSpec]) -> Look:
     """What the first label shows. A mask is a cut-out, or is mostly black and white."""
-    from npubench.models.data.pictures import read_picture
+    from npubench.models.data.images import read_image
 
     if not isinstance(labels, Path):
         return _look_of_array(MemoryArray(labels), samples, colour_outputs)
@@ -97,7 +97,7 @@ def look_of(labels: Path | Array, samples: int, colour_outputs: Sequence[TensorS
         return _look_of_array(array, max(1, samples // len(listing.files)), colour_outputs)
     if listing.kind != "pictures":
         return "grey"
-    pixels = np.asarray(read_picture(listing.files[0]).convert("RGBA"))
+    pixels = np.asarray(read_image(listing.files[0]).convert("RGBA"))
     if pixels[..., 3].min() < 255:
         return "mask"
     return "colour" if _is_coloured(pixels) else _look_of_grey(pixels[..., 0])
@@ -135,18 +135,18 @@ def _paired(labels: Sequence[Path], inputs: Sequence[Path]) -> Sequence[Path]:
     if len(by_name) < len(labels) or len(missing) == len(inputs):
         return labels
     if missing:
-        raise InputError(f"{labels[0].parent} has no label for {name_some(missing)}. Give each picture one.")
+        raise InputError(f"{labels[0].parent} has no label for {name_some(missing)}. Give each image one.")
     return [by_name[name] for name in wanted]
 
 
 def _read_images(
     files: Sequence[Path], spec: InputSpec, settings: Preprocess, is_matte: bool
 ) -> Iterator[Array]:
-    from npubench.models.data.pictures import Preprocessor, read_picture
+    from npubench.models.data.images import Preprocessor, read_image
 
-    preprocess = Preprocessor(spec, settings, read_picture(files[0]).size)
+    preprocess = Preprocessor(spec, settings, read_image(files[0]).size)
     for start in range(0, len(files) - preprocess.batch + 1, preprocess.batch):
-        images = [read_picture(file) for file in files[start : start + preprocess.batch]]
+        images = [read_image(file) for file in files[start : start + preprocess.batch]]
         for index, image in enumerate(images if is_matte else ()):
             if image.mode in ("1", "L", "F"):
                 continue
@@ -158,6 +158,6 @@ def _read_images(
             elif is_coloured:
                 raise InputError(
                     f"{files[start + index]} is in colour, but a matte is grey or has an alpha channel. Save "
-                    "masks in black and white, or give --task picture."
+                    "masks in black and white, or give --task image."
                 )
         yield preprocess(images, str(files[start]))[0]

@@ -6,14 +6,14 @@ from PIL import ExifTags, Image
 from npubench.errors import InputError
 from npubench.models import limits
 
-from support.data_files import grey_pictures, opened, pixels, spec, stacked
+from support.data_files import grey_images, opened, pixels, spec, stacked
 
 WIDE = spec((1, 3, 4, 8))
 
 
-def read(picture, folder, declared=WIDE, name="p.png", **preprocess):
-    """The picture as an input, in HWC and 0..255."""
-    picture.save(folder / name)
+def read(image, folder, declared=WIDE, name="p.png", **preprocess):
+    """The image as an input, in HWC and 0..255."""
+    image.save(folder / name)
     return stacked(opened(folder / name, declared, scale=255, **preprocess))[0, 0].transpose(1, 2, 0)
 
 
@@ -76,9 +76,9 @@ def test_bytes_stay_bytes_where_the_source_or_the_input_says_so(tmp_path):
 
 
 def test_crop_resizes_the_short_side_and_keeps_the_centre(tmp_path):
-    picture = Image.fromarray(pixels(40, 60, 3))
-    values = read(picture, tmp_path, spec((1, 3, 16, 16)), resize="crop", crop_fraction=0.8)
-    expected = picture.resize((30, 20), Image.Resampling.BILINEAR).crop((7, 2, 23, 18))
+    image = Image.fromarray(pixels(40, 60, 3))
+    values = read(image, tmp_path, spec((1, 3, 16, 16)), resize="crop", crop_fraction=0.8)
+    expected = image.resize((30, 20), Image.Resampling.BILINEAR).crop((7, 2, 23, 18))
     np.testing.assert_array_equal(values, expected)
 
 
@@ -87,12 +87,12 @@ def test_letterbox_keeps_the_aspect_between_bars(tmp_path):
     assert (values.transpose(0, 2, 1) == [114, 114, 200, 200, 200, 200, 114, 114]).all()
 
 
-def test_without_resizing_a_picture_of_another_size_is_named(tmp_path):
+def test_without_resizing_a_image_of_another_size_is_named(tmp_path):
     with pytest.raises(InputError, match=r"p\.png is 5x5 but 8x4 is needed"):
         read(Image.new("RGB", (5, 5)), tmp_path, resize="none")
 
 
-def test_the_first_picture_fixes_dynamic_sizes(tmp_path):
+def test_the_first_image_fixes_dynamic_sizes(tmp_path):
     Image.new("RGB", (30, 10)).save(tmp_path / "p.png")
     assert opened(tmp_path, spec((None, 3, None, None))).shapes == {"x": (1, 3, 10, 30)}
     assert opened(tmp_path, spec((None, 3, 5, None))).shapes == {"x": (1, 3, 5, 15)}
@@ -100,8 +100,8 @@ def test_the_first_picture_fixes_dynamic_sizes(tmp_path):
 
 
 def test_samples_name_their_files_and_fill_a_batch(tmp_path):
-    grey_pictures(tmp_path, {"cat/1.png": 10, "dog/1.png": 20})
-    files = [sample.pictures["x"] for sample in opened(tmp_path, WIDE)]
+    grey_images(tmp_path, {"cat/1.png": 10, "dog/1.png": 20})
+    files = [sample.images["x"] for sample in opened(tmp_path, WIDE)]
     assert files == [tmp_path / "cat/1.png", tmp_path / "dog/1.png"]
     assert stacked(opened(tmp_path, spec((2, 1, 1, 1)), scale=255)).ravel().tolist() == [10, 20]
     with pytest.raises(InputError, match="takes them 3 at a time"):
@@ -109,14 +109,14 @@ def test_samples_name_their_files_and_fill_a_batch(tmp_path):
 
 
 def test_the_digest_covers_the_preprocessing(tmp_path):
-    grey_pictures(tmp_path, {"1.png": 10})
+    grey_images(tmp_path, {"1.png": 10})
     assert opened(tmp_path, WIDE).digest() != opened(tmp_path, WIDE, mean=0.5).digest()
 
 
-def test_an_unreadable_or_enormous_picture_is_named(tmp_path, monkeypatch):
-    grey_pictures(tmp_path, {"1.png": 10})
+def test_an_unreadable_or_enormous_image_is_named(tmp_path, monkeypatch):
+    grey_images(tmp_path, {"1.png": 10})
     (tmp_path / "2.png").write_bytes((tmp_path / "1.png").read_bytes()[:45])
-    with pytest.raises(InputError, match=r"Cannot read the picture .*2\.png"):
+    with pytest.raises(InputError, match=r"Cannot read the image .*2\.png"):
         list(opened(tmp_path, WIDE))
     monkeypatch.setattr(limits, "PICTURE_PIXELS", 15)
     with pytest.raises(InputError, match=r"1\.png is over the limit"):

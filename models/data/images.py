@@ -23,22 +23,22 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 _MOST_READERS = 8
 
 
-def read_picture(path: Path | BinaryIO) -> Image.Image:
+def read_image(path: Path | BinaryIO) -> Image.Image:
     """Read an image, upright. 16-bit grey comes as floats in 0..255."""
-    too_large = InputError(f"{path} is over the limit of {limits.PICTURE_PIXELS:,} pixels for a picture.")
+    too_large = InputError(f"{path} is over the limit of {limits.IMAGE_PIXELS:,} pixels for an image.")
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(path, formats=_FORMATS) as image,
         ):
-            if image.width * image.height > limits.PICTURE_PIXELS:
+            if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"Cannot read the picture {path} ({error}). Repair or remove it.") from error
+        raise InputError(f"Cannot read the image {path} ({error}). Repair or remove it.") from error
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         return Image.fromarray(np.asarray(image, np.float32) / np.float32(257))
     if image.mode in ("I", "F"):
@@ -73,7 +73,7 @@ class Preprocessor:
     def __init__(self, spec: InputSpec, settings: Preprocess, first_size: tuple[int, int]) -> None:
         declared = (1, 3, None, None) if spec.shape is None else spec.shape
         if len(declared) not in (3, 4):
-            raise InputError(f"The input {spec} does not take pictures. Give its values as an npy or npz.")
+            raise InputError(f"The input {spec} does not take images. Give its values as an npy or npz.")
         self._settings = settings
         self._dtype = spec.dtype
         self._layout = layout_of(declared, settings.layout)
@@ -83,7 +83,7 @@ class Preprocessor:
         is_grey = len(declared) == 3 and declared[0] is None and None not in declared[1:]
         self._channels = channels or (1 if is_grey else 3)
         if self._channels not in IMAGE_CHANNELS:
-            raise InputError(f"The input {spec} does not take pictures, which have 1, 3 or 4 channels.")
+            raise InputError(f"The input {spec} does not take images, which have 1, 3 or 4 channels.")
         for key, values in (("mean", settings.mean), ("std", settings.std)):
             if len(values) not in (1, self._channels):
                 raise InputError(

@@ -2,7 +2,7 @@
 
 from math import isnan
 
-SPOILT = "NaN"
+NON_FINITE = "NaN"
 EXACT_DB = 200
 
 
@@ -26,17 +26,17 @@ def count(number: int, noun: str) -> str:
 
 def cosine(value: float | None) -> str:
     """A cosine similarity, to six decimals."""
-    return SPOILT if value is None or isnan(value) else f"{value:.6f}"
+    return NON_FINITE if value is None or isnan(value) else f"{value:.6f}"
 
 
 def error(value: float | None) -> str:
     """An error, such as an MSE, in scientific notation."""
-    return SPOILT if value is None or isnan(value) else f"{value:.1e}" if value else "0"
+    return NON_FINITE if value is None or isnan(value) else f"{value:.1e}" if value else "0"
 
 
 def decibels(value: float | None) -> str:
     """A ratio in dB, or `exact`."""
-    return SPOILT if value is None or isnan(value) else "exact" if value >= EXACT_DB else f"{value:.1f}"
+    return NON_FINITE if value is None or isnan(value) else "exact" if value >= EXACT_DB else f"{value:.1f}"
 
 
 def share(value: float | None) -> str:
