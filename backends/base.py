@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from npubench.quant.analysis.target import AnalysisTarget
     from npubench.quant.core.target import QuantTarget
     from npubench.quant.cost.device import Devices
-    from npubench.quant.cost.estimate import CostModel
+    from npubench.quant.cost.estimate import CostEstimate, CostModel
     from npubench.quant.tuning.tuner import Tuner
 
 Facts = dict[str, JsonValue]

@@ -29,7 +29,7 @@ from npubench.bench.memory import reuse_freed_memory
 from npubench.bench.workers.timing import Stopwatch, Turn, timed_run
 from npubench.errors import BackendError, InputError, NpubenchError, UnavailableError, UnsupportedError
 from npubench.files import digest_file
-from npubench.models.data.dataset import Dataset, Sample
+from npubench.models.data.dataset import Dataset, DerivedDataset, Sample
 from npubench.models.graph import Array, Tensors
 from npubench.models.model import Model
 from npubench.quant.calibration.input_ranges import InputRanges
@@ -183,17 +183,14 @@ class Host:
         self.session.close()
 
 
-class _ObservedDataset(Dataset):
+class _ObservedDataset(DerivedDataset):
     """Notes the range of the calibration data as the compiler reads it, which saves reading it twice."""
 
     def __init__(self, data: Dataset, on_sample: Callable[[], None], remembers: bool) -> None:
-        self._data, self._on_sample, self._remembers = data, on_sample, remembers
+        super().__init__(data)
+        self._on_sample, self._remembers = on_sample, remembers
         self.seen: list[str] = []
-        self.origin, self.synthetic = data.origin, data.synthetic
         self.ranges = InputRanges()
-
-    def __len__(self) -> int:
-        return len(self._data)
 
     def __iter__(self) -> Iterator[Sample]:
         for index, sample in enumerate(self._data):
@@ -202,9 +199,6 @@ class _ObservedDataset(Dataset):
             self.ranges.add(sample.feeds)
             self._on_sample()
             yield sample
-
-    def digest(self) -> str:
-        return self._data.digest()
 
 
 def _digest(sample: Sample) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from npubench.errors import UnsupportedError
 from npubench.models.graph import Array, Tensors
+from npubench.quant.core.float16 import is_fp16_mask
 from npubench.quant.targets.ncnn.masks import NcnnFlags, mask_of, misread_blobs
 from npubench.quant.targets.ncnn.param import NcnnLayer
 from npubench.quant.targets.ncnn.weights import Weight
@@ -134,17 +135,21 @@ class ArmSimulator:
     def run(self, feeds: Mapping[str, Array], wanted: Collection[str]) -> Trace:
         """The `wanted` blobs. A feed of int32 goes through as its bits, as in ncnn."""
         blobs = {name: _Blob.of(value.view(np.float32), in_fp16=False) for name, value in feeds.items()}
-        overflows = {}
+        overflows: dict[str, int] = {}
+        in_masks: dict[str, int] = {}
         with np.errstate(all="ignore"):
             for step in self.steps:
                 layer = step.layer
-                tops, lost = _advance(step, [blobs[name] for name in layer.bottoms])
+                tops, lost, is_mask = _advance(step, [blobs[name] for name in layer.bottoms])
                 blobs.update(zip(layer.tops, tops, strict=True))
                 if lost > 0:
-                    overflows[layer.name] = lost
+                    (in_masks if is_mask else overflows)[layer.name] = lost
                 for name in layer.bottoms:
                     if self._last_reader[name] is step and name not in wanted:
                         blobs.pop(name, None)
+        # Minus infinity serves a mask as well as its own value, unless it gets into the outputs.
+        if not all(blobs[name].is_finite for name in wanted if name not in self._last_reader):
+            overflows |= in_masks
         return Trace({name: blobs[name].values for name in wanted}, overflows)
 
 
@@ -159,17 +164,19 @@ class _Blob:
         return cls(values, in_fp16, not _count_non_finite([values]))
 
 
-def _advance(step: ArmLayer, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int]:
-    """A layer's tops, and how many of their values overflowed. An activation can hide that they did."""
+def _advance(step: ArmLayer, bottoms: Sequence[_Blob]) -> tuple[list[_Blob], int, bool]:
+    """A layer's tops, how many of their values overflowed, and whether only as an attention mask does."""
     if step.layer.type == "Split" and bottoms[0].in_fp16:
-        return [bottoms[0]] * len(step.layer.tops), 0
+        return [bottoms[0]] * len(step.layer.tops), 0, False
     tops = step.run([x.values if step.in_fp16 and x.in_fp16 else step.stored(x.values) for x in bottoms])
+    # Counted before the activation, which can hide an overflow.
     if not (non_finite := _count_non_finite(tops)):
-        return [_Blob(values, step.in_fp16, True) for values in step.activate(tops)], 0
-    lost = 0
+        return [_Blob(values, step.in_fp16, True) for values in step.activate(tops)], 0, False
+    lost, is_mask = 0, False
     if step.in_fp16 and all(x.is_finite for x in bottoms):
-        lost = non_finite - _count_non_finite(step.in_float32([x.values for x in bottoms]))
-    return [_Blob.of(values, step.in_fp16) for values in step.activate(tops)], lost
+        exact = step.in_float32([x.values for x in bottoms])
+        lost, is_mask = non_finite - _count_non_finite(exact), is_fp16_mask(exact[0].min(), exact[0].max())
+    return [_Blob.of(values, step.in_fp16) for values in step.activate(tops)], lost, is_mask
 
 
 def _count_non_finite(arrays: Sequence[Array]) -> int:

@@ -108,6 +108,13 @@ def test_an_overflow_is_seen_behind_the_activation_that_hides_it(tmp_path):
     }
 
 
+@pytest.mark.parametrize("reader", ["Sigmoid", "Neg"])
+def test_a_mask_s_minus_infinity_is_an_overflow_only_if_it_gets_out(reader, tmp_path):
+    graph = graph_of(lambda b, x: b.add(reader, b.add("Mul", x, np.float32(-1e4))), (1, 8, 4, 4))
+    seen = arm().inspect(compile_graph(arm(), graph, tmp_path)).run(LARGE)
+    assert seen.overflows == ({graph.nodes[0].name: 128} if reader == "Neg" else {})
+
+
 def test_infinity_that_float32_gives_too_is_no_overflow(tmp_path):
     graph = graph_of(lambda b, x: b.add("Div", b.add("Exp", x), x), (1, 8, 4, 4))
     seen = arm().inspect(compile_graph(arm(), graph, tmp_path)).run({"x": np.zeros((1, 8, 4, 4), "f4")})
