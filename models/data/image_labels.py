@@ -158,6 +158,6 @@ def _read_images(
             elif is_coloured:
                 raise InputError(
                     f"{files[start + index]} is in colour, but a matte is grey or has an alpha channel. Save "
-                    "masks in black and white, or give --task image."
+                    "masks in black and white, or give --task picture."
                 )
         yield preprocess(images, str(files[start]))[0]

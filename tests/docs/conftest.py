@@ -12,7 +12,7 @@ from PIL import Image
 
 from npubench.models.builder import GraphBuilder
 
-from support.ascend import RGB_AIPP, build_om, scaling, smooth_picture
+from support.ascend import RGB_AIPP, build_om, scaling, smooth_image
 from support.commands import bench
 from support.graphs import save
 from support.manual import ROOT
@@ -59,7 +59,7 @@ def generator():
 
 
 def write_media():
-    pictures = [smooth_picture(64, 64)[::step] for step in (1, -1)]
+    pictures = [smooth_image(64, 64)[::step] for step in (1, -1)]
     for folder in map(Path, ("photos", "calib")):
         folder.mkdir()
         for index, picture in enumerate(pictures):

@@ -8,7 +8,7 @@ from PIL import Image
 from npubench.backends.ascend import acl
 from npubench.backends.ascend.acl import media
 
-from support.ascend import checked, download, encoded, malloc, misuse, smooth_picture, start, upload
+from support.ascend import checked, download, encoded, malloc, misuse, smooth_image, start, upload
 
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 64), np.uint8)
 
@@ -60,7 +60,7 @@ def resize(channel, source, target, mode=1):
     ("sim", "stride", "height"), [("Ascend310", 256, 51), ("Ascend310P3", 192, 50)], indirect=["sim"]
 )
 def test_decoding_has_each_chips_strides(sim, channel, stride, height):
-    pixels = smooth_picture(130, 51)
+    pixels = smooth_image(130, 51)
     desc = decode(channel, encoded(pixels))
     data, (y, v, u) = rows(desc).astype(int), cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2YCrCb))
     assert (data.shape, media.dvpp_get_pic_desc_height(desc)) == ((96, stride), height)
@@ -74,7 +74,7 @@ def test_decoding_has_each_chips_strides(sim, channel, stride, height):
 def test_orientation_and_grey(channel):
     exif = Image.Exif()
     exif[0x0112] = 6
-    grey = smooth_picture(64, 32)[..., 0].copy()
+    grey = smooth_image(64, 32)[..., 0].copy()
     file = encoded(grey, exif=exif)
     assert media.dvpp_jpeg_get_image_info(acl.util.bytes_to_ptr(file), len(file)) == (32, 64, 1, 0)
     data = rows(decode(channel, file)).astype(int)
@@ -83,7 +83,7 @@ def test_orientation_and_grey(channel):
 
 
 def test_files_that_jpegd_refuses(sim, channel):
-    pixels = smooth_picture(64, 64)
+    pixels = smooth_image(64, 64)
     for file in (encoded(pixels, progressive=True), encoded(pixels, "PNG"), encoded(pixels[:16])):
         assert media.dvpp_jpeg_decode_async(channel, *on_device(file), picture(64, 64), 0) == 148052
     assert media.dvpp_jpeg_decode_async(channel, *on_device(encoded(pixels)), picture(32, 32), 0) == 100000
@@ -105,7 +105,7 @@ def test_resizing_equals_opencv(channel, mode, opencv):
 
 
 def test_conversion_to_bgr(channel):
-    pixels = smooth_picture(64, 64)
+    pixels = smooth_image(64, 64)
     target = picture(64, 64, bytes(64 * 192), format=13, width_stride=192)
     assert resize(channel, decode(channel, encoded(pixels)), target) == 0
     assert np.abs(rows(target).reshape(64, 64, 3)[..., ::-1] - pixels.astype(int)).max() <= 6
@@ -147,7 +147,7 @@ def test_vpc_rules(sim, channel):
 
 
 def test_encoding_reports_its_length_through_a_bytes_object(channel):
-    pixels, config = smooth_picture(64, 48), media.dvpp_create_jpege_config()
+    pixels, config = smooth_image(64, 48), media.dvpp_create_jpege_config()
     source = decode(channel, encoded(pixels))
     capacity = checked(media.dvpp_jpeg_predict_enc_size(source, config))
     output, length = checked(media.dvpp_malloc(capacity)), np.int32([capacity]).tobytes()

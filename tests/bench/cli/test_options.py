@@ -24,7 +24,7 @@ def resolved(line):
 def test_flags_become_a_workload():
     workload = resolved(
         "--input images:0=photos --input b=b.npy --calib c.npz --shape images:0=1,3,8,8 --state h=/head/z "
-        "--pin style=0,1 --task image --value-range -1,1 --mean 127.5 --scale 255 --channels BGR"
+        "--pin style=0,1 --task picture --value-range -1,1 --mean 127.5 --scale 255 --channels BGR"
     )
     assert workload.input.path == {"images:0": Path.cwd() / "photos", "b": Path.cwd() / "b.npy"}
     assert workload.calib.path == Path.cwd() / "c.npz"

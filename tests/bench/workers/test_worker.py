@@ -29,7 +29,7 @@ def alive(pid):
 def environment(plugin, **variables):
     return (
         os.environ
-        | {"PYTHONPATH": os.pathsep.join(map(str, (plugin, Path(__file__).parents[1])))}
+        | {"PYTHONPATH": os.pathsep.join(map(str, (plugin, Path(__file__).parents[2])))}
         | variables
     )
 

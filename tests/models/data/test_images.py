@@ -118,7 +118,7 @@ def test_an_unreadable_or_enormous_image_is_named(tmp_path, monkeypatch):
     (tmp_path / "2.png").write_bytes((tmp_path / "1.png").read_bytes()[:45])
     with pytest.raises(InputError, match=r"Cannot read the image .*2\.png"):
         list(opened(tmp_path, WIDE))
-    monkeypatch.setattr(limits, "PICTURE_PIXELS", 15)
+    monkeypatch.setattr(limits, "IMAGE_PIXELS", 15)
     with pytest.raises(InputError, match=r"1\.png is over the limit"):
         opened(tmp_path, WIDE)
 
