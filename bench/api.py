@@ -1,21 +1,23 @@
 """`npubench.run`, which `bench run` calls too."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Unpack
 
 from npubench.bench.harness.harness import Harness
 from npubench.bench.invocation import Invocation, invoke
 from npubench.bench.private_paths import hide_paths
-from npubench.bench.run_files import REPORT_FILE, RESULT_FILE, remove_earlier_run, run_files
-from npubench.bench.settings import ALL, BackendOptions, select_backends, split_names
+from npubench.bench.settings import ALL, BackendOptions, RunSettings, select_backends, split_names
 from npubench.bench.suites.matrix import Suite, read_suite, variants
 from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.schema import Workload
 from npubench.bench.workload.target import resolve_entry, resolve_workload
-from npubench.reports.own_files import own_files
+from npubench.reports.own_files import mark_of, own_files, remove_own
 from npubench.reports.result import Result
+
+_REPORT = "report.html"
+_OTHER_REPORTS = ("report.md", "junit.xml", "result.csv")
 
 
 def run(
@@ -55,7 +57,7 @@ def run(
     given = {key: value for key, value in stated.items() if value is not None}
     settings: dict[str, Any] = {"backends": select_backends(ALL), **given}
     with invoke(options, out or save_outputs, progress, command, **settings) as call:
-        call.check_files(run_files(call.settings))
+        call.check_files(_run_files(call.settings))
         suite = read_suite(target)
         if not suite and scheduler is None:
             return _run_workload(call, resolve_workload(target, **workload))
@@ -82,7 +84,7 @@ def _run_workload(call: Invocation, described: Workload) -> Result:
     # The workers start while the workload is read.
     harness = call.resources.enter_context(Harness(call.settings, call.progress))
     prepared = call.prepare(described)
-    with own_files(call.folder, RESULT_FILE, lazily=True) if call.folder else nullcontext() as scratch:
+    with own_files(call.folder, Result.FILE, lazily=True) if call.folder else nullcontext() as scratch:
         summary, runs = harness.run(prepared, call.options, scratch)
     result = Result(**call.stamp(), settings=call.settings.model_dump(), workloads=[summary], runs=runs)
     _publish(result, [described])
@@ -95,9 +97,30 @@ def _publish(result: Result, workloads: Sequence[Workload]) -> None:
     if result.folder:
         from npubench.reports.html import write_report
 
-        result.save(result.folder / RESULT_FILE)
-        remove_earlier_run(result.folder, result, inputs)
-        write_report(result, result.folder / REPORT_FILE)
+        result.save(result.folder / Result.FILE)
+        _remove_earlier_run(result.folder, result, inputs)
+        write_report(result, result.folder / _REPORT)
+
+
+def _run_files(settings: RunSettings) -> list[str]:
+    """The files that a run may write, with its record first."""
+    images = [f"pictures/{name}.png" for name in (*settings.backends, "reference")]
+    outputs = [f"outputs/{name}.npz" for name in settings.backends if settings.save_outputs]
+    return [Result.FILE, _REPORT, *images, *outputs]
+
+
+def _remove_earlier_run(folder: Path, result: Result, inputs: Iterable[Path]) -> None:
+    """Remove an earlier run's files, which would pass for `result`'s. The new run's `inputs` stay."""
+    for report in filter(mark_of, map(folder.joinpath, _OTHER_REPORTS)):
+        report.unlink(missing_ok=True)
+    current = [folder / name for run in result.runs for name in run.files.values()]
+    spared = {path.resolve() for path in (*current, *inputs)}
+    for place in (folder, *folder.glob("cells/*")):
+        files = (*place.glob("pictures/*"), *place.glob("outputs/*"))
+        remove_own(place, [x for x in files if spared.isdisjoint((x.resolve(), x.parent.resolve()))])
+    for emptied in (*folder.glob("cells/*"), folder / "cells"):
+        with suppress(OSError):
+            emptied.rmdir()
 
 
 def _paths_in(value: object) -> Iterator[Path]:

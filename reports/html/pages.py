@@ -2,17 +2,20 @@
 
 import json
 import shlex
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2.bccache import Bucket, BytecodeCache
 from markupsafe import Markup
 
+from npubench.checksums import seal, unseal
+from npubench.files import cache_root, replacing
 from npubench.findings import blockers
 from npubench.reports import boards, formatting, summary
 from npubench.reports.html import charts
-from npubench.reports.html.template_cache import TemplateCache
 from npubench.reports.own_files import mark_of, write_own
 
 _FOLDER = Path(__file__).parent
@@ -30,6 +33,25 @@ def write_page(name: str, path: Path, **values: object) -> Path:
         elif held in _ASIDE:
             write_own(path.with_name(_ASIDE[held]), path.read_text(encoding="utf-8"))
     return write_own(path, page)
+
+
+class TemplateCache(BytecodeCache):
+    """A checksummed cache of compiled templates, since compiling takes longer than all else in a report.
+
+    Jinja's own cache would run damaged bytecode, and fail the report where it cannot write.
+    """
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError, ValueError):
+            bucket.bytecode_from_string(unseal(_cached_at(bucket).read_bytes()))
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError), replacing(_cached_at(bucket)) as scratch:
+            scratch.write_bytes(seal(bucket.bytecode_to_string()))
+
+
+def _cached_at(bucket: Bucket) -> Path:
+    return cache_root() / "templates" / bucket.key
 
 
 @cache

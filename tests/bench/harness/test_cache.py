@@ -13,7 +13,7 @@ from npubench.bench.harness.cache import ArtifactCache, cache_key
 from npubench.bench.workers.host import Compiled
 from npubench.errors import InputError
 from npubench.findings import Finding
-from npubench.reports.html.template_cache import TemplateCache
+from npubench.reports.html.pages import TemplateCache
 
 A, B, C = (cache_key(name) for name in "abc")
 
