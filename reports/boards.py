@@ -10,9 +10,8 @@ from npubench.reports.result import ChipEstimate, Run, WorkloadRecord
 TITLE = "On the board"
 CAVEAT = "estimate: the board's own time by a cost model, not a measurement."
 
-_PROCESSORS = ("NPU", "CPU", "GPU", "")
+_PROCESSORS = ("NPU", "CPU", "GPU")
 _BOARD_OF_CHIP = {"CixP1": "OrionO6"}
-_PROCESSOR_OF_BACKEND = {"noe": "NPU", "ascend": "NPU", "ncnn-arm": "CPU", "ncnn-gpu": "GPU"}
 
 
 class BoardRow(NamedTuple):
@@ -61,11 +60,12 @@ def boards(workload: WorkloadRecord, runs: Sequence[Run]) -> BoardTable:
 
 
 def _place(run: Run, estimate: ChipEstimate) -> tuple[str, str]:
-    """The board and which of its processors, from a name such as `OrionO6-CPU`."""
+    """The board and which of its processors, from a name such as `OrionO6-CPU` or else from the run."""
     board, _, processor = estimate.device.rpartition("-")
-    if board and processor and processor in _PROCESSORS:
+    if board and processor in _PROCESSORS:
         return board, processor
-    return _BOARD_OF_CHIP.get(estimate.device, estimate.device), _PROCESSOR_OF_BACKEND.get(run.backend, "")
+    processor = "CPU" if estimate.threads else "GPU" if "device_type" in run.runtime else "NPU"
+    return _BOARD_OF_CHIP.get(estimate.device, estimate.device), processor
 
 
 def _remarks(workload: WorkloadRecord, run: Run, processor: str) -> Iterator[str]:

@@ -30,7 +30,8 @@ def test_a_board_s_processors_stand_together_in_an_order_that_ignores_time():
     record = everything()
     record.runs += [
         row("ncnn-arm", "RaspberryPi5-CPU", 5, variant="pi"),
-        row("ncnn-arm", "my-board", 5, variant="own"),
+        row("ncnn-arm", "my-board", 5, threads=2, variant="own"),
+        row("ncnn-gpu", "my-board", 5, runtime={"device_type": "integrated"}, variant="own"),
     ]
     assert [
         (it.board, it.processor, *it.numbers) for it in boards(record.workloads[0], record.runs).rows
@@ -38,9 +39,10 @@ def test_a_board_s_processors_stand_together_in_an_order_that_ignores_time():
         ("OrionO6", "NPU", "30.0", "62.5%", "30.0", "15.0-60.0"),
         ("", "CPU x8", "19.0", "62.5%", "1234", "617-2468"),
         ("", "GPU", "50.0", "62.5%", "2.00", "1.00-4.00"),
+        ("my-board", "CPU x2", "30.0", "62.5%", "5.00", "2.50-10.0"),
+        ("", "GPU", "30.0", "62.5%", "5.00", "2.50-10.0"),
         ("Ascend310P3", "NPU", "60.0", "62.5%", "1.00", "0.500-2.00"),
         ("RaspberryPi5", "CPU", "30.0", "62.5%", "5.00", "2.50-10.0"),
-        ("my-board", "CPU", "30.0", "62.5%", "5.00", "2.50-10.0"),
     ]
 
 
