@@ -8,11 +8,14 @@ from math import inf, isfinite
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from npubench.backends.base import Backend
 from npubench.backends.registry import backend_names, backend_type, parse_options
 from npubench.bench.harness.scorecard import Scorecard
 from npubench.bench.invocation import Invocation, invoke
 from npubench.bench.settings import BackendOptions
+from npubench.bench.tasks import task_options
 from npubench.bench.workload import resolve_workload
 from npubench.bench.workload.options import WorkloadOptions
 from npubench.bench.workload.prepared import PreparedWorkload
@@ -39,6 +42,10 @@ _MOST_SAMPLE_BYTES = 1 << 30
 # Keys of a workload file that no option stands for.
 _OF_PREPROCESSING = {"pad", "layout"}
 _OF_DATA = {"bind", "skip_prefix", "sample_axis", "as_stored"}
+_CHANGE_NO_SCORE = ("name", "trained", "synthetic")
+_HAVE_OPTIONS = WorkloadOptions.__optional_keys__ - {"input_order", *_OF_PREPROCESSING, *_CHANGE_NO_SCORE}
+_OF_TASK = {"kind": "task", "output": "task_output"}
+_FILES_FOR_DATA = {"input": "FILE.npy", "calib": "FILE.npy", "labels": "FILE.npy", "classes": "FILE.txt"}
 # Tuning scores on samples that it holds out, and its own cfg replaces any other.
 _NOT_OF_TUNING = ("evaluated-on-calibration", "synthetic-input", "tuned-without-cfg")
 
@@ -81,19 +88,20 @@ def tune(
         findings += [finding for finding in prepared.findings if finding.code not in _NOT_OF_TUNING]
         if tuner.entry:
             _check_sources([prepared.model.path, prepared.reference.path, *settings.files()], tuner, folder)
-            origin, unstated = _origin(prepared, described, folder), list(_unstated_findings(described))
-            check = _run_command(
+            origin = _origin(prepared, described, folder)
+            check, unstated = _run_command(
                 folder / tuner.entry, backend, _beyond_cfg(described), tuner.settings(folder)
             )
         else:
-            origin, unstated = None, []
-            check = _run_command(target, backend, workload, {**stated, **tuner.settings(folder)})
+            origin = None
+            check, unstated = _run_command(target, backend, workload, {**stated, **tuner.settings(folder)})
         graphs, report = (prepared.model.graph, prepared.reference.graph), call.progress.step
         tuned = tuner.tune(TuningJob(*graphs, samples, prepared.state, goal, budget, threads, report, origin))
         before = _score(tuned.before, "before", prepared, call)
         after = before if tuned.after is tuned.before else _score(tuned.after, "after", prepared, call)
         scored_on = prepared.evaluation.origin if prepared.has_own_evaluation else tuned.scored_on
-        findings += [*(_in_users_names(each, tuned) for each in tuned.findings), *unstated]
+        findings += [_in_users_names(each, tuned) for each in tuned.findings]
+        findings += _unstated_findings(unstated, tuner.entry)
         findings += _caveats(before, after, scored_on, budget)
         findings += _still_broken(after, scored_on, goal, tuner)
         tuning = Tuning(
@@ -240,51 +248,67 @@ def _caveats(before: Score, after: Score, scored_on: str, budget: Budget) -> Ite
 
 def _run_command(
     target: str | Path | None, backend: str, keywords: Mapping[str, Any], settings: Mapping[str, Any]
-) -> list[str]:
-    """A `bench run` command. `keywords` are workload options, as `resolve_workload` takes them."""
-    words = ["bench", "run", *([str(target)] if target else []), "--backend", backend]
-    for key, value in keywords.items():
-        is_table = key in ("input", "calib") and isinstance(value, dict) and "path" in value
-        for text in _option_values(value["path"] if is_table else value):
-            words += [f"--{key.replace('_', '-')}", text]
+) -> tuple[list[str], list[str]]:
+    """A `bench run` command, and those of `resolve_workload`'s `keywords` that no option stands for."""
+    words, unstated = ["bench", "run", *([str(target)] if target else []), "--backend", backend], []
+    for key, value in _flattened(keywords).items():
+        if key in _HAVE_OPTIONS or key in task_options():
+            for text in _option_values(key, value):
+                words += [f"--{key.replace('_', '-')}", text]
+        elif key not in _CHANGE_NO_SCORE:
+            unstated.append(key)
     for key, value in settings.items():
         words += ["--set", f"{backend}.{key}={value if isinstance(value, str | Path) else json.dumps(value)}"]
-    return words
+    return words, unstated
+
+
+def _flattened(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are given, with each table's keys spelt as keywords of their own."""
+    flat: dict[str, Any] = {}
+    for key, value in keywords.items():
+        if isinstance(value, dict) and key in ("preprocess", "task"):
+            flat |= {_OF_TASK.get(name, name): each for name, each in value.items()}
+        elif isinstance(value, dict) and key in ("input", "calib") and "path" in value:
+            flat |= {key if name == "path" else name: each for name, each in value.items()}
+        elif value is not None:
+            flat[key] = value
+    return flat
 
 
 def _beyond_cfg(described: Workload) -> dict[str, Any]:
     """The workload options that the tuned files do not hold. Shapes, pins and the reference are in them."""
     keywords = described.preprocess.model_dump(exclude_unset=True, exclude=_OF_PREPROCESSING)
+    keywords |= described.preprocess.model_dump(exclude_defaults=True, include=_OF_PREPROCESSING)
     keywords["state"] = described.state
     if source := described.input:
         layout = source.layout or described.data_layout
-        keywords |= {"input": {"path": source.path}, "data_layout": None if layout == "model" else layout}
+        keywords["input"] = source.model_dump(exclude_defaults=True, include=_OF_DATA) | {"path": source.path}
+        keywords["data_layout"] = None if layout == "model" else layout
     return keywords
 
 
-def _unstated_findings(described: Workload) -> Iterator[Finding]:
+def _unstated_findings(keys: Sequence[str], entry: str | None) -> Iterator[Finding]:
     """A warning about the keys of a workload file that the command cannot give."""
-    stated = described.preprocess.model_dump(exclude_defaults=True, include=_OF_PREPROCESSING)
-    stated |= described.input.model_dump(exclude_defaults=True, include=_OF_DATA) if described.input else {}
-    if stated:
-        yield Finding(
-            "check-needs-workload-file",
-            f"No option stands for {', '.join(stated)}. To check the gain, copy the workload file, make "
-            "tuned.cfg its `model`, and remove `calib`, `shape`, `pin` and `backends`.",
+    advice = "put them in a workload file, and make that the command's TARGET"
+    if entry:
+        advice = (
+            f"copy the workload file, make {entry} its `model`, and remove `calib`, `shape`, `pin` and "
+            "`backends`"
         )
+    if keys:
+        message = f"No option stands for {', '.join(keys)}. To check the gain, {advice}."
+        yield Finding("check-needs-workload-file", message)
 
 
-def _option_values(value: Any) -> list[str]:
+def _option_values(key: str, value: Any) -> list[str]:
     """One text for each time that the option is given."""
-    if isinstance(value, dict):
-        return [f"{name}={_spelt(each)}" for name, each in value.items()]
-    return [] if value is None else [_spelt(value)]
+    if isinstance(value, Mapping):
+        return [f"{name}={_spelt(key, each)}" for name, each in value.items()]
+    return [_spelt(key, value)]
 
 
-def _spelt(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if hasattr(value, "shape"):
-        # A command cannot hold an array that was given in memory.
-        return "FILE.npy" if value.shape else str(value)
-    return str(relative(value) if isinstance(value, Path) else value)
+def _spelt(key: str, value: Any) -> str:
+    if isinstance(value, str | Path):
+        return str(relative(value) if isinstance(value, Path) else value)
+    # A command cannot hold data that was given in memory.
+    return _FILES_FOR_DATA.get(key) or ",".join(map(str, np.ravel(value)))

@@ -260,6 +260,25 @@ def test_the_function_takes_arrays_and_returns_the_record(home, tmp_path):
     assert tuning.next_step[-2:] == ["--input", "FILE.npy"]
 
 
+def test_the_check_spells_python_s_keywords_as_options(tmp_path):
+    builder = GraphBuilder()
+    builder.add("Mul", builder.input("x", (1, 2)), builder.input("gain", (1, 2)), output="y")
+    np.save(tmp_path / "x.npy", np.float32([[1, 2], [2, 1], [3, 4]]))
+    model = save(builder.finish(["y"]), tmp_path / "net.onnx")
+    keywords = {
+        "input": {"path": str(tmp_path / "x.npy"), "skip_prefix": "_"},
+        "pin": {"gain": np.float32([[1, 2]])},
+        "task": {"kind": "classification", "output": "y"},
+        "preprocess": {"resize": "crop", "pad": 0},
+        "name": "mine",
+        "labels": [1, 0, 1],
+    }
+    tuning = tune_function(model, backend="ascend", threads=1, out=tmp_path / "out", **keywords)
+    options = "--pin gain=1.0,2.0 --task classification --task-output y --resize crop --labels FILE.npy"
+    assert tuning.next_step[5:-2] == ["--input", str(tmp_path / "x.npy"), *options.split()]
+    assert any("No option stands for skip_prefix, pad." in it.message for it in tuning.findings)
+
+
 def test_a_dead_channel_keeps_its_large_bias(tmp_path):
     rng, builder = np.random.default_rng(0), GraphBuilder()
     weight = rng.normal(size=(4, 512)).astype(np.float32) * np.float32([[1], [1], [1], [1e-9]])
