@@ -18,7 +18,7 @@ class TaskOption(NamedTuple):
     numbers: bool = False
 
 
-_RANGE = TaskOption("value_range", "LOW,HIGH", "An output picture's range (default 0,1).", numbers=True)
+_RANGE = TaskOption("value_range", "LOW,HIGH", "An output image's range (default 0,1).", numbers=True)
 _FOREGROUND = TaskOption("foreground", "NAME", "The output that a matte is composited with.")
 
 #: Each task's class and options. The options stand here so that `--help` imports no task.

@@ -25,7 +25,7 @@ def _limits(context: click.Context, option: click.Parameter, texts: tuple[str, .
     metavar="NAME[,NAME]",
     multiple=True,
     default=["all"],
-    help="onnxruntime, ascend, noe, ncnn-cpu, ncnn-gpu, ncnn (both) or all (the default).",
+    help="onnxruntime, ascend, noe, ncnn-cpu, ncnn-gpu, ncnn-arm, ncnn (all three) or all (the default).",
 )
 @workload_options
 @backend_options
