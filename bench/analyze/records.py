@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from npubench.bench.harness.scorecard import distance_fields
 from npubench.quant.analysis.layers import LayerMetrics, shares
 from npubench.quant.metrics.outputs import Distance, decibels, finite_or_none
 from npubench.reports.schemas.analysis import Cause, Effect, Error, Histogram, Layer, ValueRange
@@ -10,11 +11,7 @@ from npubench.reports.schemas.analysis import Cause, Effect, Error, Histogram, L
 
 def error_of(total: Distance) -> Error:
     """A distance as a record."""
-    return Error(
-        sqnr_db=finite_or_none(total.sqnr_db),
-        cosine=finite_or_none(total.cosine),
-        mse=finite_or_none(total.mse),
-    )
+    return Error(**distance_fields(total))
 
 
 def layer_records(ranked: Sequence[tuple[LayerMetrics, float]], sensitivity_samples: int) -> list[Layer]:

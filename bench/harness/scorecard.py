@@ -57,7 +57,7 @@ class Scorecard(Judge):
         scored = meter.worst_sample is not None
         return OutputMetrics(
             name=name,
-            **_metrics(meter.total),
+            **distance_fields(meter.total),
             max_error=finite_or_none(meter.max_error) if scored else None,
             worst_sample=meter.worst_sample,
             worst_sample_mse=finite_or_none(meter.worst_sample_mse) if scored else None,
@@ -70,14 +70,15 @@ class Scorecard(Judge):
             non_finite=meter.non_finite,
             is_state=name in self._state.values(),
             frames=[
-                Frame(index=point * self._frames_per_point, **_metrics(frame))
+                Frame(index=point * self._frames_per_point, **distance_fields(frame))
                 for point, frame in enumerate(self._frames[name])
             ],
             split=split,
         )
 
 
-def _metrics(total: Distance) -> dict[str, Any]:
+def distance_fields(total: Distance) -> dict[str, Any]:
+    """A distance as every record stores it."""
     return {
         "cosine": finite_or_none(total.cosine),
         "mse": finite_or_none(total.mse),

@@ -267,7 +267,7 @@ def _flattened(keywords: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in keywords.items():
         if isinstance(value, dict) and key in ("preprocess", "task"):
-            flat |= {_OF_TASK.get(name, name): each for name, each in value.items()}
+            flat |= {_OF_TASK.get(name) or name: each for name, each in value.items()}
         elif isinstance(value, dict) and key in ("input", "calib") and "path" in value:
             flat |= {key if name == "path" else name: each for name, each in value.items()}
         elif value is not None:

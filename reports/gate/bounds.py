@@ -70,7 +70,7 @@ def _judge(
     if value is None or not isfinite(value):
         return "fail", ""
     if not isfinite(bound):
-        return "fail", "The baseline's figure is not finite, so renew the baseline."
+        return "fail", "The baseline's metric is not finite, so renew the baseline."
     if metric is LATENCY and isinstance(now, Run):
         return _judge_latency(now, relative, bound)
     if metric is ESTIMATE and relative and _device(now) != _device(then):

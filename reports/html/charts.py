@@ -111,7 +111,7 @@ def plot(
     """A plot of a line, which starts afresh at each x in `breaks`, and of loose `dots` in a second colour."""
     drawn = [(it.x, it.y) for it in (*line, *dots) if it.y is not None and isfinite(it.y)]
     if not drawn:
-        return Markup('<p class="soft">No error to draw: every figure is exact or not finite.</p>')
+        return Markup('<p class="soft">No error to draw: every metric is exact or not finite.</p>')
     ticks = _ticks([y for _, y in drawn], least_span)
     first, last = min(it.x for it in (*line, *dots)), max(it.x for it in (*line, *dots))
 

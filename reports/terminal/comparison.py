@@ -28,18 +28,17 @@ _CONCLUSIONS = {
     ),
     "non-finite": (
         "bold red",
-        "The board gave NaN or infinite values, which spoil every figure. Remove their cause, and compare "
-        "again.",
+        "The board gave NaN or infinite values, so no metric holds. Remove their cause, and compare again.",
     ),
 }
 
 
-def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+def print_comparison(comparison: Comparison) -> None:
     """Print each output's distances, the mistakes that were found, and the conclusion."""
     heading = describe_subject(comparison.workload, comparison.samples, comparison.backend, comparison.kind)
     heading["board"] = ", ".join(comparison.board)
     sections = [_metrics(comparison), listed(comparison.findings), _conclusion(comparison)]
-    print_sections([[labelled(heading)], *sections], console or Console(), comparison.folder)
+    print_sections([[labelled(heading)], *sections], Console(), comparison.folder)
 
 
 def _metrics(comparison: Comparison) -> Iterator[RenderableType]:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npubench.findings import Finding
-from npubench.reports.formatting import duration, size, three_digits
+from npubench.reports.formatting import count, duration, size, three_digits
 from npubench.reports.schemas.estimate import EstimateRecord
 from npubench.reports.terminal.text import plain, print_footer, table
 
@@ -15,9 +15,7 @@ from npubench.reports.terminal.text import plain, print_footer, table
 def print_estimate(estimate: EstimateRecord, top: int) -> None:
     """Print the totals, and the `top` slowest layers."""
     console = Console(highlight=False)
-    device = estimate.device
-    if threads := estimate.threads:
-        device += f" with {threads} thread{'s' * (threads > 1)}"
+    device = estimate.device + (f" with {count(estimate.threads, 'thread')}" if estimate.threads else "")
     headline = plain(f"{estimate.workload} on {device}: {duration(estimate.ms)}", "bold")
     span = f", likely {duration(estimate.low_ms)} to {duration(estimate.high_ms)} (estimated)"
     console.print(Text.assemble(headline, span))
@@ -55,8 +53,8 @@ def _slowest(estimate: EstimateRecord, top: int) -> Table:
     return rows
 
 
-def _macs(count: int) -> str:
+def _macs(macs: int) -> str:
     for unit, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= scale:
-            return f"{three_digits(count / scale)} {unit}"
-    return str(count)
+        if macs >= scale:
+            return f"{three_digits(macs / scale)} {unit}"
+    return str(macs)

@@ -145,7 +145,7 @@ def _named(runs: Sequence[Run], name: str) -> list[tuple[Run, OutputMetrics]]:
 def _accuracy(runs: Sequence[Run]) -> Iterator[RenderableType]:
     if not (names := _shown_outputs(runs)):
         return
-    # A long name would squeeze the figures, so it gets a number here and is spelt out below.
+    # A long name would squeeze the metrics, so it gets a number here and is spelt out below.
     labels = {name: plain(name) for name in names}
     numbered = [name for name in names if cell_len(labels[name].plain) > _NAME_WIDTH]
     labels |= {name: Text(f"({number})") for number, name in enumerate(numbered, 1)}

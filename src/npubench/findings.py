@@ -6,7 +6,7 @@ from typing import Literal
 
 Severity = Literal["note", "warning", "error"]
 
-#: Where the vendor's compiler would not build what was simulated, so that no figure can show the harm.
+#: Where the vendor's compiler would not build what was simulated, so that no metric can show the harm.
 BLOCKERS = {
     "atc-would-refuse": "ATC would refuse it",
     "split-product": "Compass would miscompile it",
