@@ -11,12 +11,12 @@ from npubench.backends.ncnn.binding import PARAM, WEIGHTS
 from npubench.backends.ncnn.weights import load_weights
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Array, Graph, Node
+from npubench.quant.core.float16 import FP16_OVERFLOW, FP16_SMALLEST_NORMAL
 from npubench.quant.targets.ncnn.weights import write_weights
 
 _UNROUNDED = "float32"
 # What pnnx puts after an odd number of values.
 _PADDING = (0x2283).to_bytes(2, "little")
-_SMALLEST_NORMAL, _FIRST_OVERFLOW = 2.0**-14, 65520
 # Of an array's norm. Rounding alone loses up to 0.05 %.
 _NOTABLE_LOSS = 1e-2
 _WEIGHT_INPUTS = {
@@ -52,9 +52,9 @@ def range_findings(graph: Graph) -> list[Finding]:
     overflowing, flushed = {}, {}
     for node, name in _weights(graph):
         sizes = np.abs(graph.constants[name][np.isfinite(graph.constants[name])])
-        if sizes.max(initial=0) >= _FIRST_OVERFLOW:
+        if sizes.max(initial=0) >= FP16_OVERFLOW:
             overflowing[node.name] = True
-        elif np.linalg.norm(sizes[sizes < _SMALLEST_NORMAL]) > _NOTABLE_LOSS * np.linalg.norm(sizes):
+        elif np.linalg.norm(sizes[sizes < FP16_SMALLEST_NORMAL]) > _NOTABLE_LOSS * np.linalg.norm(sizes):
             flushed[node.name] = True
     return [
         Finding(
@@ -85,5 +85,5 @@ def _round(values: Array) -> Array:
     nudged = np.where(np.isinf(values), values, (values.view(np.uint32) | np.uint32(1)).view(np.float32))
     with np.errstate(over="ignore"):
         halves: Array = nudged.astype(np.float16)
-    halves.view(np.uint16)[np.abs(values) < _SMALLEST_NORMAL] &= 0x8000
+    halves.view(np.uint16)[np.abs(values) < FP16_SMALLEST_NORMAL] &= 0x8000
     return halves

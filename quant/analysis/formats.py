@@ -6,10 +6,9 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.analysis.target import Diagnosis, LayerEvidence, Storage
-from npubench.quant.core.float16 import FP16_MAX, to_fp16
+from npubench.quant.core.float16 import FP16_MAX, FP16_SMALLEST_NORMAL, to_fp16
 from npubench.quant.core.params import QuantParams
 
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 # Each is well above what a healthy layer shows: channels within 4x of each other, and a peak 10 to 20 times
 # the typical value.
 UNLIKE_CHANNELS = 8
@@ -51,10 +50,11 @@ def explain_half(evidence: LayerEvidence, keep_in_float32: str) -> Diagnosis:
             f"Scale its input down, or keep it in float32 with the layers that read it until the values are "
             f"small again: {keep_in_float32}",
         )
-    if len(evidence.levels) and (level := float(np.median(evidence.levels))) < _SMALLEST_NORMAL:
+    if len(evidence.levels) and (level := float(np.median(evidence.levels))) < FP16_SMALLEST_NORMAL:
         return Diagnosis(
             "fp16-underflow",
-            f"Its values are typically {level:.2g}. Below {_SMALLEST_NORMAL:.2g}, float16 loses its digits.",
+            f"Its values are typically {level:.2g}. Below {FP16_SMALLEST_NORMAL:.2g}, float16 loses its "
+            "digits.",
             f"Scale it up and its readers down, or keep them all in float32: {keep_in_float32}",
         )
     part = "output" if evidence.from_storage else "weights and operands"

@@ -5,6 +5,7 @@ import numpy as np
 from npubench.models.graph import Array
 
 FP16_MAX = 65504.0
+FP16_SMALLEST_NORMAL = 2.0**-14
 #: The smallest magnitude that rounds to infinity.
 FP16_OVERFLOW = 65520.0
 # At or below this, a value stands for minus infinity.

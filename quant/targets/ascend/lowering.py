@@ -8,18 +8,18 @@ from itertools import compress
 from math import inf
 
 import numpy as np
+import onnx
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Graph, Node
-from npubench.models.serde import bodies
+from npubench.models.onnx_file import graphs
+from npubench.models.serde import bodies, read_body, to_proto
 from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW, is_fp16_mask, to_fp16
 from npubench.quant.core.fusion import FusedGroup
-from npubench.quant.targets.ascend import rounding, subgraphs
-from npubench.quant.targets.ascend.bounds import is_nan_free, magnitude
 from npubench.quant.targets.ascend.layers import fused_layers
-from npubench.quant.targets.ascend.operators import SETTINGS, selects
+from npubench.quant.targets.ascend.operators import SETTINGS, is_nan_free, magnitude, selects
 from npubench.quant.targets.ascend.precision import Formats, Precision
-from npubench.quant.targets.ascend.rounding import Watch
+from npubench.quant.targets.ascend.rounding import Watch, count_overflows
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def lower(
 
     Taps inside a fused layer are left out, since the chip never stores them.
     """
-    names, floats = subgraphs.survey(graph)
+    names, floats = _survey(graph)
     # A body's constants are out of the other graphs' reach.
     builder = GraphBuilder(graph.opset, names, sharing=not any(map(bodies, graph.nodes)))
     for spec in graph.input_specs:
@@ -181,7 +181,7 @@ class _Lowering:
             bound = FP16_MAX if saturate else inf
             # An open end of a Clip is often written as the largest float.
             if not is_mask and node.op != "Clip":
-                self.clipped_weights[node.name] += rounding.count_overflows(values)
+                self.clipped_weights[node.name] += count_overflows(values)
         stored = self.builder.cast(to_fp16(values, saturate), np.float32)
         return _Value(stored, True, float(np.float16(bound)), is_mask)
 
@@ -196,15 +196,15 @@ class _Lowering:
             sizes = x if value.is_mask or relu else builder.add("Abs", x)
             self.counts[layer].append(self.watch.emit(builder, sizes, nan_free))
         if self.saturates and not nan_free:
-            x = rounding.emit_nan_to_zero(builder, x)
+            x = builder.add("Where", builder.add("IsNaN", x), np.float32(0), x)
         if self.saturates and not fits:
+            low = -FP16_MAX
             if relu and relu is builder.graph.nodes[-1]:
                 # One Clip does the work of both, and ONNX Runtime runs it inside the convolution.
-                x = rounding.emit_clamp(builder, relu.inputs[0], low=0)
-            else:
-                x = rounding.emit_clamp(builder, x)
+                x, low = relu.inputs[0], 0
+            x = builder.add("Clip", x, np.float32(low), np.float32(FP16_MAX))
         bound = float(np.float16(value.bound)) if fits else FP16_MAX if self.saturates else inf
-        return _Value(rounding.emit_round(builder, x), True, bound, value.is_mask)
+        return _Value(builder.cast(builder.cast(x, np.float16), np.float32), True, bound, value.is_mask)
 
     def _control_flow(self, node: Node) -> None:
         """Lower each body. Its overflow count leaves as one more output, which a loop stacks."""
@@ -216,7 +216,7 @@ class _Lowering:
             precision = replace(precision, mode="must_keep_origin_dtype")
         attributes = dict(node.attributes)
         for key, proto in bodies(node).items():
-            source = subgraphs.named_body(proto, self.source.opset)
+            source = _named_body(proto, self.source.opset)
             # One builder keeps names unique across scopes.
             builder.graph = replace(outer, nodes=[], inputs=[], constants={}, specs={})
             body = _Lowering(source, precision, builder, self.floats, self.watch)
@@ -224,7 +224,8 @@ class _Lowering:
             outputs = [body.export(name) for name in source.outputs]
             if self.watch:
                 outputs.append(self.total([x for counts in body.counts.values() for x in counts]))
-            attributes[key] = subgraphs.write_body(builder.graph.subgraph(outputs), proto.input)
+            attributes[key] = to_proto(builder.graph.subgraph(outputs)).graph
+            attributes[key].input.extend(proto.input)
             if body.clipped_weights:
                 self.clipped_weights[node.name] += sum(body.clipped_weights.values())
         builder.graph = outer
@@ -239,3 +240,32 @@ class _Lowering:
         self.values.update(zip(node.outputs, map(_Value, results), strict=False))
         if self.watch:
             self.counts[node.name].append(builder.add("ReduceSum", results[-1], keepdims=0))
+
+
+def _survey(graph: Graph) -> tuple[set[str], set[str]]:
+    """The names of all tensors and of the float32 ones, those inside bodies included."""
+    names = {*graph.inputs, *graph.constants, *(name for node in graph.nodes for name in node.outputs)} - {""}
+    floats = {name for name, spec in graph.specs.items() if spec.dtype == "float32"}
+    floats |= {name for name, value in graph.constants.items() if value.dtype == "float32"}
+    if names <= {*graph.specs, *graph.constants} and not any(bodies(node) for node in graph.nodes):
+        return names, floats
+    for part in graphs(onnx.shape_inference.infer_shapes(to_proto(graph)).graph):
+        values = (*part.input, *part.value_info, *part.output)
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {tensor.name: tensor.data_type for tensor in part.initializer}
+        names |= {*types, *(name for node in part.node for name in node.output)}
+        floats |= {name for name, kind in types.items() if kind == onnx.TensorProto.FLOAT}
+    return names, floats
+
+
+def _named_body(body: onnx.GraphProto, opset: int) -> Graph:
+    """A body as a graph whose nodes have unique names."""
+    graph = read_body(body, opset)
+    nodes = []
+    for index, node in enumerate(graph.nodes):
+        if node.op == "Constant" and "value" in node.attributes:
+            graph.constants[node.outputs[0]] = node.attributes["value"]
+        else:
+            # Loading gives unique names only to the nodes of the main graph.
+            nodes.append(replace(node, name=f"{node.name}#{index}"))
+    return replace(graph, nodes=nodes)

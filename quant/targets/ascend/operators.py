@@ -1,6 +1,20 @@
-"""How fp16 treats each operator. One that is in no table computes in fp32 and has its result rounded."""
+"""How fp16 treats each operator, and bounds on its result, so that idle checks can be left out.
 
-from npubench.models.graph import Node
+An operator that is in no table computes in fp32 and has its result rounded.
+"""
+
+from collections.abc import Sequence
+from math import inf
+
+import numpy as np
+
+from npubench.models.graph import Node, Tensors
+from npubench.quant.core.float16 import FP16_MAX, FP16_SMALLEST_NORMAL
+
+# Room for the error of long fp32 sums, and for the rounding of weights.
+_SUM_MARGIN = 1.05
+# A sum of products rarely stays in range above this, so reading its weights would be wasted time.
+_WORTH_SUMMING = 1024
 
 
 def _names(text: str) -> frozenset[str]:
@@ -87,3 +101,45 @@ def selects(node: Node) -> bool:
         return nearest and not node.attributes.get("extrapolation_value")
     # A Dropout with its third operand may be in training mode, which scales.
     return node.op in SELECTING and not (node.op == "Dropout" and node.input(2))
+
+
+def is_nan_free(node: Node, constants: Tensors) -> bool:
+    """Whether a node's result cannot be NaN, given finite operands."""
+    return node.op in NAN_FREE or _least_divisor(node, constants) > 0
+
+
+def _least_divisor(node: Node, constants: Tensors) -> float:
+    """0 unless the node divides by constants that fp16 holds to its full precision."""
+    if node.op != "Div" or node.inputs[1] not in constants:
+        return 0.0
+    sizes = np.abs(constants[node.inputs[1]].astype(np.float64))
+    least = float(sizes.min(initial=FP16_MAX))
+    return least if least >= FP16_SMALLEST_NORMAL and sizes.max(initial=1) <= FP16_MAX else 0.0
+
+
+def magnitude(node: Node, operands: Sequence[float], constants: Tensors) -> float:
+    """A bound on the result's absolute value, from those of the operands: infinity where none is known."""
+    if node.op in SQUASHING:
+        return 1.0
+    if node.op == "Clip" and node.input(1) in constants and node.input(2) in constants:
+        return max(operands[1:])
+    if selects(node) or node.op == "HardSwish":
+        return max(operands)
+    if inf in operands:
+        return inf
+    if node.op in ("Add", "Sub", "Sum"):
+        return sum(operands)
+    if node.op == "Mul":
+        return operands[0] * operands[1]
+    if divisor := _least_divisor(node, constants):
+        return operands[0] / divisor * _SUM_MARGIN
+    if node.op in AVERAGING:
+        return operands[0] * _SUM_MARGIN
+    if node.op == "Resize" and node.attributes.get("mode") == "linear":
+        interpolates = not node.attributes.get("antialias") and not node.attributes.get("extrapolation_value")
+        return operands[0] * (1 + 1e-5) if interpolates else inf
+    if node.op == "Conv" and node.inputs[1] in constants and operands[0] <= _WORTH_SUMMING:
+        weight = constants[node.inputs[1]]
+        gain = float(np.abs(weight).reshape(len(weight), -1).sum(axis=1).max())
+        return (operands[0] * gain + sum(operands[2:])) * _SUM_MARGIN
+    return inf

@@ -1,4 +1,4 @@
-"""Rounding to fp16 and watching for overflow, as ONNX nodes."""
+"""Watching for what rounding to fp16 overflows, as ONNX nodes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,27 +7,12 @@ import numpy as np
 
 from npubench.models.builder import GraphBuilder
 from npubench.models.graph import Array
-from npubench.quant.core.float16 import FP16_MAX, FP16_OVERFLOW
+from npubench.quant.core.float16 import FP16_OVERFLOW
 
 
 def count_overflows(values: Array) -> int:
     """How many values are NaN or too large for fp16."""
     return int(np.count_nonzero(~(np.abs(values) < FP16_OVERFLOW)))
-
-
-def emit_round(builder: GraphBuilder, x: str) -> str:
-    """Add the nodes that round a float32 tensor to fp16's values."""
-    return builder.cast(builder.cast(x, np.float16), np.float32)
-
-
-def emit_clamp(builder: GraphBuilder, x: str, low: float = -FP16_MAX) -> str:
-    """Add the node that saturates at fp16's largest number."""
-    return builder.add("Clip", x, np.float32(low), np.float32(FP16_MAX))
-
-
-def emit_nan_to_zero(builder: GraphBuilder, x: str) -> str:
-    """Add the nodes that replace NaN by 0."""
-    return builder.add("Where", builder.add("IsNaN", x), np.float32(0), x)
 
 
 class Watch(NamedTuple):
