@@ -36,7 +36,7 @@ class ArmAnalysis(AnalysisTarget):
 
     def __init__(self, graph: Graph, folder: Path, options: NcnnArmOptions) -> None:
         self.graph, self._options, self._half = graph, options, half_storage(saturate=False)
-        session = SimulatedSession.load(folder, options, board_as_cpu(options, threads=1))
+        session = SimulatedSession(folder, options, board_as_cpu(options, threads=1))
         self._all_steps, self._shapes = session.simulator.steps, measure_shapes(folder, session.binding)
         self._writers = {top: step for step in self._all_steps for top in step.layer.tops}
         self._ports = {port.name: port for port in session.binding.inputs}

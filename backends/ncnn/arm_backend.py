@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ncnn
 
 from npubench.backends.base import Artifact, Facts, Inspector, Session
-from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu, flags_of
+from npubench.backends.ncnn.arm_session import SimulatedInspector, SimulatedSession, board_as_cpu
 from npubench.backends.ncnn.backend import NcnnBoardBackend
 from npubench.backends.ncnn.binding import PARAM, Binding, read_layers
 from npubench.backends.ncnn.options import NcnnArmOptions, format_masks, parse_masks
@@ -18,7 +18,7 @@ from npubench.backends.ncnn.session import Engine, measure_shapes
 from npubench.errors import InputError
 from npubench.findings import Finding, name_some
 from npubench.models.graph import Graph
-from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, with_masks
+from npubench.quant.targets.ncnn.masks import NO_FP16_ARITHMETIC, NcnnFlags, with_masks
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn_arm.algorithms import has_faulty_kernel, misread_column
 from npubench.quant.targets.ncnn_arm.jit import check_cpu
@@ -68,7 +68,7 @@ class NcnnArmBackend(NcnnBoardBackend[NcnnArmOptions]):
     def _simulation(self, folder: Path) -> SimulatedSession:
         """One for the session and its inspectors, so that no sample is simulated twice."""
         if not self._loaded or self._loaded[0] != folder:
-            self._loaded = folder, SimulatedSession.load(folder, self.options, self._cpu)
+            self._loaded = folder, SimulatedSession(folder, self.options, self._cpu)
         return self._loaded[1]
 
     def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
@@ -79,7 +79,7 @@ class NcnnArmBackend(NcnnBoardBackend[NcnnArmOptions]):
             binding.model_copy(update={"fp16_weights": None}).save(folder)
         if not IS_NATIVE:
             check_float_layers(layers)
-        check_masks(layers, flags_of(self.options), self._cpu)
+        check_masks(layers, NcnnFlags.of(self.options), self._cpu)
         findings += self._kernel_faults(folder, binding, layers)
         artifact = super()._artifact(folder, binding, findings)
         return replace(artifact, facts=artifact.facts | {"masks": dict(masks)})
@@ -87,7 +87,7 @@ class NcnnArmBackend(NcnnBoardBackend[NcnnArmOptions]):
     def _kernel_faults(
         self, folder: Path, binding: Binding, layers: Sequence[NcnnLayer]
     ) -> Iterator[Finding]:
-        flags = flags_of(self.options)
+        flags = NcnnFlags.of(self.options)
         exposed = [layer for layer in layers if has_faulty_kernel(layer, self._cpu.flags_of(layer, flags))]
         shapes = measure_shapes(folder, binding) if exposed else {}
         if names := [layer.name for layer in exposed if misread_column(shapes[layer.tops[0]][-1])]:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -20,11 +19,6 @@ from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import NcnnLayer, format_layers
 from npubench.quant.targets.ncnn.weights import Weight, write_weights
 from npubench.quant.targets.ncnn_arm.simulator import ArmLayer, ArmSimulator, Cpu, Trace
-
-
-def flags_of(options: NcnnOptions) -> NcnnFlags:
-    """The flags that decide the Arm kernels' arithmetic."""
-    return NcnnFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
 
 
 def board_as_cpu(options: NcnnArmOptions, threads: int) -> Cpu:
@@ -53,15 +47,11 @@ class HostLayer:
 class SimulatedSession(Session):
     """A converted model on the simulated Arm CPU."""
 
-    def __init__(self, simulator: ArmSimulator, binding: Binding) -> None:
-        self.simulator, self.binding = simulator, binding
-        self._last: tuple[Tensors, Trace] | None = None
-
-    @classmethod
-    def load(cls, folder: Path, options: NcnnOptions, cpu: Cpu) -> Self:
-        layers, flags = read_layers(folder), flags_of(options)
+    def __init__(self, folder: Path, options: NcnnOptions, cpu: Cpu) -> None:
+        layers, flags = read_layers(folder), NcnnFlags.of(options)
         steps = [ArmLayer(*pair, flags, cpu) for pair in zip(layers, load_weights(folder), strict=True)]
-        return cls(ArmSimulator(steps), Binding.load(folder))
+        self.simulator, self.binding = ArmSimulator(steps), Binding.load(folder)
+        self._last: tuple[Tensors, Trace] | None = None
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         blobs = self.input_blobs(feeds)
@@ -72,12 +62,9 @@ class SimulatedSession(Session):
     def trace(self, feeds: Mapping[str, Array], taps: Collection[str] = ()) -> Trace:
         """The outputs' blobs and those in `taps`. The last run answers where it can."""
         blobs = self.input_blobs(feeds)
-        if (
-            not taps
-            and self._last
-            and all(np.array_equal(x, self._last[0][name]) for name, x in blobs.items())
-        ):
-            return self._last[1]
+        last = None if taps else self._last
+        if last and all(np.array_equal(x, last[0][name]) for name, x in blobs.items()):
+            return last[1]
         return self.simulator.run(blobs, {*taps, *(port.blob for port in self.binding.outputs)})
 
     def input_blobs(self, feeds: Mapping[str, Array]) -> Tensors:

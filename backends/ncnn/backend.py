@@ -186,13 +186,13 @@ class NcnnBoardBackend(NcnnBackend[BoardOptionsT]):
         return BoardDevices(cls.processor)
 
     def _artifact(self, folder: Path, binding: Binding, findings: list[Finding]) -> Artifact:
-        from npubench.backends.ncnn.estimate import board_estimate
+        from npubench.backends.ncnn.estimate import converted_cost_model
 
         artifact, options = super()._artifact(folder, binding, findings), self.options
         if not (device := board_device(options.board, self.processor == "gpu")):
             return artifact
         return artifact.with_estimate(
-            lambda: board_estimate(folder, binding, device, options.board_threads, options)
+            lambda: converted_cost_model(folder, binding, device, options).estimate()
         )
 
 

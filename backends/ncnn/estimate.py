@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from npubench.backends.ncnn.binding import Binding, read_layers
 from npubench.backends.ncnn.naming import Names
-from npubench.backends.ncnn.options import BoardOptions, NcnnOptions
+from npubench.backends.ncnn.options import BoardOptions
 from npubench.backends.ncnn.session import measure_shapes
 from npubench.backends.registry import backend_type, parse_options
 from npubench.errors import InputError
 from npubench.models.data.synthetic import RandomDataset
 from npubench.models.model import Model
 from npubench.quant.cost.device import Devices, is_cpu_or_gpu
-from npubench.quant.cost.estimate import CostEstimate
 from npubench.quant.cost.ncnn.device import NcnnDevice, board_device, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
 from npubench.quant.targets.ncnn.masks import NcnnFlags
@@ -46,7 +45,7 @@ class BoardDevices(Devices):
 
     def fit_logs(self, name: str, logs: Mapping[str, str], board: str, big_cores: int | None) -> "BoardFit":
         # Fitting needs SciPy.
-        from npubench.quant.cost.ncnn.refitting import refit_board
+        from npubench.quant.cost.ncnn.benchmarks import refit_board
 
         return refit_board(load_ncnn_device(name), logs, board, big_cores)
 
@@ -62,20 +61,13 @@ def board_cost_model(model: Model, options: BoardOptions, gpu: bool) -> NcnnCost
     converter = kind(parse_options(kind.name, shared), threads=1)
     with scratch_folder() as scratch:
         folder = converter.compile(model, RandomDataset(model.graph.input_specs), scratch).folder
-        binding = Binding.load(folder)
-        layers = read_layers(folder)
-        shapes = measure_shapes(folder, binding)
-        nodes = Names(folder, binding).nodes
-    return NcnnCostModel(layers, shapes, device, options.board_threads, _flags(options), nodes)
+        return converted_cost_model(folder, Binding.load(folder), device, options, named=True)
 
 
-def board_estimate(
-    folder: Path, binding: Binding, device: NcnnDevice, threads: int | None, options: NcnnOptions
-) -> CostEstimate:
-    """The estimate that a row carries. `threads` is the board's, and None means ncnn's default there."""
+def converted_cost_model(
+    folder: Path, binding: Binding, device: NcnnDevice, options: BoardOptions, named: bool = False
+) -> NcnnCostModel:
+    """The cost model of a conversion. To have its layers `named` after the nodes takes a run in float."""
     layers, shapes = read_layers(folder), measure_shapes(folder, binding)
-    return NcnnCostModel(layers, shapes, device, threads, _flags(options)).estimate()
-
-
-def _flags(options: NcnnOptions) -> NcnnFlags:
-    return NcnnFlags(options.fp16_storage, options.fp16_arithmetic, options.bf16_storage, options.winograd)
+    nodes = Names(folder, binding).nodes if named else None
+    return NcnnCostModel(layers, shapes, device, options.board_threads, NcnnFlags.of(options), nodes)

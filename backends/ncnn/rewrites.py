@@ -53,9 +53,8 @@ def _at_best_opset(graph: Graph) -> tuple[Graph, dict[str, str]]:
         older, nodes=[replace(node, name=origins.get(node.name, node.name)) for node in older.nodes]
     )
     forms = {node.name: (node.op, node.reads) for node in older.nodes}
-    return older, {
-        node.name: node.op for node in graph.nodes if forms.get(node.name) != (node.op, node.reads)
-    }
+    changed = {node.name: node.op for node in graph.nodes if forms.get(node.name) != (node.op, node.reads)}
+    return older, changed
 
 
 def _with_own_outputs(graph: Graph) -> Graph:

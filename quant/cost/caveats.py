@@ -6,8 +6,7 @@ from typing import NamedTuple
 from npubench.findings import name_some
 from npubench.models.graph import Array
 from npubench.quant.cost.device import WIDENING, Device, DeviceFile
-from npubench.quant.cost.layers import Kernel
-from npubench.quant.cost.operators import ALIKE
+from npubench.quant.cost.layers import ALIKE, Kernel
 
 #: An operator may go to the chip's slow general-purpose cores.
 UNMODELLED = 3.0
@@ -26,23 +25,24 @@ class Doubt(NamedTuple):
     higher: float = WIDENING
 
 
+def may_be_far_slower(message: str) -> Doubt:
+    """The caveat of work that is not modelled."""
+    return Doubt(message, 1, UNMODELLED)
+
+
 def doubts(
     device: Device, kernels: Sequence[Kernel], ms: Array, precisions: Sequence[str], batch: int
 ) -> Iterator[Doubt]:
     """The caveats of an NPU's estimate. `ms` and `precisions` are each kernel's."""
     yield from (Doubt(message, 1, 1) for message in device.evidence.caveats)
     if unmodelled := sorted({kernel.work.op for kernel in kernels if not kernel.modelled}):
-        yield Doubt(
+        yield may_be_far_slower(
             f"Only the launch and the memory traffic of {name_some(unmodelled)} are counted. Such operators "
-            "may run on the chip's CPU, which is far slower.",
-            1,
-            UNMODELLED,
+            "may run on the chip's CPU, which is far slower."
         )
     if unsized := [kernel.name for kernel in kernels if not kernel.sized]:
-        yield Doubt(
-            f"The sizes in {name_some(unsized)} depend on the data, so that work is left out.",
-            1,
-            UNMODELLED,
+        yield may_be_far_slower(
+            f"The sizes in {name_some(unsized)} depend on the data, so that work is left out."
         )
     operators = [kernel.work.op if kernel.nodes and kernel.modelled else "" for kernel in kernels]
     macs = sum(kernel.work.macs for kernel in kernels)
@@ -50,11 +50,9 @@ def doubts(
     yield from unfitted_precisions(precisions, ms, [device.precision])
     pairs = zip(kernels, precisions, strict=True)
     if slow := [x.name for x, name in pairs if x.work.macs and name not in device.hardware.matrix_macs]:
-        yield Doubt(
+        yield may_be_far_slower(
             f"The matrix unit of {device.chip} lacks the precision of {name_some(slow)}. The estimate is for "
-            "the vector unit, but the compiler may use the CPU or refuse.",
-            1,
-            UNMODELLED,
+            "the vector unit, but the compiler may use the CPU or refuse."
         )
 
 

@@ -13,8 +13,7 @@ from npubench.findings import name_some
 from npubench.models.graph import Graph
 from npubench.quant.cost.caveats import Doubt, doubts
 from npubench.quant.cost.device import BYTES, Device, DeviceFile, load_device
-from npubench.quant.cost.layers import Work, kernels
-from npubench.quant.cost.operators import PRODUCTS
+from npubench.quant.cost.layers import PRODUCTS, Work, kernels
 from npubench.quant.cost.timing import BOUNDS, Demand, demand
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ import numpy as np
 
 from npubench.models.graph import Array
 from npubench.quant.cost.device import BYTES, Hardware, Parameters
-from npubench.quant.cost.layers import BLOCK, INPUT, OUTPUT, START, Work
-from npubench.quant.cost.operators import COPYING
+from npubench.quant.cost.layers import BLOCK, COPYING, INPUT, OUTPUT, START, Work
 
 BOUNDS = ("matrix", "vector", "memory", "layout", "launch")
 # With --enable_small_channel=1, ATC stores an image in blocks of four channels.

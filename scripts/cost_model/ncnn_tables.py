@@ -11,10 +11,8 @@ from pathlib import Path
 import ncnn
 
 from npubench.backends.ncnn.session import blob_shapes
-from npubench.quant.cost.ncnn.benchmarks import TABLE
-from npubench.quant.cost.ncnn.benchncnn import parse_runs
-from npubench.quant.cost.ncnn.layers import NcnnWork, layer_work
-from npubench.quant.cost.ncnn.operators import FREE
+from npubench.quant.cost.ncnn.benchmarks import TABLE, parse_runs
+from npubench.quant.cost.ncnn.layers import FREE, NcnnWork, layer_work
 from npubench.quant.targets.ncnn.param import parse_layers
 
 # No board that is estimated has more cores.

@@ -10,13 +10,13 @@ from npubench.quant.cost.caveats import (
     NOTICEABLE,
     UNMODELLED,
     Doubt,
+    may_be_far_slower,
     unfitted_precisions,
     unlike_the_fitted,
 )
 from npubench.quant.cost.estimate import CostEstimate, CostModel, LayerEstimate, peak_bytes
 from npubench.quant.cost.ncnn.device import NcnnDevice
-from npubench.quant.cost.ncnn.layers import NcnnWork, Shapes, layer_work
-from npubench.quant.cost.ncnn.operators import ALIKE, FREE
+from npubench.quant.cost.ncnn.layers import ALIKE, FREE, NcnnWork, Shapes, layer_work
 from npubench.quant.cost.ncnn.timing import (
     BOUNDS,
     NcnnDemand,
@@ -36,7 +36,7 @@ _MUCH_FASTER = 1.3
 class NcnnCostModel(CostModel):
     """One .param as ncnn would run it on one device.
 
-    `threads` defaults to ncnn's own count. `nodes` has the ONNX nodes that each layer stands for.
+    `threads` of None is ncnn's own count. `nodes` has the ONNX nodes that each layer stands for.
     """
 
     device: NcnnDevice
@@ -48,16 +48,11 @@ class NcnnCostModel(CostModel):
         layers: Sequence[NcnnLayer],
         shapes: Shapes,
         device: NcnnDevice,
-        threads: int | None = None,
-        flags: NcnnFlags | None = None,
+        threads: int | None,
+        flags: NcnnFlags,
         nodes: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._all_layers, self._shapes, self.device, self._flags = (
-            layers,
-            shapes,
-            device,
-            flags or NcnnFlags(),
-        )
+        self._all_layers, self._shapes, self.device, self._flags = layers, shapes, device, flags
         self._threads, self._nodes = threads or device.big_cores, nodes or {}
         self.batch = max((shape[0] for shape in shapes.values()), default=1)
         # A net that only passes its input on still has to be run.
@@ -96,7 +91,7 @@ class NcnnCostModel(CostModel):
         yield from self._about_the_host(names) if device.is_gpu else self._about_the_threads()
         yield from (Doubt(message, 1, 1) for message in device.evidence.caveats)
         if unknown := sorted({work.op for work in works if work.kernel == "unknown"}):
-            yield Doubt(f"Only one pass over the data of {name_some(unknown)} is counted.", 1, UNMODELLED)
+            yield may_be_far_slower(f"Only one pass over the data of {name_some(unknown)} is counted.")
         operators = ["" if work.kernel == "unknown" else work.op for work in works]
         macs = sum(work.macs for work in works)
         yield from unlike_the_fitted(device, operators, ms, macs, self.batch, ALIKE)

@@ -1,8 +1,8 @@
 """Layer masks (ncnn's `featmask`, the setting `31=`), which turn options off for single layers."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from npubench.quant.targets.ncnn.param import NcnnLayer
 
@@ -19,6 +19,11 @@ class NcnnFlags:
     bf16_storage: bool = False
     winograd: bool = True
     sgemm: bool = True
+
+    @classmethod
+    def of(cls, settings: Iterable[tuple[str, Any]]) -> Self:
+        """The flags among a backend's settings."""
+        return cls(**{key: value for key, value in settings if key in cls.__annotations__})
 
     def packing(self, channels: int) -> int:
         """How many channels ncnn interleaves, which decides the kernel that it takes."""

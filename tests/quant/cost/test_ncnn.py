@@ -5,9 +5,9 @@ import pytest
 
 from npubench.errors import InputError
 from npubench.quant.cost.device import load_device
-from npubench.quant.cost.ncnn import operators
 from npubench.quant.cost.ncnn.device import board_cpu, board_device, board_files, load_ncnn_device
 from npubench.quant.cost.ncnn.estimate import NcnnCostModel
+from npubench.quant.cost.ncnn.layers import CONVOLUTIONS, RECURRENT, SCALAR, VULKAN
 from npubench.quant.targets.ncnn.masks import NcnnFlags
 from npubench.quant.targets.ncnn.param import parse_layers
 
@@ -61,9 +61,9 @@ def test_a_device_file_serves_only_its_own_cost_model(tmp_path):
 
 
 def test_the_layers_with_a_vulkan_version_are_those_of_the_installed_ncnn():
-    tables = (operators.VULKAN, operators.CONVOLUTIONS, operators.RECURRENT, operators.SCALAR, {"MatMul"})
+    tables = (VULKAN, CONVOLUTIONS, RECURRENT, SCALAR, {"MatMul"})
     kinds = set().union(*tables) - {"Input"}
-    assert {kind for kind in kinds if ncnn.create_layer(kind).support_vulkan} == operators.VULKAN - {"Input"}
+    assert {kind for kind in kinds if ncnn.create_layer(kind).support_vulkan} == VULKAN - {"Input"}
 
 
 def test_layers_add_up():
