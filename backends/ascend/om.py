@@ -9,8 +9,7 @@ from threading import Lock
 import onnx
 from pydantic import TypeAdapter, ValidationError
 
-from npubench.backends.ascend.header import Gear, Header
-from npubench.backends.ascend.ports import from_buffer, to_buffer
+from npubench.backends.ascend.header import Gear, Header, from_buffer, to_buffer
 from npubench.backends.container import Container
 from npubench.errors import InputError
 from npubench.models.executor import Executor

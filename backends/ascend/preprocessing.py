@@ -132,9 +132,8 @@ class DvppPipeline:
         strides = max(align_up(width, 16), _SMALLEST_STRIDE) * form.pixel_bytes, align_up(height, 2)
         black = np.full(form.buffer_bytes(*strides), 128, np.uint8)
         black[: strides[0] * strides[1]] = 0
-        return PicDesc(
-            self._malloc(held, len(black)), len(black), pixel_format, width, height, *strides
-        ), black
+        address = self._malloc(held, len(black))
+        return PicDesc(address, len(black), pixel_format, width, height, *strides), black
 
     def _describe(self, held: ExitStack, picture: PicDesc) -> int:
         desc: int = self._media.dvpp_create_pic_desc()
@@ -149,10 +148,8 @@ class DvppPipeline:
         """The largest region of `outer` with the proportions of `like`, as near the centre as VPC allows."""
         zoom = min(outer.width / like.width, outer.height / like.height)
         width, height = (round(side * zoom) // 2 * 2 for side in (like.width, like.height))
-        left, top = (
-            (outer.width - width) // 2 // left_alignment * left_alignment,
-            (outer.height - height) // 4 * 2,
-        )
+        left = (outer.width - width) // 2 // left_alignment * left_alignment
+        top = (outer.height - height) // 4 * 2
         roi: int = self._media.dvpp_create_roi_config(left, left + width - 1, top, top + height - 1)
         held.callback(self._media.dvpp_destroy_roi_config, roi)
         return roi

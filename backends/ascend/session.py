@@ -8,9 +8,8 @@ import onnx
 
 from npubench.backends.ascend.atc.precision import read_precision
 from npubench.backends.ascend.client import AclDevice, DeviceModel
-from npubench.backends.ascend.header import Gear, Port
+from npubench.backends.ascend.header import Gear, Port, from_buffer, to_buffer
 from npubench.backends.ascend.options import AscendOptions
-from npubench.backends.ascend.ports import from_buffer, to_buffer
 from npubench.backends.ascend.simulated import SimulatedDevice
 from npubench.backends.base import Inspection, Inspector, Session
 from npubench.models.graph import Array, Tensors

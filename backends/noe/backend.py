@@ -82,9 +82,19 @@ class NoeBackend(Backend[BaseNoeOptions]):
         return artifact.with_estimate(lambda: self._cost_model(model.graph, plan.network).estimate())
 
     def export(self, job: ExportJob) -> Deployment:
-        from npubench.backends.noe.export import export_noe
+        """The model, settings and calibration samples that were measured, as cixbuild takes them."""
+        from npubench.models.handover import write_onnx
+        from npubench.quant.targets.noe.cfg_writer import write_cfg
 
-        return export_noe(job, self.options)
+        options, graph = self.options, job.model.graph
+        if options.ranges:
+            raise InputError("cixbuild calibrates by itself and takes no saved ranges. Leave out `ranges`.")
+        model, cfg = job.folder / f"{job.stem}_noe.onnx", job.folder / f"{job.stem}_noe.cfg"
+        write_onnx(graph, model)
+        samples = [sample.feeds for sample in job.calibration]
+        write_cfg(cfg, model, graph, options.settings(), samples, options.read_cfg())
+        facts: Facts = {"model": model.name, "cfg": cfg.name, "calibration_samples": len(samples)}
+        return Deployment(("cixbuild", cfg.name), facts, job.artifact.findings)
 
     def quant_target(self) -> "QuantTarget":
         from npubench.backends.noe.quantizer import CixQuantizer

@@ -40,11 +40,9 @@ class EngineInfer(NoeClient):
         start = time.perf_counter()
         self.infer()
         self._latest = time.perf_counter() - start
-        self._runs, self._total, self._shortest = (
-            self._runs + 1,
-            self._total + self._latest,
-            min(self._shortest, self._latest),
-        )
+        self._runs += 1
+        self._total += self._latest
+        self._shortest = min(self._shortest, self._latest)
         return [
             _format(descriptor).dequantize(buffer)
             for descriptor, buffer in zip(self.out_tensor_desc, self.read_outputs(), strict=True)

@@ -46,8 +46,9 @@ __all__ = [
 ]
 __all__ += list(_MEMBERS)
 
-_Parameters = ParamSpec("_Parameters")
+_P = ParamSpec("_P")
 _Value = TypeVar("_Value")
+_Method = Callable[Concatenate["NPU", _P], _Value]
 _SUCCESS = noe_status_t.NOE_STATUS_SUCCESS
 
 
@@ -136,21 +137,12 @@ def _caller() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _paired(
-    failed: Any,
-) -> Callable[
-    [Callable[Concatenate["NPU", _Parameters], _Value]],
-    Callable[Concatenate["NPU", _Parameters], tuple[noe_status_t, _Value]],
-]:
+def _paired(failed: Any) -> Callable[[_Method[_P, _Value]], _Method[_P, tuple[noe_status_t, _Value]]]:
     """Make a method give (status, value), with `failed` as the value of a refusal."""
 
-    def decorate(
-        method: Callable[Concatenate["NPU", _Parameters], _Value],
-    ) -> Callable[Concatenate["NPU", _Parameters], tuple[noe_status_t, _Value]]:
+    def decorate(method: _Method[_P, _Value]) -> _Method[_P, tuple[noe_status_t, _Value]]:
         @wraps(method)
-        def call(
-            npu: "NPU", /, *args: _Parameters.args, **kwargs: _Parameters.kwargs
-        ) -> tuple[noe_status_t, _Value]:
+        def call(npu: "NPU", /, *args: _P.args, **kwargs: _P.kwargs) -> tuple[noe_status_t, _Value]:
             try:
                 return _SUCCESS, method(npu, *args, **kwargs)
             except _Refusal as refusal:
@@ -162,13 +154,11 @@ def _paired(
     return decorate
 
 
-def _status(
-    method: Callable[Concatenate["NPU", _Parameters], None],
-) -> Callable[Concatenate["NPU", _Parameters], noe_status_t]:
+def _status(method: _Method[_P, None]) -> _Method[_P, noe_status_t]:
     paired = _paired(None)(method)
 
     @wraps(method)
-    def call(npu: "NPU", /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> noe_status_t:
+    def call(npu: "NPU", /, *args: _P.args, **kwargs: _P.kwargs) -> noe_status_t:
         return paired(npu, *args, **kwargs)[0]
 
     return call
@@ -293,13 +283,12 @@ class NPU:
     def noe_get_job_status(self, job_id: int, timeout_ms: int = 0) -> noe_job_status_t:
         """Waits up to `timeout_ms`, or for ever if that is negative."""
         job = self._job(job_id)
-        if not (
-            job.started and job.finishes_within(None if timeout_ms < 0 else _simulator_seconds(timeout_ms))
-        ):
+        seconds = None if timeout_ms < 0 else _simulator_seconds(timeout_ms)
+        if not (job.started and job.finishes_within(seconds)):
             return noe_job_status_t.NOE_JOB_STATUS_NO_STATUS
-        return (
-            noe_job_status_t.NOE_JOB_STATUS_EXCEPTION if job.error else noe_job_status_t.NOE_JOB_STATUS_DONE
-        )
+        if job.error:
+            return noe_job_status_t.NOE_JOB_STATUS_EXCEPTION
+        return noe_job_status_t.NOE_JOB_STATUS_DONE
 
     @_paired(b"")
     def noe_get_tensor(self, job_id: int, tensor_type: int, index: int) -> bytes:

@@ -271,10 +271,8 @@ def _check_model_is_free(runtime: Runtime, model: LoadedModel, stream: AclStream
 
 
 def _set_gear(runtime: Runtime, model_id: int, handle: int, index: int, key: tuple[int, ...]) -> None:
-    interface, dataset = (
-        runtime.models.get(model_id, LoadedModel).interface,
-        runtime.handles.get(handle, AclDataset),
-    )
+    interface = runtime.models.get(model_id, LoadedModel).interface
+    dataset = runtime.handles.get(handle, AclDataset)
     if not interface.largest.key:
         message = "the model has no gears. Convert it with --dynamic_batch_size or --dynamic_image_size."
         raise AclError(Status.MODEL_NOT_DYNAMIC, "bad-gear", message)

@@ -314,10 +314,8 @@ def _copy_regions(
 ) -> tuple[Region, Region]:
     if kind not in range(len(_COPY_KINDS)):
         raise AclError(Status.INVALID_PARAM, "bad-argument", f"{kind!r} is not a kind of copy.")
-    to, of = (
-        _destination(runtime, destination, capacity, count),
-        runtime.memory.region(source, count, "the source"),
-    )
+    to = _destination(runtime, destination, capacity, count)
+    of = runtime.memory.region(source, count, "the source")
     actual = 2 * of.on_device + to.on_device
     if kind not in (actual, _DEFAULT_KIND):
         runtime.warn(
