@@ -1,7 +1,7 @@
 """The outputs' sensitivity to each layer, within a budget that grows only as fast as the model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from math import ceil, log
@@ -52,7 +52,9 @@ def measure_sensitivity(
     at = dict(zip(indices, layers, strict=True))
     suspects = [index for index, layer in at.items() if _has_error(layer)]
     allowed = max(_FEWEST_RUNS_OF_A_PROBE, int(_WORK / float_work(target.graph)) // len(probes))
-    reruns, found = _Reruns(target, probes, alone, samples, states, threads), dict[tuple[Group, Part], Loss]()
+    weighted = list(zip(probes, alone, weights(probes, samples), strict=True))
+    reruns = _Reruns(target, Layerwise(target.graph, target.layers, threads), weighted, states, threads)
+    found: dict[tuple[Group, Part], Loss] = {}
     done, total = count(1), min(allowed, len(suspects)) * len(probes)
 
     def on_run() -> None:
@@ -119,39 +121,32 @@ def _split(group: Group, parts: int) -> list[Group]:
     return [group[start : start + length] for start in range(0, len(group), length)]
 
 
+@dataclass(frozen=True)
 class _Reruns:
-    """Reruns of the float model with some layers' error put in.
+    """Reruns of the float model with some layers' error put in. Layers go by their index in `target.layers`.
 
-    Layers go by their index in `target.layers`. `probes` stand for that many `samples`, and `alone` has
-    their tensors with the error of the layer that writes each, and no other.
+    Each probe has its tensors with the error of the layer that writes each alone, and its weight.
     """
 
-    def __init__(
-        self,
-        target: AnalysisTarget,
-        probes: Sequence[Probe],
-        alone: Sequence[Tensors],
-        samples: int,
-        states: Collection[str],
-        threads: int,
-    ) -> None:
-        self._target, self._states, self._threads = target, states, threads
-        self._probes = list(zip(probes, alone, weights(probes, samples), strict=True))
-        self._model = Layerwise(target.graph, target.layers, threads)
+    target: AnalysisTarget
+    model: Layerwise
+    probes: Sequence[tuple[Probe, Tensors, int]]
+    states: Collection[str]
+    threads: int
 
     def losses(
         self, jobs: Sequence[tuple[Group, Part]], on_run: Callable[[], None] = lambda: None
     ) -> dict[tuple[Group, Part], Loss]:
         """What the outputs lose by that part of the error of each group of layers."""
-        meters = {job: LossMeter(self._target.graph, self._states) for job in jobs}
+        meters = {job: LossMeter(self.target.graph, self.states) for job in jobs}
 
         def measure(alone: Tensors, weight: int, clean: Tensors, job: tuple[Group, Part]) -> None:
-            edit = partial(_edit, self._target, job[1], alone, clean)
-            meters[job].add(clean, self._model.rerun(clean, dict.fromkeys(job[0], edit)), weight)
+            edit = partial(_edit, self.target, job[1], alone, clean)
+            meters[job].add(clean, self.model.rerun(clean, dict.fromkeys(job[0], edit)), weight)
 
-        for probe, alone, weight in self._probes if jobs else ():
-            clean = self._model.run(probe.feeds)
-            for _ in map_in_order(partial(measure, alone, weight, clean), jobs, self._threads):
+        for probe, alone, weight in self.probes if jobs else ():
+            clean = self.model.run(probe.feeds)
+            for _ in map_in_order(partial(measure, alone, weight, clean), jobs, self.threads):
                 on_run()
         return {job: meter.loss() for job, meter in meters.items()}
 

@@ -126,21 +126,15 @@ def _orders(found: Array, expected: Array) -> _Tries:
         )
         yield found.take(order, axis + 1), (cause,)
     if order := _matching(found, expected, 0):
-        late = order[:-1] == list(range(1, len(order)))
-        cause = Diagnosis(
-            "sample-order",
-            "Each result belongs to the sample before."
-            if late
-            else "The results are in another order than the samples.",
-            "Wait for the inference to end before reading its output."
-            if late
-            else "Name the files so that both sort alike, with 2 before 10.",
-        )
+        if late := order[:-1] == list(range(1, len(order))):
+            message = "Each result belongs to the sample before."
+            fix = "Wait for the inference to end before reading its output."
+        else:
+            message = "The results are in another order than the samples."
+            fix = "Name the files so that both sort alike, with 2 before 10."
         # The last sample's result has not come yet.
-        yield (
-            (np.concatenate([found[1:], expected[-1:]]) if late and len(order) > 2 else found[order]),
-            (cause,),
-        )
+        ordered = np.concatenate([found[1:], expected[-1:]]) if late and len(order) > 2 else found[order]
+        yield ordered, (Diagnosis("sample-order", message, fix),)
 
 
 @np.errstate(all="ignore")
@@ -177,14 +171,11 @@ def _scaling_mistake(
     gain: float, offset: float, spread: float, quantization: Quantization | None
 ) -> Diagnosis:
     """The board gave `gain` times the right value, plus `offset`."""
-    scaled = not isclose(gain, 1, rel_tol=0.02)
+    usual = "missed-zero-point" if isclose(gain, 1, rel_tol=0.02) else "missed-scale"
     measured = f"It is {gain:.4g} x the right value {'-' if offset < 0 else '+'} {abs(offset):.4g}."
     if quantization is None:
-        return Diagnosis(
-            "missed-scale" if scaled else "missed-zero-point",
-            measured,
-            "Look for a scale or an offset that your code leaves out, or applies twice.",
-        )
+        fix = "Look for a scale or an offset that your code leaves out, or applies twice."
+        return Diagnosis(usual, measured, fix)
     scale, zero = quantization.scale, quantization.zero
     fix = f"Use (q + zero_point) / scale, here with {zero} and {scale:.6g}."
     for code, message, expected_gain, steps in (
@@ -198,11 +189,8 @@ def _scaling_mistake(
         near = abs(offset / gain - steps / scale) <= max(0.5 / scale, 0.05 * spread)
         if near and isclose(gain, expected_gain, rel_tol=0.05) and (steps or expected_gain != 1):
             return Diagnosis(code, message, fix)
-    return Diagnosis(
-        "missed-scale" if scaled else "missed-zero-point",
-        measured,
-        f"{fix} If these are raw buffers and the board's differ, give them with --quantization.",
-    )
+    fix += " If these are raw buffers and the board's differ, give them with --quantization."
+    return Diagnosis(usual, measured, fix)
 
 
 def explain_non_finite(count: int, values: int, in_float: bool, in_simulator: bool) -> Diagnosis:
@@ -254,14 +242,10 @@ def _of_images(spec: TensorSpec) -> Iterator[Mistake]:
 
 def _of_scale(name: str, quantization: Quantization | None) -> Iterator[Mistake]:
     fix = "Preprocess on the board as for --input."
-    yield (
-        Diagnosis("input-missed-scale", f"The board was fed {name} 255 times too large.", fix),
-        lambda x: x * 255,
-    )
-    yield (
-        Diagnosis("input-missed-scale", f"The board was fed {name} 255 times too small.", fix),
-        lambda x: x / 255,
-    )
+    message = f"The board was fed {name} 255 times too large."
+    yield Diagnosis("input-missed-scale", message, fix), lambda x: x * 255
+    message = f"The board was fed {name} 255 times too small."
+    yield Diagnosis("input-missed-scale", message, fix), lambda x: x / 255
     if quantization is None:
         return
     scale, zero = quantization.scale, quantization.zero

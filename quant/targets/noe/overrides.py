@@ -89,9 +89,8 @@ def with_selectors(
             lines[key] += f" <{selector}:{_spelt(key, value)}>"
     base = dict(plan.settings.text)
     text = base | {key: f"{(_UNSTATED | base)[key]} &{line}" for key, line in lines.items()}
-    return make_plan(
-        parse(replace(network.graph, nodes=nodes)), OptimizerSettings.parse(text), plan.ranges
-    ), names
+    renamed = parse(replace(network.graph, nodes=nodes))
+    return make_plan(renamed, OptimizerSettings.parse(text), plan.ranges), names
 
 
 def _spelt(key: str, value: Any) -> str:

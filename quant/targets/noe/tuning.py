@@ -130,11 +130,9 @@ def _widening(step: NoeLayerPlan) -> float:
         alignment = arithmetic.align(step, *step.formats)
         unit = scales[0] * (scales[1] if step.layer.op == "Mul" else alignment.gains[0])
         # Operands with one scale take another path, which has no multiplier for a Sub.
-        return (
-            1
-            if alignment.gains == (1, 1) and step.layer.op != "Mul"
-            else _onto(out / unit, alignment.rescale)
-        )
+        if alignment.gains == (1, 1) and step.layer.op != "Mul":
+            return 1
+        return _onto(out / unit, alignment.rescale)
     if step.kernel in (activations.relu, activations.leaky_relu, activations.clip):
         return _onto(out / scales[0], Rescale.fit(out / scales[0], 8))
     if step.kernel is arithmetic.concat and all(stored.zero == step.output.zero for stored in step.formats):

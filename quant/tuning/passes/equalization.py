@@ -89,9 +89,8 @@ def _centre(network: LayerGraph, peaks: Tensors) -> tuple[Graph, Tensors]:
             moved[name] = np.sum(parts, axis=0)
         layers.append(layer)
     sides = np.array([1, -1]).reshape(2, 1, 1)
-    return with_layers(network, layers), {
-        name: own + sides * moved.get(name, 0) for name, own in peaks.items()
-    }
+    centred = {name: own + sides * moved.get(name, 0) for name, own in peaks.items()}
+    return with_layers(network, layers), centred
 
 
 def _reads_no_padding(layer: Operator) -> bool:
@@ -118,9 +117,8 @@ def _rescale(network: LayerGraph, peaks: Tensors) -> tuple[Graph, Tensors]:
             weight = weight * by_channel(after, weight) / by_input_channel(before, layer)
             layer = replace(layer, weight=weight, bias=bias * after)
         layers.append(layer)
-    return with_layers(network, layers), {
-        name: own * scales[groups.labels[name]] for name, own in peaks.items()
-    }
+    rescaled = {name: own * scales[groups.labels[name]] for name, own in peaks.items()}
+    return with_layers(network, layers), rescaled
 
 
 def _need(tails: Tails) -> Array:
