@@ -14,7 +14,7 @@ from npubench.models.graph import Tensors
 class Sample:
     """One inference's inputs: C-contiguous, finite, and of the model's own shapes and types.
 
-    `pictures` gives the image file behind each input that was read from one. `geometry` says how each
+    `images` gives the image file behind each input that was read from one. `geometry` says how each
     input that was made from images was resized, for each row of its batch. `index` is the sample's place in
     the user's data, and so that of its label.
     """

@@ -13,6 +13,9 @@ def concat(setup: Setup) -> Kernel:
 
     def run(*blobs: Array) -> Array:
         first, axis = blobs[0], setup.layer.integer(0)
+        # ncnn reads every blob as if it had the first one's axes.
+        if any(blob.ndim != first.ndim for blob in blobs):
+            return setup.in_float32(*blobs)
         shape = list(first.shape)
         shape[axis] = sum(blob.shape[axis] for blob in blobs)
         return np.concatenate(blobs, axis, out=np.empty_like(first, shape=shape))

@@ -5,6 +5,8 @@ import ncnn
 import numpy as np
 import onnx
 import pytest
+from comparing import simulate
+from seeded_graphs import Chain
 
 from npubench.backends.ncnn import arm_backend
 from npubench.backends.ncnn.arm_backend import NcnnArmBackend
@@ -205,3 +207,13 @@ def test_the_layers_that_a_mask_adds_are_not_looked_for_in_the_float32_model(tmp
     assert "_fp32" in (artifact.folder / PARAM).read_text()
     assert match_blobs(artifact.folder, Binding.load(artifact.folder), 1)
     assert "find_blob_index_by_name" not in capfd.readouterr().err
+
+
+def test_a_concat_of_blobs_with_unlike_axes_follows_ncnn(tmp_path):
+    net = Chain(0, rank=2, scale=1)
+    rows, columns = net.shape
+    net.add("Concat", {0: 1}, bottoms=[net.blob, net.constant(1, rows, 3)])
+    (sample, *_) = net.save(tmp_path)
+    (result,) = simulate(tmp_path, [sample], NcnnArmOptions())[0].values()
+    np.testing.assert_array_equal(result[..., :columns], sample["in0"].astype(np.float16))
+    assert result.shape == (1, rows, columns + 3)
