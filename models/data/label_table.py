@@ -20,7 +20,7 @@ _CLASS = re.compile(r"[+-]?[0-9]{1,9}([.,](?!000$)0+)?|[0-9](\.[0-9]+)?[eE]\+0?[
 _LABEL_HEADING = re.compile(
     r"(true |ground truth |gt )?(labels?|class|target|category|gt|y)( ?(id|index|idx|name))?"
 )
-_FILE_HEADING = re.compile(r"(file|image|img|image|photo)? ?(name|path|file|id)?")
+_FILE_HEADING = re.compile(r"(file|image|img|picture|photo)? ?(name|path|file|id)?")
 _INDEX_HEADING = re.compile(r"|index|idx|sample|row|id")
 _KEY_HEADINGS = ("id", "sample", "row", "file", "filename", "image", "image id")
 # What a spreadsheet puts below a column.

@@ -60,6 +60,12 @@ def test_labels_as_people_save_them(photos, content):
     assert classes(content, photos) == [7, 0, 9]
 
 
+@pytest.mark.parametrize("heading", ["image", "picture", "picture name", "photo"])
+def test_the_column_of_files_is_known_by_its_heading(photos, heading):
+    content = f"{heading},source,label\né 3.jpg,a.txt,9\n001.jpg,b.txt,7\n002.jpg,c.txt,0\n"
+    assert classes(content, photos) == [7, 0, 9]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
