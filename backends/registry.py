@@ -25,6 +25,8 @@ _BUILT_IN = {
     "ncnn-gpu": "npubench.backends.ncnn.backend:NcnnGpuBackend",
     "ncnn-arm": "npubench.backends.ncnn.arm_backend:NcnnArmBackend",
 }
+#: The member that a family's name stands for in `bench export`: the one whose files go to the board.
+EXPORTED_BY = {"ncnn": "ncnn-arm"}
 # A vendor's build file can be a TARGET. By its suffix: the backend and setting that take it, and its reader.
 _BUILD_FILES = {".cfg": ("noe", "cfg", "npubench.backends.noe.cfg_workload")}
 

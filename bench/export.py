@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from npubench.backends.base import ExportJob
+from npubench.backends.registry import EXPORTED_BY
 from npubench.bench.analyze.backend import one_backend
 from npubench.bench.harness.cache import ArtifactCache
 from npubench.bench.harness.lane import Lane
@@ -36,7 +37,7 @@ def export(
     `out` is the folder, by default a new one under `bench-out/`. The other keywords are those of `run`.
     A model that the backend cannot take raises `npubench.errors.UnsupportedError`.
     """
-    backend = one_backend("ncnn-arm" if backend == "ncnn" else backend)
+    backend = one_backend(EXPORTED_BY.get(backend, backend))
     with invoke(options, out or True, progress, threads=threads, timeout=timeout) as call:
         prepared = call.prepare(resolve_workload(target, **workload))
         cache = call.resources.enter_context(ArtifactCache())

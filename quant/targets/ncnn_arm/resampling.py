@@ -88,7 +88,11 @@ def interp(setup: Setup) -> Kernel | None:
             shapes[key] = setup.in_float32(x, *others).shape
         result = np.moveaxis(x, 0, -1)
         for axis in reversed(range(x.ndim - 1)) if shapes[key] != x.shape else ():
-            taps = _taps(x.shape[axis + 1], shapes[key][axis + 1], layer.integer(0), layer.integer(6))
+            length, wanted = x.shape[axis + 1], shapes[key][axis + 1]
+            # A stated scale is sampled as it is, though the size that comes of it is rounded down.
+            is_scaled = not (others or layer.integer(4) or "9" in layer.settings)
+            step = 1 / layer.number(axis + 4 - x.ndim, 1) if is_scaled else length / wanted
+            taps = _taps(length, wanted, step, layer.integer(0), layer.integer(6))
             # Along a row, channels that are not packed are blended one at a time, in float32.
             rounds_each = setup.flags.packing(len(x)) > 1 or axis < x.ndim - 2
             result = _blend(result, axis, *taps, rounds_each)
@@ -111,13 +115,10 @@ def _blend(x: Array, axis: int, places: Array, weights: Array, rounds_each: bool
 
 
 @cache
-def _taps(length: int, wanted: int, kind: int, aligns_corners: int) -> tuple[Array, Array]:
+def _taps(length: int, wanted: int, step: float, kind: int, aligns_corners: int) -> tuple[Array, Array]:
     """For each tap and output, the input's index and its weight."""
     steps = np.arange(wanted)
-    if aligns_corners:
-        centres = steps * ((length - 1) / max(wanted - 1, 1))
-    else:
-        centres = (steps + 0.5) * (length / wanted) - 0.5
+    centres = steps * ((length - 1) / max(wanted - 1, 1)) if aligns_corners else (steps + 0.5) * step - 0.5
     before, t = np.divmod(centres.astype(np.float32), 1)
     if kind == _BILINEAR:
         weights = half.rounded([1 - t, t])

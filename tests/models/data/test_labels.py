@@ -62,7 +62,7 @@ def test_labels_as_people_save_them(photos, content):
 
 @pytest.mark.parametrize("heading", ["image", "picture", "picture name", "photo"])
 def test_the_column_of_files_is_known_by_its_heading(photos, heading):
-    content = f"{heading},source,label\né 3.jpg,a.txt,9\n001.jpg,b.txt,7\n002.jpg,c.txt,0\n"
+    content = f"source,{heading},label\nweb,é 3.jpg,9\nlab,001.jpg,7\nweb,002.jpg,0\n"
     assert classes(content, photos) == [7, 0, 9]
 
 

@@ -217,3 +217,10 @@ def test_a_concat_of_blobs_with_unlike_axes_follows_ncnn(tmp_path):
     (result,) = simulate(tmp_path, [sample], NcnnArmOptions())[0].values()
     np.testing.assert_array_equal(result[..., :columns], sample["in0"].astype(np.float16))
     assert result.shape == (1, rows, columns + 3)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_resize_by_a_fractional_scale_samples_by_that_scale(mode, tmp_path):
+    scales = np.float32([1, 1, 0.6, 1.7])
+    graph = graph_of(lambda b, x: b.add("Resize", x, "", scales, mode=mode), (1, 8, 9, 7))
+    assert sqnr_db(graph, tmp_path) > 55
