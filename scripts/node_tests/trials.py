@@ -32,6 +32,8 @@ _VENDOR_FAULTS = ("edge-average", "fractional-scale", "unscaled-difference", "we
 # ONNX's answer divides a window that overhangs by the whole kernel. The framework that trained a model,
 # PyTorch, leaves the overhang out, and so do ONNX Runtime and the backends that follow it.
 _DISPUTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# On Arm a tiny value underflows in fp16 before a Log or a Div, in ncnn's real build as in the simulation.
+_UNDERFLOWING = ("l2normalization_axis_0", "logsoftmax_small_log_probability")
 
 
 class Kind(StrEnum):
@@ -112,6 +114,9 @@ def run(host: Host, loaded: Loaded, number_format: str) -> Outcome:
         return Outcome(Kind.RIGHT)
     named = [finding.code for finding in artifact.findings if finding.code in _VENDOR_FAULTS]
     named += ["disputed"] if loaded.name == _DISPUTED else []
+    named += (
+        ["underflow"] if host.backend.name == "ncnn-arm" and loaded.name.startswith(_UNDERFLOWING) else []
+    )
     named += ["overflow"] if seen and seen.overflows else []
     return Outcome(Kind.LIMIT, f"{named[0]}: {difference}") if named else Outcome(Kind.WRONG, difference)
 
