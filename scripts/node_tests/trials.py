@@ -33,7 +33,7 @@ _VENDOR_FAULTS = ("edge-average", "fractional-scale", "unscaled-difference", "we
 # PyTorch, leaves the overhang out, and so do ONNX Runtime and the backends that follow it.
 _DISPUTED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # On Arm a tiny value underflows in fp16 before a Log or a Div, in ncnn's real build as in the simulation.
-_UNDERFLOWING = ("l2normalization_axis_0", "logsoftmax_small_log_probability")
+_UNDERFLOWING = ("l2normalization_axis_0", "logsoftmax_small_log_probability", "mvn_zero_variance")
 
 
 class Kind(StrEnum):
