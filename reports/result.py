@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from npubench.findings import Finding, blockers
 from npubench.reports.schemas.base import Record, StampedDocument, escape_surrogates
+from npubench.reports.schemas.metrics import MetricSpec, MetricValue
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -144,36 +145,6 @@ class Signature(Record):
     """Of the values with every channel brought to one size."""
     classes: Sketch | None = None
     """Where the shape follows the data: of the square roots of how many rows have each class."""
-
-
-class MetricValue(Record):
-    """A metric's value, with its confidence interval."""
-
-    value: float | None
-    interval: tuple[float, float] | None
-    """95 %."""
-
-
-class MetricSpec(Record):
-    """How to show a task's metric, and how to gate it."""
-
-    name: str
-    title: str
-    unit: Literal["%", "share", "dB", ""] = ""
-    """A share goes from 0 to 1. So does `%`, which is shown as a percentage."""
-    higher_is_better: bool = True
-    tolerance: float | None = None
-    """The regression from a baseline that the gate allows by default."""
-
-    @property
-    def is_share(self) -> bool:
-        """Whether the metric goes from 0 to 1."""
-        return self.unit in ("%", "share")
-
-    @property
-    def heading(self) -> str:
-        """The title of its column."""
-        return f"{self.title} dB" if self.unit == "dB" else self.title
 
 
 #: A result of version 1 has only these metrics, and records just their names.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from npubench.bench.tasks.base import Task
-    from npubench.reports.result import MetricSpec
+    from npubench.reports.schemas.metrics import MetricSpec
 
 
 class TaskOption(NamedTuple):

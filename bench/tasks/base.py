@@ -17,7 +17,7 @@ from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import show_shape
 from npubench.quant.metrics.intervals import RunningMean, SequenceMean
 from npubench.quant.verdicts import Ruling
-from npubench.reports.result import MetricSpec, MetricValue
+from npubench.reports.schemas.metrics import MetricSpec, MetricValue
 
 # All that a task's own file is likely to need.
 __all__ = [

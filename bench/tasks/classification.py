@@ -14,7 +14,7 @@ from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 from npubench.quant.metrics.intervals import proportion_interval
 from npubench.quant.metrics.outputs import in_top, is_score_batch, score_rows
-from npubench.reports.result import MetricSpec, MetricValue
+from npubench.reports.schemas.metrics import MetricSpec, MetricValue
 
 # Labels are in doubt only while fewer than this share of them are the model's answer.
 _FITTING = 0.5

@@ -14,7 +14,7 @@ from npubench.models.data.image_labels import read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, TensorSpec
 from npubench.quant.metrics.outputs import decibels, distance, is_score_batch
-from npubench.reports.result import MetricSpec
+from npubench.reports.schemas.metrics import MetricSpec
 
 _SSIM_WINDOW = 7
 

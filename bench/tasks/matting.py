@@ -14,7 +14,7 @@ from npubench.models.data.image_labels import look_of, read_image_labels
 from npubench.models.data.sources import StoredDataset
 from npubench.models.graph import Array, Graph, Tensors, TensorSpec
 from npubench.models.inputs import check_names
-from npubench.reports.result import MetricSpec
+from npubench.reports.schemas.metrics import MetricSpec
 
 _BOUNDING = ("Sigmoid", "HardSigmoid", "Softmax", "Clip")
 _MOVING = ("Gather", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import inf, nan
 from typing import Any, Literal, get_args
 
-from npubench.reports.result import VERSION_1_METRICS, MetricSpec, Run, Verdict
+from npubench.reports.result import VERSION_1_METRICS, Run, Verdict
+from npubench.reports.schemas.metrics import MetricSpec
 
 #: From worst to best.
 VERDICTS = [verdict for verdict in reversed(get_args(Verdict)) if verdict != "reference"]

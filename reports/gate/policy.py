@@ -12,7 +12,8 @@ from typing import Any
 from npubench.errors import InputError
 from npubench.reports.gate.float_model import FLOAT_CHANGE
 from npubench.reports.gate.limits import BY_KEY, VERDICTS, GatedMetric, by_key, gated
-from npubench.reports.result import MetricSpec, Run
+from npubench.reports.result import Run
+from npubench.reports.schemas.metrics import MetricSpec
 from npubench.validation import read_toml
 
 _SELECTORS = ("workload", "backend", "variant", "output")

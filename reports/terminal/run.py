@@ -19,7 +19,8 @@ from npubench.reports.formatting import (
     size,
     three_digits,
 )
-from npubench.reports.result import MetricValue, OutputMetrics, Result, Run, WorkloadRecord
+from npubench.reports.result import OutputMetrics, Result, Run, WorkloadRecord
+from npubench.reports.schemas.metrics import MetricValue
 from npubench.reports.terminal.text import STYLES, labelled, notices, plain, print_folder, table
 
 _NAME_WIDTH = 12

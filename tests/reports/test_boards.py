@@ -3,7 +3,8 @@ from rich.cells import cell_len
 
 from npubench.findings import Finding
 from npubench.reports.boards import boards
-from npubench.reports.result import ChipEstimate, MetricValue, TaskMetric
+from npubench.reports.result import ChipEstimate, TaskMetric
+from npubench.reports.schemas.metrics import MetricValue
 
 from support.results import output, rendered, result, run
 

@@ -12,7 +12,8 @@ from npubench.bench import tasks
 from npubench.bench.tasks import TaskOption, task_metrics
 from npubench.bench.workload import resolve_workload
 from npubench.errors import InputError
-from npubench.reports.result import VERSION_1_METRICS, MetricSpec
+from npubench.reports.result import VERSION_1_METRICS
+from npubench.reports.schemas.metrics import MetricSpec
 
 from support.manual import blocks
 from support.onnx_files import write_onnx
