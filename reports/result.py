@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from npubench.findings import Finding, blockers
 from npubench.reports.schemas.base import Record, StampedDocument, escape_surrogates
@@ -25,7 +25,13 @@ _VERSION_1_BACKENDS = ("onnxruntime", "ascend", "noe", "ncnn-cpu", "ncnn-gpu")
 WorkloadName = Annotated[str, BeforeValidator(escape_surrogates)]
 
 
-class Latency(Record):
+class _Described(Record):
+    """Its fields' docstrings go into the published schema. Reading them is slow, so other records do not."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Latency(_Described):
     """The time of one inference on this host."""
 
     kind: Literal["measured", "simulator"]
@@ -42,7 +48,7 @@ class Latency(Record):
     stage_ms: dict[str, float] = {}
 
 
-class ChipEstimate(Record):
+class ChipEstimate(_Described):
     """One inference on the real chip, by a cost model. It is never a measurement."""
 
     device: str
@@ -54,7 +60,7 @@ class ChipEstimate(Record):
     caveats: list[str] = []
 
 
-class Cost(Record):
+class Cost(_Described):
     """What compiling and loading took."""
 
     compile_ms: float
@@ -69,7 +75,7 @@ class Cost(Record):
     artifact_bytes: int
 
 
-class Channel(Record):
+class Channel(_Described):
     """One channel of an output."""
 
     axis: int
@@ -77,7 +83,7 @@ class Channel(Record):
     sqnr_db: float
 
 
-class Frame(Record):
+class Frame(_Described):
     """An output's metrics on one frame of a sequence."""
 
     index: int
@@ -87,7 +93,7 @@ class Frame(Record):
     sqnr_db: float | None
 
 
-class ErrorSplit(Record):
+class ErrorSplit(_Described):
     """The two parts of an output's error, for a backend that decodes images itself."""
 
     preprocessing_mse: float | None
@@ -96,7 +102,7 @@ class ErrorSplit(Record):
     """The backend against the float model on the same pixels."""
 
 
-class OutputMetrics(Record):
+class OutputMetrics(_Described):
     """One output's metrics against the float model."""
 
     name: str
@@ -125,7 +131,7 @@ class OutputMetrics(Record):
     split: ErrorSplit | None = None
 
 
-class Signature(Record):
+class Signature(_Described):
     """The float model's own answers for one output.
 
     Each sketch is 127 numbers, and the distance between two sketches estimates that between the answers.
@@ -158,7 +164,7 @@ VERSION_1_METRICS: dict[str, dict[str, Any]] = {
 }
 
 
-class TaskMetric(MetricSpec, MetricValue):
+class TaskMetric(MetricSpec, MetricValue, _Described):
     """One of the task's metrics, for one run."""
 
     against: Literal["labels", "reference"]
@@ -174,7 +180,7 @@ class TaskMetric(MetricSpec, MetricValue):
         return content
 
 
-class Run(Record):
+class Run(_Described):
     """One workload on one backend."""
 
     workload: WorkloadName
@@ -215,14 +221,14 @@ class Run(Record):
         return f"{self.backend} ({self.variant})" if self.variant else self.backend
 
 
-class ModelRecord(Record):
+class ModelRecord(_Described):
     """The identity of a model file."""
 
     path: str
     digest: str
 
 
-class Data(Record):
+class Data(_Described):
     """The identity of a dataset."""
 
     origin: str
@@ -231,7 +237,7 @@ class Data(Record):
     digest: str
 
 
-class WorkloadRecord(Record):
+class WorkloadRecord(_Described):
     """The model and the data that runs were scored on."""
 
     name: WorkloadName
@@ -247,7 +253,7 @@ class WorkloadRecord(Record):
     findings: list[Finding]
 
 
-class Result(StampedDocument):
+class Result(StampedDocument, _Described):
     """What `bench run` found: a run for each workload on each backend."""
 
     FILE = "result.json"

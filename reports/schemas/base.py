@@ -22,7 +22,7 @@ def escape_surrogates(value: Any) -> Any:
 class Record(BaseModel):
     """A part of a saved file. NaN and infinity are stored as null."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     def to_json(self) -> str:
         """The record as its file holds it."""

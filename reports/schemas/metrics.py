@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from npubench.reports.schemas.base import Record
 
 
@@ -9,8 +11,7 @@ class MetricValue(Record):
     """A metric's value, with its confidence interval."""
 
     value: float | None
-    interval: tuple[float, float] | None
-    """95 %."""
+    interval: tuple[float, float] | None = Field(description="95 %.")
 
 
 class MetricSpec(Record):
@@ -18,11 +19,13 @@ class MetricSpec(Record):
 
     name: str
     title: str
-    unit: Literal["%", "share", "dB", ""] = ""
-    """A share goes from 0 to 1. So does `%`, which is shown as a percentage."""
+    unit: Literal["%", "share", "dB", ""] = Field(
+        default="", description="A share goes from 0 to 1. So does `%`, which is shown as a percentage."
+    )
     higher_is_better: bool = True
-    tolerance: float | None = None
-    """The regression from a baseline that the gate allows by default."""
+    tolerance: float | None = Field(
+        default=None, description="The regression from a baseline that the gate allows by default."
+    )
 
     @property
     def is_share(self) -> bool:
