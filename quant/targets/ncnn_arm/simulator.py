@@ -21,7 +21,7 @@ from npubench.quant.targets.ncnn_arm.kernel import Setup
 #: From a layer's bottoms to its tops. Each blob has the batch as its first axis.
 Forward = Callable[[Sequence[Array]], list[Array]]
 #: Makes one layer of real ncnn on this host, in float32, with that many threads.
-HostLayer = Callable[[NcnnLayer, Sequence[Weight], int], Forward]
+HostLayerFactory = Callable[[NcnnLayer, Sequence[Weight], int], Forward]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trace:
 class Cpu:
     """What runs the layers. Without `has_fp16` it is older than Armv8.2."""
 
-    host_layer: HostLayer
+    host_layer: HostLayerFactory
     threads: int
     has_fp16: bool = True
 
